@@ -1,0 +1,134 @@
+"""Turns a `Spec` into a shared library and its PTX. Importing this module imports the DSL."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+from cutlass.experimental import cuda
+
+from .errors import CompileError
+from .ptx import TYPES
+from .record import leaves, rebuild
+from .spec import Launch, Pointer, Spec, TensorMap
+
+_tracing = threading.Lock()  # the DSL keeps its state in globals
+_ROOM_NEEDED = 16 << 20
+
+
+class Built(NamedTuple):
+    library: bytes
+    ptx: bytes
+    cubin: bytes
+
+
+def _encode(like: TensorMap, address: Any, words: Iterator[Any]) -> Any:
+    origin = address + next(words)
+    dims, strides, box = ([next(words) for _ in axes] for axes in like[3:])
+    return cuda.create_tensor_map_tiled(
+        origin,
+        TYPES[like.dtype],
+        dims,
+        [stride >> 4 for stride in strides],
+        box,
+        swizzle=cuda.TensorMapSwizzle.s128b,
+        l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
+    )
+
+
+def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
+    """The host function, which only unpacks `Launch.words`, and arguments to trace it with."""
+    example, block = spec.example(), spec.block
+    fields = leaves(example)
+
+    def enter(maps: Any, scalars: Any) -> None:
+        addresses, scalars = (tensor_map.get_ptr().toint() for tensor_map in maps), iter(scalars)
+        values = (next(addresses if isinstance(v, TensorMap) else scalars) for _, v in fields)
+        spec.trace(rebuild(example, values))
+
+    @cute.kernel
+    def kernel(maps: cutlass.GridConstant[tuple], scalars: tuple) -> None:
+        enter(maps, scalars)
+
+    kernel.set_name_prefix(type(spec).__name__)
+
+    def unpack_and_launch(addresses: Any, words: Iterator[Any], stream: Any) -> None:
+        grid, maps, scalars = Int32(next(words)), [], []
+        for kind, value in fields:
+            if isinstance(value, TensorMap):
+                maps.append(_encode(value, addresses[value.slot], words))
+            elif isinstance(value, Pointer):
+                scalars.append(addresses[value.slot])
+            else:
+                scalars.append(TYPES[kind](next(words)))
+        kernel(tuple(maps), tuple(scalars)).launch(
+            grid=(grid, 1, 1),
+            block=(block.threads, 1, 1),
+            cluster=(block.cluster, 1, 1) if block.cluster > 1 else None,
+            smem=block.shared_bytes,
+            stream=stream,
+            min_blocks_per_mp=1,  # without a register cap, setmaxnreg is ignored
+        )
+
+    @cute.jit
+    def host(addresses: tuple, words: tuple, stream: Any) -> None:
+        unpack_and_launch(addresses, iter(words), stream)
+
+    slots = 1 + max(v.slot for _, v in fields if isinstance(v, (Pointer, TensorMap)))
+    words = Launch(spec, 0, example, ()).words()
+    fake_words = tuple(Float32(0) if isinstance(word, float) else Int64(0) for word in words)
+    return host, ((Int64(0),) * slots, fake_words, cute.runtime.make_fake_stream())
+
+
+def find_linker() -> list[str]:
+    """The C compiler's command line: $CC, or the first usual name on PATH."""
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    raise CompileError(
+        f"building a kernel needs a C compiler to link it, and {chosen[0] if chosen else 'cc'} "
+        "was not found. Install gcc or set CC; or fill the cache on another machine with "
+        "`cute-attention precompile` and point CUTE_KERNEL_CACHE at a copy."
+    )
+
+
+def _scratch_parent() -> str | None:
+    """Memory stands in for the temporary folder when the disk is full or read-only."""
+    try:
+        if shutil.disk_usage(tempfile.gettempdir()).free > _ROOM_NEEDED:
+            return None
+    except OSError:
+        pass
+    return "/dev/shm"
+
+
+def build(spec: Spec) -> Built:
+    linker = find_linker()
+    with tempfile.TemporaryDirectory(prefix="cute-", dir=_scratch_parent()) as scratch:
+        folder = Path(scratch)
+        options = f"--enable-tvm-ffi --gpu-arch {spec.arch} --keep-ptx --keep-cubin"
+        with _tracing:
+            host, arguments = _host_function(spec)
+            options += f" --dump-dir {shlex.quote(scratch)}"
+            compiled = cute.compile(host, *arguments, options=options)
+            compiled.export_to_c(str(folder / "kernel.o"), function_name="kernel")
+        link = subprocess.run(
+            [*linker, "-shared", "kernel.o", "-o", "kernel.so"],
+            cwd=folder,
+            env=os.environ | {"TMPDIR": scratch},
+            capture_output=True,
+            text=True,
+        )
+        if link.returncode:
+            raise CompileError(f"{linker[0]} could not link {spec}:\n{link.stderr}")
+        outputs = (next(folder.glob(pattern)) for pattern in ("*.so", "*.ptx", "*.cubin"))
+        library, ptx, cubin = (path.read_bytes() for path in outputs)
+        return Built(library, ptx.rstrip(b"\0"), cubin)

@@ -1,0 +1,81 @@
+"""Runs a `Launch`: on a GPU from the kernel cache, or through a test's hook."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from . import cache
+from .device import Device, get_device, is_current, made_current, require_driver
+from .errors import UnsupportedDeviceError
+from .spec import Launch
+from .tensors import CPU, CUDA
+
+
+class _Hook(Protocol):
+    """Stands in for a GPU whose memory is the host's. Only tests install one."""
+
+    device: Device
+
+    def run(self, launch: Launch, addresses: tuple[int, ...]) -> None: ...
+
+
+_hook: _Hook | None = None
+
+
+@contextmanager
+def _hooked(hook: _Hook | None) -> Iterator[None]:
+    global _hook
+    previous, _hook = _hook, hook
+    try:
+        yield
+    finally:
+        _hook = previous
+
+
+def runs_host_tensors() -> bool:
+    return _hook is not None
+
+
+def device_of(device_type: int, ordinal: int) -> Device:
+    """The device that runs kernels on tensors with this DLPack device."""
+    if device_type == CUDA:
+        return get_device(ordinal)
+    if device_type == CPU and _hook is not None:
+        return _hook.device
+    raise UnsupportedDeviceError(
+        f"kernels take CUDA tensors (DLPack device type {CUDA}), got type {device_type}"
+    )
+
+
+def launcher(launch: Launch, device: Device) -> Callable[[tuple[int, ...], int], None]:
+    """A function of (tensor addresses by slot, stream) that enqueues `launch`.
+
+    All the work that does not depend on addresses is done here, so keep the function.
+    """
+    if launch.grid == 0:
+        return lambda addresses, stream: None
+    if _hook is not None and device == _hook.device:
+        return _run_hooked(launch)
+
+    import tvm_ffi
+
+    require_driver()
+    kernel, ordinal = cache.load(launch.spec), device.ordinal
+    words = tvm_ffi.convert(launch.words())
+
+    def run(addresses: tuple[int, ...], stream: int) -> None:
+        if is_current(ordinal):
+            kernel(addresses, words, stream)
+        else:
+            with made_current(ordinal):
+                kernel(addresses, words, stream)
+
+    return run
+
+
+def _run_hooked(launch: Launch) -> Callable[[tuple[int, ...], int], None]:
+    def run(addresses: tuple[int, ...], stream: Any) -> None:
+        assert _hook is not None
+        _hook.run(launch, addresses)
+
+    return run

@@ -1,0 +1,135 @@
+"""The kernel's side of `roles`: barriers, rings and turns.
+
+A ring keeps no state. Each call names the item it is about, counted from 0 since the kernel
+started, and the stage and phase follow from that. Whole warps make every call.
+"""
+
+from typing import Any, TypeVar
+
+from cutlass import Int32, Int64, Uint8, cute
+
+from .fast_math import WARP_SIZE, divide, select
+from .ptx import TYPES, Value, asm
+from .record import Record, Static, leaves, rebuild
+from .roles import BARRIER_BYTES, WARP_GROUP, Placement, Role, Team
+
+R = TypeVar("R", bound=Record)
+
+
+def _shared(dtype: Any, address: Value, align: int) -> Any:
+    return cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=align)
+
+
+class Ring(Record):
+    base: int  # the start of shared memory
+    place: Static[Placement]
+
+    def buffer(self, item: Value) -> Value:
+        """The shared-memory address of the item's stage."""
+        return self.base + self.place.buffers + self._stage(item) * self.place.stage_bytes
+
+    def acquire(self, item: Value) -> None:
+        """Producer: wait until the item's stage is free."""
+        cute.arch.mbarrier_wait(_shared(Int64, self._free(item), 8), self._phase(item) ^ 1)
+
+    def expect(self, item: Value, size: Value) -> Value:
+        """Producer, one lane: the item is ready once `size` bytes reach the returned barrier."""
+        cute.arch.mbarrier_arrive_and_expect_tx(_shared(Int64, self._ready(item), 8), size)
+        return self._ready(item)
+
+    def wait(self, item: Value) -> None:
+        """Consumer: wait until the item is ready."""
+        cute.arch.mbarrier_wait(_shared(Int64, self._ready(item), 8), self._phase(item))
+
+    def release(self, item: Value, when: Value = True) -> None:
+        """Consumer: this warp is done with the item."""
+        when = (cute.arch.lane_idx() == 0) & when
+        asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self._free(item), when=when)
+
+    def send(self, item: Value, record: Record) -> None:
+        """Producer: pass a record of 32-bit integers and flags, the same in all lanes."""
+        values = [Int32(value) for _, value in leaves(record)]
+        if 4 * len(values) > self.place.stage_bytes:
+            raise ValueError(f"{len(values)} words exceed a {self.place.stage_bytes}-byte stage")
+        self.acquire(item)
+        words = self._words(item)
+        with cute.arch.elect_one():
+            for i, value in enumerate(values):
+                words[i] = value
+            cute.arch.mbarrier_arrive(_shared(Int64, self._ready(item), 8))
+
+    def read(self, item: Value, like: R) -> R:
+        """Consumer: the record that was sent, between `wait` and `done`. Unused fields are free."""
+        words = self._words(item)
+        return rebuild(like, (TYPES[kind](words[i]) for i, (kind, _) in enumerate(leaves(like))))
+
+    def done(self, item: Value) -> None:
+        """Consumer: release an item that every lane has read for itself."""
+        cute.arch.sync_warp()
+        self.release(item)
+
+    def _words(self, item: Value) -> Any:
+        layout = cute.make_layout(self.place.stage_bytes // 4)
+        return cute.make_tensor(_shared(Int32, self.buffer(item), 16), layout)
+
+    def _stage(self, item: Value) -> Value:
+        return divide(item, self.place.stages)[1]
+
+    def _phase(self, item: Value) -> Value:
+        return divide(item, self.place.stages)[0] & 1
+
+    def _ready(self, item: Value) -> Value:
+        return self.base + self.place.barriers + self._stage(item) * BARRIER_BYTES
+
+    def _free(self, item: Value) -> Value:
+        return self._ready(item) + self.place.stages * BARRIER_BYTES
+
+
+def open_rings(team: Team) -> dict[str, Ring]:
+    """Set up the team's pipes. Every thread of the CTA calls this, once, before the roles part."""
+    base = Int32(cute.arch.get_dyn_smem(Uint8, 1024).toint())
+    first_thread = cute.arch.thread_idx()[0] == 0
+    for place in team.placements.values():
+        counts = [place.ready_arrivals] * place.stages + [place.free_arrivals] * place.stages
+        for i, count in enumerate(counts):
+            barrier = base + place.barriers + i * BARRIER_BYTES
+            asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", barrier, when=first_thread)
+    cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()
+    return {name: Ring(base, place) for name, place in team.placements.items()}
+
+
+def take_registers(team: Team, role: Role) -> None:
+    """Trade registers with the other roles. A warp group calls this together."""
+    if role.registers > team.launch_registers:
+        cute.arch.setmaxregister_increase(role.registers)
+    else:
+        cute.arch.setmaxregister_decrease(role.registers)
+
+
+class Turns(Record):
+    """Passes the right to issue MMAs round the warp groups, on named barriers 1 and up.
+
+    One group's softmax then runs under the others' matrix products.
+    """
+
+    group: int
+    groups: Static[int]
+
+    def open(self) -> None:
+        """The last group hands the first turn to the first."""
+        self._signal("arrive", 1, self.group == self.groups - 1)
+
+    def take(self) -> None:
+        self._signal("sync", 1 + self.group)
+
+    def pass_on(self) -> None:
+        self._signal("arrive", select(self.group == self.groups - 1, 1, 2 + self.group))
+
+    def close(self) -> None:
+        """The first group takes the turn that is left over."""
+        self._signal("sync", 1, self.group == 0)
+
+    def _signal(self, verb: str, barrier: Value, when: Value = None) -> None:
+        if self.groups > 1:
+            asm(f"bar.{verb} $0, {2 * WARP_GROUP * WARP_SIZE};", barrier, when=when)

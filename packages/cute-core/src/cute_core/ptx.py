@@ -1,0 +1,78 @@
+"""Inline PTX, for the instructions that kernels here need to spell out."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass._mlir.dialects import llvm
+
+#: A value of the DSL, such as an Int32 or a Float32.
+Value: TypeAlias = Any
+
+TYPES: dict[str, Any] = {
+    "bool": Boolean,
+    "i32": Int32,
+    "u32": Uint32,
+    "i64": Int64,
+    "f32": Float32,
+    "float16": cutlass.Float16,
+    "bfloat16": cutlass.BFloat16,
+}
+#: The PTX names of element types.
+SUFFIX = {"float16": "f16", "bfloat16": "bf16"}
+_CONSTRAINTS = {Boolean: "b", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
+
+
+def asm(
+    text: str,
+    *inputs: Value,
+    returns: Sequence[Any] = (),
+    updates: Sequence[Value] = (),
+    when: Value = None,
+    pure: bool = False,
+) -> tuple[Value, ...]:
+    """Emit `text` and return its results: new values of the `returns` types, then the `updates`.
+
+    `$0`, `$1`, ... name the results first and the inputs after them. `when` predicates a single
+    instruction. Unless `pure`, it keeps its place among memory accesses and other such text.
+    """
+    outputs = [*returns, *map(type, updates)]
+    operands = [Int32(value) if isinstance(value, int) else value for value in inputs]
+    if when is not None:
+        text = f"@${len(outputs) + len(operands)} {text}"
+        operands.append(Boolean(when))
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in outputs]
+    constraints += [_CONSTRAINTS[type(value)] for value in operands]
+    constraints += [str(tied) for tied in range(len(returns), len(outputs))]
+    constraints += [] if pure else ["~{memory}"]
+    types = [kind.mlir_type for kind in outputs]
+    result = llvm.inline_asm(
+        llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None,
+        [value.ir_value() for value in (*operands, *updates)],
+        text,
+        ",".join(constraints),
+        has_side_effects=not pure,
+    )
+    if len(outputs) == 1:
+        return (outputs[0](result),)
+    return tuple(kind(llvm.extractvalue(types[i], result, [i])) for i, kind in enumerate(outputs))
+
+
+def operands(first: int, count: int) -> str:
+    """A braced list of consecutive operands."""
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def pack(low: Value, high: Value, dtype: str) -> Value:
+    """Two float32 values rounded to a 16-bit type, in one register."""
+    return asm(f"cvt.rn.{SUFFIX[dtype]}x2.f32 $0, $1, $2;", high, low, returns=[Int32], pure=True)[0]
+
+
+def store_global(address: Value, values: Sequence[Value], when: Value) -> None:
+    """Store one, two or four 32-bit values."""
+    if len(values) == 1:
+        asm("st.global.b32 [$0], $1;", address, *values, when=when)
+    else:
+        text = f"st.global.v{len(values)}.b32 [$0], {operands(1, len(values))};"
+        asm(text, address, *values, when=when)

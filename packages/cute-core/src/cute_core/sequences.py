@@ -1,0 +1,59 @@
+"""Where each request's tokens lie, for queries and for keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .fast_math import clamp, on_host, select
+from .record import Address, Record
+
+
+def _entry(array: Address, index: Any, wanted: Any, default: Any) -> Any:
+    """`array[index]` if the array is given and `wanted`, else `default`."""
+    if isinstance(array, Sequence) or (on_host(array) and array == 0):
+        return array[index] if array and wanted else default  # type: ignore[index]
+    from .ptx import TYPES, asm
+
+    address = array + TYPES["i64"](index) * 4
+    text, fallback = "ld.global.b32 $0, [$1];", [TYPES["i32"](default)]
+    return asm(text, address, updates=fallback, when=(array != 0) & wanted)[0]
+
+
+class Span(Record):
+    """One request's tokens."""
+
+    batch: int  # index on the tensor's batch axis; 0 for a ragged tensor
+    offset: int  # index of its first token on the token axis
+    length: int  # tokens in use
+    room: int  # tokens that belong to it, in use or not
+
+
+class Sequences(Record):
+    """The requests in a dense tensor or, with `cu_seqlens`, in a ragged one.
+
+    `seqused` wins for the length. Whatever the arrays hold, a span stays inside the tensor.
+    """
+
+    batch: int
+    tokens: int  # the size of the token axis: per request if dense, in all if ragged
+    cu_seqlens: Address = 0
+    seqused: Address = 0
+
+    #: A ragged tensor's tokens after the last request, and those before the first, can be read as
+    #: requests `batch` and `batch + 1`, of length 0. Later requests have no room either.
+    MARGINS = 2
+
+    @property
+    def is_ragged(self) -> Any:
+        return isinstance(self.cu_seqlens, Sequence) or self.cu_seqlens != 0
+
+    def read(self, request: Any) -> Span:
+        """Read a request's span from memory: do it once a tile."""
+        ragged, real = self.is_ragged, request < self.batch
+        start = _entry(self.cu_seqlens, request, request <= self.batch, 0)
+        is_head = request == self.batch + 1
+        unlisted_end = select(request < self.batch + select(ragged, 1, 0), self.tokens, 0)
+        end = _entry(self.cu_seqlens, select(real, request + 1, 0), real | is_head, unlisted_end)
+        offset = clamp(start, 0, self.tokens)
+        room = clamp(end, offset, self.tokens) - offset
+        length = clamp(_entry(self.seqused, request, real, select(real, room, 0)), 0, room)
+        return Span(select(ragged, 0, select(real, request, 0)), offset, length, room)

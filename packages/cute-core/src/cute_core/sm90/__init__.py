@@ -1,0 +1,1 @@
+"""Hopper's matrix instructions and accumulator layout."""

@@ -1,0 +1,98 @@
+"""The only code that knows which thread holds which element of a WGMMA accumulator.
+
+A warp holds 16 rows. Lane `l` has rows `l // 4` and `l // 4 + 8`, and in every eight columns the
+two from `2 * (l % 4)`. Register `4 * g + 2 * r + c` is row `r`, column `c` of column group `g`.
+"""
+
+from collections.abc import Sequence
+
+from cutlass import Int32, Int64, cute
+
+from ..fast_math import select
+from ..ptx import Value, asm, pack, store_global
+from ..scores import ScoreTile
+from ..tma import CHUNK, ELEMENT_BYTES, ROW_BYTES, tile_bytes
+
+SHARERS = 4
+WARP_ROWS = 16
+
+
+def rows_of(warp: Value) -> list[Value]:
+    """The thread's two rows in a tile whose first rows belong to warp 0."""
+    first = warp * WARP_ROWS + (cute.arch.lane_idx() >> 2)
+    return [first, first + 8]
+
+
+def leads_row() -> Value:
+    """True in one of the lanes that share a row."""
+    return cute.arch.lane_idx() & 3 == 0
+
+
+def _row(accumulator: Sequence[Value], row: int) -> tuple[Value, ...]:
+    return tuple(value for i, value in enumerate(accumulator) if i >> 1 & 1 == row)
+
+
+def as_scores(accumulator: Sequence[Value]) -> ScoreTile:
+    offsets = tuple(8 * group + c for group in range(len(accumulator) // 4) for c in (0, 1))
+    column = 2 * (cute.arch.lane_idx() & 3)
+    return ScoreTile((_row(accumulator, 0), _row(accumulator, 1)), column, offsets, SHARERS)
+
+
+def as_operand(weights: ScoreTile, dtype: str) -> tuple[Value, ...]:
+    """Round weights into the registers that WGMMA takes as its left operand."""
+    pairs = range(0, len(weights.offsets), 2)
+    return tuple(pack(row[i], row[i + 1], dtype) for i in pairs for row in weights.values)
+
+
+def load_operand(tile: Value, rows: int, warp: Value, channels: int) -> tuple[Value, ...]:
+    """Read the warp's rows of a shared tile into the registers of a left operand."""
+    lane = cute.arch.lane_idx()
+    row = tile + (warp * WARP_ROWS + (lane & 15)) * ROW_BYTES
+    registers: tuple[Value, ...] = ()
+    for channel in range(0, channels, 16):
+        piece = (channel % CHUNK // 8 + (lane >> 4)) ^ (lane & 7)
+        address = row + tile_bytes(rows, channel // CHUNK * CHUNK) + piece * 16
+        text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+        registers += asm(text, address, returns=[Int32] * 4)
+    return registers
+
+
+def scale_rows(accumulator: Sequence[Value], factors: Sequence[Value]) -> tuple[Value, ...]:
+    return tuple(value * factors[i >> 1 & 1] for i, value in enumerate(accumulator))
+
+
+def _trade(keep_odd: Value, even: Value, odd: Value, distance: int) -> list[Value]:
+    """A 2 x 2 transposition between two lanes `distance` apart."""
+    received = cute.arch.shuffle_sync_bfly(select(keep_odd, even, odd), distance)
+    return [select(keep_odd, received, even), select(keep_odd, odd, received)]
+
+
+def store_rows(
+    accumulator: Sequence[Value],
+    addresses: Sequence[Value],
+    wanted: Sequence[Value],
+    channels: Value,
+    dtype: str,
+    width: int,
+) -> None:
+    """Round the thread's rows and write their first `channels` columns to global memory.
+
+    The lanes of a row trade registers first, so that each writes 16 contiguous bytes. That needs
+    no shared memory and no barrier, so the next tile's loads never wait for an epilogue.
+    """
+    lane = cute.arch.lane_idx()
+    odd, upper = lane & 1 == 1, lane & 2 == 2
+    column = {1: 2 * (lane & 3), 2: 8 * (lane & 1) + 2 * (lane & 2), 4: 8 * (lane & 3)}[width]
+    for row, address in enumerate(addresses):
+        values = _row(accumulator, row)
+        words = [pack(values[i], values[i + 1], dtype) for i in range(0, len(values), 2)]
+        start = address + Int64(column * ELEMENT_BYTES)
+        for group in range(0, len(words), width):
+            out = words[group : group + width]
+            if width >= 2:
+                out = [w for i in range(0, width, 2) for w in _trade(odd, out[i], out[i + 1], 1)]
+            if width == 4:
+                (a, c), (b, d) = _trade(upper, out[0], out[2], 2), _trade(upper, out[1], out[3], 2)
+                out = [a, b, c, d]
+            inside = wanted[row] & (8 * group < channels - column)
+            store_global(start + 8 * group * ELEMENT_BYTES, out, inside)

@@ -1,0 +1,84 @@
+"""A kernel and its launch, described as plain data. Nothing here imports the DSL."""
+
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .record import Record, leaves
+from .tensors import TensorInfo
+
+
+class Pointer(NamedTuple):
+    """The address of the launch's tensor number `slot`; 0 if that tensor is absent."""
+
+    slot: int
+
+
+class TensorMap(NamedTuple):
+    """A tiled TMA descriptor with 128-byte swizzle and zero fill. Axes run fastest first."""
+
+    slot: int
+    dtype: str
+    offset: int  # bytes from the tensor's address to the map's origin
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of every axis but the first
+    box: tuple[int, ...]
+
+
+class Block(NamedTuple):
+    """What one CTA is launched with."""
+
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+
+
+@dataclass(frozen=True)
+class Spec(ABC):
+    """Everything static about a kernel: the cache key, and the only input to compilation."""
+
+    arch: str
+
+    @property
+    @abstractmethod
+    def block(self) -> Block: ...
+
+    @abstractmethod
+    def example(self) -> Record:
+        """Parameters with the structure and static fields of any launch's; values are ignored."""
+
+    @abstractmethod
+    def trace(self, params: Any) -> None:
+        """The kernel's body. It runs on a cache miss only, so it is where the DSL is imported."""
+
+    @classmethod
+    def sources(cls) -> tuple[Path, ...]:
+        """The files and folders besides cute-core whose text decides the kernel's code."""
+        return (Path(sys.modules[cls.__module__].__file__ or ""),)
+
+
+def kernel_parameters(params: Record) -> list[tuple[str, Any]]:
+    """The kernel's parameter list as (type, value): tensor maps first, the rest in field order."""
+    return sorted(leaves(params), key=lambda leaf: not isinstance(leaf[1], TensorMap))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of `spec`, less the addresses of its tensors."""
+
+    spec: Spec
+    grid: int
+    params: Record
+    tensors: tuple[TensorInfo | None, ...]  # by slot, up to the last that `params` names
+
+    def words(self) -> list[int | float]:
+        """The numbers that the compiled host function takes; `compiler` reads them back."""
+        words: list[int | float] = [self.grid]
+        for kind, value in leaves(self.params):
+            if isinstance(value, TensorMap):
+                words += (value.offset, *value.dims, *value.strides, *value.box)
+            elif not isinstance(value, Pointer):
+                words.append(float(value) if kind == "f32" else int(value))
+        return words

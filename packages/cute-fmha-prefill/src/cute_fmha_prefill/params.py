@@ -1,0 +1,81 @@
+"""What a prefill kernel is given, and what it derives for each tile. The same on every chip."""
+
+from typing import Any
+
+from cute_core import Address, Long, Record, Sequences
+from cute_core.fast_math import Divisor, clamp, select
+from cute_core.mask import KeyBlocks, Mask
+from cute_core.tma import TokenTiles
+from cute_schedulers import Cursor, Scheduler
+
+
+class Rows(Record):
+    """An output with a row for each (batch, token, head). Strides are in bytes."""
+
+    start: Address
+    batch_stride: Long
+    token_stride: Long
+    head_stride: Long
+
+    def address(self, batch: Any, token: Any, head: Any) -> Any:
+        return (
+            self.start + self.batch_stride * batch + self.token_stride * token + self.head_stride * head
+        )
+
+
+class Tile(Record):
+    """A work tile with its request looked up: all that any role needs to know of it."""
+
+    active: bool
+    position: int  # of its first token, among the request's keys
+    blocks: KeyBlocks
+    batch: int
+    token: int  # its first, on the token axis
+    head: int  # its first query head
+    used: int  # tokens that attend
+    room: int  # tokens to write; those after `used` get zeros
+    key_batch: int
+    key_offset: int
+    key_head: int
+
+
+#: The shape of a tile, for reading one from shared memory.
+ANY_TILE = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0)
+
+
+class Params(Record):
+    q: TokenTiles
+    k: TokenTiles
+    v: TokenTiles
+    out: Rows
+    lse: Rows
+    value_dim: int
+    scale: float  # times log2(e)
+    mask: Mask
+    queries: Sequences
+    keys: Sequences
+    pack: Divisor  # query heads in a tile
+    packs: Divisor  # tiles' worth of query heads for each key head
+    scheduler: Scheduler
+
+    def tile(self, cursor: Cursor, block_keys: int) -> Tile:
+        work = cursor.tile
+        queries = self.queries.read(work.batch)
+        keys = self.mask.visible(queries, self.keys.read(work.batch))
+        first = work.block * self.q.tokens
+        room = select(work.valid, clamp(queries.room - first, 0, self.q.tokens), 0)
+        used = clamp(queries.length - first, 0, room)
+        position = first + keys.length - queries.length
+        return Tile(
+            active=cursor.active,
+            position=position,
+            blocks=self.mask.blocks(position, used, keys.length, block_keys),
+            batch=queries.batch,
+            token=queries.offset + first,
+            head=work.head * self.pack.value,
+            used=used,
+            room=room,
+            key_batch=keys.batch,
+            key_offset=keys.offset,
+            key_head=self.packs.divide(work.head)[0],
+        )

@@ -1,0 +1,146 @@
+"""From a problem to a launch: the kernel, the packing of heads and the order of tiles."""
+
+from functools import lru_cache
+
+from cute_core import Sequences, UnsupportedDeviceError
+from cute_core.device import Device
+from cute_core.spec import Launch, Pointer
+from cute_core.fast_math import LOG2_E, Divisor
+from cute_core.mask import UNBOUNDED, Mask
+from cute_core.tensors import TensorInfo
+from cute_core.tma import ELEMENT_BYTES, TokenTiles
+from cute_schedulers import Atomic, Order, Scheduler, longest_first, ragged
+
+from .params import Params, Rows
+from .problem import (
+    Problem,
+    Tensors,
+    check_dtype,
+    check_head_dim,
+    check_kernel_limits,
+    check_options,
+    check_shapes,
+)
+from .sm90 import PrefillSm90
+from .spec import PrefillSpec
+
+_CHOOSERS = {"sm_90a": PrefillSm90.choose}
+ARCHITECTURES = tuple(_CHOOSERS)
+#: Kernels exist for these head dims; a smaller one runs in the next, its channels padded by TMA.
+HEAD_DIMS = (64, 96, 128, 192, 256)
+
+_SLOTS = Tensors(*map(Pointer, range(len(Tensors._fields))))
+#: The part of L2 that the keys and values of the heads in flight may fill.
+_L2_SHARE = 0.625
+#: Up to this many tiles per CTA, dealing them out longest first is as even as a counter makes it.
+_DEALT_ROUNDS = 2
+
+
+@lru_cache(maxsize=None)
+def kernel_spec(arch: str, dtype: str, head_dim: int, value_dim: int, ragged: bool) -> PrefillSpec:
+    """The kernel that serves these head dims, for dense or ragged queries."""
+    if arch not in _CHOOSERS:
+        raise UnsupportedDeviceError(
+            f"attention has no kernel for {arch}; it runs on {', '.join(ARCHITECTURES)} (H100, H200)"
+        )
+    check_dtype("q", dtype)
+    check_head_dim("q", head_dim)
+    check_head_dim("v", value_dim)
+    qk_dim, v_dim = (min(d for d in HEAD_DIMS if d >= dim) for dim in (head_dim, value_dim))
+    return _CHOOSERS[arch](dtype, qk_dim, v_dim, ragged)
+
+
+def heads_per_tile(group: int, tile_rows: int, tokens: int, requests: int, ragged: bool) -> int:
+    """How many of a key head's `group` query heads share a tile.
+
+    All of them, unless a divisor of `group` needs fewer tiles: 12 heads leave 8 of 128 rows idle,
+    so a long prompt packs 4, and a decode step all 12.
+    """
+
+    def tiles(pack: int) -> int:
+        per_tile = tile_rows // pack
+        blocks = tokens // per_tile + requests if ragged else -(-tokens // per_tile)
+        return group // pack * blocks
+
+    return min((p for p in range(min(group, tile_rows), 0, -1) if group % p == 0), key=tiles, default=1)
+
+
+def _batched(x: TensorInfo, rank: int = 4) -> TensorInfo:
+    """A ragged tensor as a batch of one."""
+    return x if len(x.shape) == rank else TensorInfo((1, *x.shape), (0, *x.strides), x.dtype)
+
+
+def _order(
+    spec: PrefillSpec,
+    queries: Sequences,
+    keys: Sequences,
+    heads: int,
+    tokens: int,
+    mask: Mask,
+    key_bytes: int,
+    l2_bytes: int,
+) -> Order:
+    if spec.ragged:
+        cache = {"keys": keys, "key_bytes": key_bytes, "l2_bytes": l2_bytes}
+        return ragged(queries, heads, tokens, longest_first=True, padding=True, **cache)  # type: ignore[arg-type]
+    blocks = -(-queries.tokens // tokens)
+    # Unmasked tiles are equally long, so one head at a time is best for L2.
+    l2_bytes = 0 if mask.right == UNBOUNDED else l2_bytes
+    head_bytes = keys.tokens * key_bytes
+    return longest_first(blocks, heads, queries.batch, head_bytes=head_bytes, l2_bytes=l2_bytes)
+
+
+def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -> Params:
+    t = problem.tensors
+    q, k, v, out = map(_batched, t[:4])
+    (_, tokens, heads, dim), key_heads, value_dim = q.shape, k.shape[2], v.shape[3]
+    pack = heads_per_tile(heads // key_heads, spec.tile_rows, tokens, problem.batch, spec.ragged)
+    packs, tile_tokens = max(heads // key_heads // pack, 1), spec.tile_rows // pack
+    queries = Sequences(problem.batch, tokens, _SLOTS.cu_seqlens_q, _SLOTS.seqused_q)
+    keys = Sequences(problem.batch, k.shape[1], _SLOTS.cu_seqlens_k, _SLOTS.seqused_k)
+    mask = Mask.of(problem.causal, problem.window)
+    key_bytes = max((dim + value_dim) * ELEMENT_BYTES // packs, 1)
+    l2_bytes = int(l2_bytes * _L2_SHARE)
+    order = _order(spec, queries, keys, heads // pack, tile_tokens, mask, key_bytes, l2_bytes)
+    lse_strides = _batched(t.lse, 3).strides if t.lse else (0, 0, 0)
+    return Params(
+        q=TokenTiles.of(_SLOTS.q.slot, q, tile_tokens, pack),
+        k=TokenTiles.of(_SLOTS.k.slot, k, spec.block_keys),
+        v=TokenTiles.of(_SLOTS.v.slot, v, spec.block_keys),
+        out=Rows(_SLOTS.out, *(stride * ELEMENT_BYTES for stride in out.strides[:3])),
+        lse=Rows(_SLOTS.lse, *(stride * 4 for stride in lse_strides)),
+        value_dim=value_dim,
+        scale=(dim**-0.5 if problem.scale is None else problem.scale) * LOG2_E,
+        mask=mask,
+        queries=queries,
+        keys=keys,
+        pack=Divisor.of(pack),
+        packs=Divisor.of(packs),
+        scheduler=Scheduler(order, Atomic(sm_count, _SLOTS.counter)),
+    )
+
+
+def example_params(spec: PrefillSpec) -> Params:
+    x = TensorInfo.contiguous((1, 1, 1, spec.qk_dim), spec.dtype)
+    return _params(spec, Problem(Tensors(x, x, x, x), False, None, None), 1, 0)
+
+
+def plan(problem: Problem, device: Device) -> Launch:
+    """Check a problem that includes `out`, and describe its launch."""
+    t = problem.tensors
+    check_options(*problem[1:])
+    check_shapes(problem)
+    check_kernel_limits(problem)
+    is_ragged = t.cu_seqlens_q is not None
+    spec = kernel_spec(device.arch, t.q.dtype, t.q.shape[-1], t.v.shape[-1], is_ragged)
+    params = _params(spec, problem, device.sm_count, device.l2_bytes)
+    return Launch(spec, 0 if 0 in t.out.shape else params.scheduler.grid, params, t)
+
+
+def wants_counter(launch: Launch) -> bool:
+    """Whether tiles differ enough in length for a counter to balance them better than dealing."""
+    params, t = launch.params, Tensors(*launch.tensors)
+    assert isinstance(params, Params)
+    if any(x is not None for x in (t.cu_seqlens_q, t.cu_seqlens_k, t.seqused_q, t.seqused_k)):
+        return params.scheduler.order.size > launch.grid
+    return params.mask != Mask() and params.scheduler.order.size > _DEALT_ROUNDS * launch.grid

@@ -1,0 +1,5 @@
+"""Prefill attention on Hopper."""
+
+from .spec import PrefillSm90
+
+__all__ = ["PrefillSm90"]

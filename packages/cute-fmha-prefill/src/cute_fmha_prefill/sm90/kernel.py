@@ -1,0 +1,47 @@
+"""The Hopper prefill kernel: persistent CTAs whose warps each have one role.
+
+    Role     Warps  Registers  Waits for                    Signals
+    keys     0      40         tiles free, k free           tiles ready, k ready
+    values   1      40         tiles ready, v free          tiles free, v ready
+    queries  2      40         tiles ready, q free          tiles free, q ready
+    compute  4-11   232        tiles, q, k and v ready      tiles, q, k and v free
+
+    Shared memory at dim 128: 2 x (Q 32 + K 32 + V 32) = 192 KiB of 227.
+
+The `keys` warp also runs the scheduler. It is held back by K's ring, so it asks for a tile about
+two key blocks before the compute warps need one: early enough to hide the loads, late enough to
+keep the CTAs balanced.
+"""
+
+from cutlass import cute
+
+from cute_core.pipeline import open_rings, take_registers
+
+from ..params import Params
+from .compute import Compute
+from .load import Loader
+from .spec import PrefillSm90
+
+
+def run(spec: PrefillSm90, params: Params) -> None:
+    for tiles in (params.q, params.k, params.v):
+        tiles.prefetch_map()
+    rings = open_rings(spec.team)
+    warp = cute.arch.warp_idx()
+    team, first = spec.team, spec.team.role("compute").warps.start
+    _part(team, warp, Loader(spec, params, **rings), Compute(spec, params, **rings, warp=warp - first))
+
+
+@cute.jit
+def _part(team, warp, loader: Loader, compute: Compute) -> None:
+    if warp >= team.role("compute").warps.start:
+        take_registers(team, team.role("compute"))
+        compute.run()
+    else:
+        take_registers(team, team.role("keys"))
+        if warp == team.role("keys").warps.start:
+            loader.schedule_and_load_keys()
+        elif warp == team.role("values").warps.start:
+            loader.load_values()
+        elif warp == team.role("queries").warps.start:
+            loader.load_queries()

@@ -1,0 +1,59 @@
+"""Tile sizes, warp roles and pipes of the Hopper kernel; `kernel` draws the map."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cute_core.roles import WARP_GROUP, Pipe, Role, Team
+from cute_core.tma import tile_bytes
+
+from ..spec import PrefillSpec
+
+GROUP_ROWS = 64
+#: Compute groups -> registers of (a loading thread, a computing thread).
+_REGISTERS = {2: (40, 232), 3: (32, 160)}
+
+
+@dataclass(frozen=True)
+class PrefillSm90(PrefillSpec):
+    q_stages: int = 2
+    kv_stages: int = 2
+    q_in_registers: bool = False
+    turns: bool = True
+    store_width: int = 4
+    late: bool = True
+
+    @classmethod
+    def choose(cls, dtype: str, qk_dim: int, v_dim: int, ragged: bool) -> "PrefillSm90":
+        rows = 192 if max(qk_dim, v_dim) <= 64 else 128
+        keys = 80 if max(qk_dim, v_dim) > 192 else 96 if v_dim > 128 else 128
+        q_stages = 2 if qk_dim <= 128 else 1
+        return cls("sm_90a", dtype, qk_dim, v_dim, ragged, rows, keys, q_stages)
+
+    @property
+    def groups(self) -> int:
+        return self.tile_rows // GROUP_ROWS
+
+    @cached_property
+    def team(self) -> Team:
+        few, many = _REGISTERS[self.groups]
+        roles = (
+            Role("keys", range(0, 1), few),
+            Role("values", range(1, 2), few),
+            Role("queries", range(2, 3), few),
+            Role("idle", range(3, WARP_GROUP), few),
+            Role("compute", range(WARP_GROUP, WARP_GROUP * (1 + self.groups)), many),
+        )
+        compute = ("compute",)
+        pipes = (
+            Pipe("tiles", "keys", ("values", "queries", "compute"), 4, 64, align=16),
+            Pipe("q", "queries", compute, self.q_stages, tile_bytes(self.tile_rows, self.qk_dim)),
+            Pipe("k", "keys", compute, self.kv_stages, tile_bytes(self.block_keys, self.qk_dim)),
+            Pipe("v", "values", compute, self.kv_stages, tile_bytes(self.block_keys, self.v_dim)),
+        )
+        return Team(self.arch, roles, pipes)
+
+    def trace(self, params: Any) -> None:
+        from .kernel import run
+
+        run(self, params)

@@ -1,0 +1,39 @@
+"""What is static in a prefill kernel, on any chip."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+import cute_schedulers
+from cute_core import Record
+from cute_core.spec import Block, Spec
+from cute_core.roles import Team
+
+
+@dataclass(frozen=True)
+class PrefillSpec(Spec):
+    """Masks, lengths, head counts and the exact head dims are all run-time values."""
+
+    dtype: str
+    qk_dim: int  # the head dims, rounded up
+    v_dim: int
+    ragged: bool  # the queries; keys can be ragged in any kernel
+    tile_rows: int
+    block_keys: int
+
+    @property
+    @abstractmethod
+    def team(self) -> Team: ...
+
+    @property
+    def block(self) -> Block:
+        return self.team.block
+
+    def example(self) -> Record:
+        from .plan import example_params
+
+        return example_params(self)
+
+    @classmethod
+    def sources(cls) -> tuple[Path, ...]:
+        return Path(__file__).parent, Path(cute_schedulers.__file__).parent

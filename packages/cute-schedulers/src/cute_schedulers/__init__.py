@@ -1,0 +1,21 @@
+"""Which CTA takes which tile, for CuTe DSL kernels. Importing this does not import the DSL."""
+
+from .dispatch import Atomic, Single, Strided
+from .orders import Order, backward, linear, longest_first
+from .ragged import ragged
+from .scheduler import Scheduler
+from .tiles import Cursor, WorkTile
+
+__all__ = [
+    "Atomic",
+    "Cursor",
+    "Order",
+    "Scheduler",
+    "Single",
+    "Strided",
+    "WorkTile",
+    "backward",
+    "linear",
+    "longest_first",
+    "ragged",
+]

@@ -1,0 +1,98 @@
+"""The order for requests of unequal lengths, which only the GPU knows."""
+
+from typing import Any
+
+from cute_core import Sequences, Static
+from cute_core.fast_math import Divisor, divide, maximum, minimum, on_host, select
+
+from .orders import MAX_TILES, Order, block_and_head, check_counts, group_size
+from .tiles import Cursor, WorkTile
+
+
+class RaggedOrder(Order):
+    queries: Sequences
+    keys: Sequences
+    requests: int
+    heads: int
+    splits: Divisor
+    pack: int
+    block_rows: Divisor
+    l2_keys: int
+    descending: Static[bool]
+    padding: Static[bool]
+
+    def blocks(self, request: Any) -> Any:
+        """Zero past the last request."""
+        span = self.queries.read(request)
+        # Whole blocks' worth of tokens first, so that tokens x pack cannot overflow.
+        whole, rest = self.block_rows.divide(span.room if self.padding else span.length)
+        rest_blocks = self.block_rows.divide(rest * self.pack + self.block_rows.value - 1)[0]
+        return whole * self.pack + rest_blocks
+
+    def tiles(self, request: Any) -> Any:
+        return self.blocks(request) * self.heads * self.splits.value
+
+    def locate(self, index: Any, cursor: Cursor) -> Cursor:
+        request, passed = cursor.request, cursor.passed
+        if on_host(index):
+            while request < self.requests and passed + self.tiles(request) <= index:
+                request, passed = request + 1, passed + self.tiles(request)
+        else:
+            from .warp_search import find_request
+
+            request, passed = find_request(self, index, request, passed)
+        # Overlapping requests could add up to more than `size`; the order ends there all the same.
+        active = (request < self.requests) & (index < self.size)
+        passed = select((request < self.requests) & (index >= self.size), self.size, passed)
+        blocks, splits = self.blocks(request), self.splits.value
+        fitting = divide(self.l2_keys, maximum(self.keys.read(request).length, 1))[0]
+        group = group_size(self.heads, fitting) * splits
+        step, column = block_and_head(index - passed, blocks, self.heads * splits, group)
+        head, split = self.splits.divide(column)
+        # The arrays are the caller's: whatever they hold, no tile outside the tensors is valid.
+        inside = (index >= passed) & (step < blocks) & (head < self.heads)
+        block = blocks - 1 - step if self.descending else step
+        tile = WorkTile(block, head, select(active, request, 0), split, active & inside)
+        return cursor.replace(tile=tile, active=active, request=request, passed=passed)
+
+
+def ragged(
+    queries: Sequences,
+    heads: int,
+    block_rows: int,
+    *,
+    pack: int = 1,
+    splits: int = 1,
+    longest_first: bool = False,
+    keys: Sequences | None = None,
+    key_bytes: int = 1,
+    l2_bytes: int = 0,
+    padding: bool = False,
+) -> Order:
+    """Request after request, each found on the device from `queries`.
+
+    A request has `length * pack` rows in blocks of `block_rows`; `pack` is the number of query
+    heads that share a tile. Heads go through their blocks in groups whose `keys` (by default the
+    queries), at `key_bytes` a key and head, fit in `l2_bytes`. With `padding`, tiles also cover
+    the tokens that no request uses, so that a kernel can clear them; see `Sequences.MARGINS`.
+    """
+    check_counts(0, heads=heads)
+    check_counts(1, block_rows=block_rows, pack=pack, splits=splits, key_bytes=key_bytes)
+    requests = queries.batch + (Sequences.MARGINS if padding else 0)
+    total = queries.tokens * select(queries.is_ragged, 1, queries.batch)
+    size = (total * pack // block_rows + requests) * heads * splits
+    check_counts(0, tiles=size)
+    return RaggedOrder(
+        size=size,
+        cluster=1,
+        queries=queries,
+        keys=keys or queries,
+        requests=requests,
+        heads=heads,
+        splits=Divisor.of(splits),
+        pack=pack,
+        block_rows=Divisor.of(block_rows),
+        l2_keys=minimum(l2_bytes // key_bytes, MAX_TILES),
+        descending=longest_first,
+        padding=padding,
+    )

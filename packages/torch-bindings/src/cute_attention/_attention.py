@@ -1,0 +1,105 @@
+"""The public `attention`: chooses between the kernel, the registered op and the reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_core.launch import runs_host_tensors
+from cute_core.mask import UNBOUNDED
+from cute_fmha_prefill.problem import Tensors, Window
+
+from . import _eager, reference
+from ._arguments import check_values, describe
+from ._ops import NO_GRADIENT
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    validate: bool = False,
+) -> Any:
+    """`softmax(scale * q @ k.T) @ v` for each request and head.
+
+    CUDA tensors run a kernel or raise; CPU tensors run `reference.attention`.
+
+    Args:
+        q: `(batch, tokens, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`.
+        k: Likewise, with `cu_seqlens_k`; its number of heads divides that of `q`.
+        v: Like `k`; its head dim may differ.
+        causal: A query sees no later key. The last query sits at the last key.
+        window: `(left, right)`: how many keys a query sees before and after its own position, with
+            None for no bound.
+        scale: Positive; `dim ** -0.5` by default.
+        cu_seqlens_q: int32 `(batch + 1,)`: where each request starts, then where the last ends.
+        cu_seqlens_k: The same for `k` and `v`.
+        seqused_q: int32 `(batch,)`: how many of a request's queries are in use.
+        seqused_k: The same for keys. Those not in use may hold anything.
+        return_lse: Also return the natural log of each row's softmax denominator.
+        out: Written in place and returned. It must not overlap the inputs.
+        validate: Raise for an offset or length that is out of range, in place of clamping it.
+            This waits for the GPU.
+
+    Returns:
+        The output, shaped like `q` with `v`'s head dim; with `return_lse`, a pair of that and the
+        float32 LSE, which has no last axis. Rows that see no key, or are not in use, get zeros and
+        an LSE of `-inf`.
+    """
+    tensors = (q, k, v, out, None, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    if validate:
+        describe(Tensors(*tensors), causal, window, scale)
+        check_values(Tensors(*tensors))
+    if torch.compiler.is_compiling() or _is_traced(q, k, v):
+        _refuse_gradients(tensors)
+        result, lse = _through_op(tensors, causal, window, scale, return_lse)
+    elif getattr(q, "is_cuda", False) or runs_host_tensors():
+        _refuse_gradients(tensors)
+        window = tuple(window) if type(window) is list else window
+        result, lse = _eager.attention(tensors, causal, window, scale, return_lse)
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
+    else:
+        if isinstance(q, Tensor) and not q.is_cpu:
+            raise NotImplementedError(f"q must be on a CUDA device or the CPU, got {q.device}")
+        lengths = dict(zip(Tensors._fields[5:], tensors[5:], strict=False))
+        options = {"causal": causal, "window": window, "scale": scale, "out": out}
+        return reference.attention(q, k, v, return_lse=return_lse, **options, **lengths)
+    return (result, lse) if return_lse else result
+
+
+def _is_traced(q: Any, k: Any, v: Any) -> bool:
+    """Whether the call must go through the dispatcher: fake or meta tensors, or a tracing mode."""
+    if type(q) is type(k) is type(v) is Tensor:
+        return q.is_meta or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return all(isinstance(x, Tensor) for x in (q, k, v)) and not all(
+        type(x) in (Tensor, torch.nn.Parameter) for x in (q, k, v)
+    )
+
+
+def _refuse_gradients(tensors: tuple[Any, ...]) -> None:
+    if torch.is_grad_enabled():
+        for name, x in zip(("q", "k", "v", "out"), tensors, strict=False):
+            if getattr(x, "requires_grad", False):
+                raise NotImplementedError(NO_GRADIENT.format(name))
+
+
+def _through_op(
+    tensors: tuple[Any, ...], causal: bool, window: Window | None, scale: float | None, lse: bool
+) -> tuple[Tensor, Tensor]:
+    q, k, v, out, _, *lengths = tensors
+    left, right = (b if b is None else min(b, UNBOUNDED) for b in window or (None, None))
+    rest = (*lengths, causal, left, right, scale, lse)
+    if out is None:
+        return torch.ops.cute_attention.attention(q, k, v, *rest)
+    return out, torch.ops.cute_attention.attention_out(q, k, v, out, *rest)

@@ -1,0 +1,105 @@
+"""Allocates outputs and launches a kernel, without PyTorch's dispatcher.
+
+All checking and planning depends on shapes, strides and options alone, so it is done once for each
+such signature. A model's layers share one, and a repeated call only reads addresses.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cute_core.launch import device_of, launcher
+from cute_core.tensors import CPU, CUDA, TensorInfo
+from cute_fmha_prefill.plan import plan, wants_counter
+from cute_fmha_prefill.problem import Tensors, Window, check_addresses
+
+from ._arguments import describe
+
+_MAX_PLANS = 1024
+_COUNTER = TensorInfo.contiguous((1,), "int32")
+
+
+class _Plan(NamedTuple):
+    run: Callable[[tuple[int, ...], int], None]
+    out: tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+    lse: tuple[tuple[int, ...], tuple[int, ...]]
+    device: torch.device
+    wants_counter: bool
+
+
+_plans: dict[tuple[Any, ...], _Plan] = {}
+_counters: dict[tuple[int, int], Tensor] = {}
+
+
+def _make_plan(
+    tensors: Tensors, causal: bool, window: Window | None, scale: float | None, return_lse: bool
+) -> _Plan:
+    problem, q = describe(tensors, causal, window, scale), tensors.q
+    out = problem.tensors.out or TensorInfo.contiguous(problem.out_shape, problem.tensors.q.dtype)
+    lse = TensorInfo.contiguous(problem.out_shape[:-1], "float32")
+    infos = problem.tensors._replace(out=out, lse=lse if return_lse else None, counter=_COUNTER)
+    device = device_of(CUDA if q.is_cuda else CPU, q.get_device())
+    launch = plan(problem._replace(tensors=infos), device)
+    return _Plan(launcher(launch, device), out[:2], lse[:2], q.device, wants_counter(launch))
+
+
+def _counter(device: torch.device, stream: int, keep: bool) -> Tensor:
+    """A zero that no overlapping launch uses.
+
+    A stream's launches run in turn and leave it zero, so they share one. A graph may be replayed
+    on any stream, so each captured call has its own, from the graph's memory.
+    """
+    if not keep or _is_capturing(device):
+        return torch.zeros(1, dtype=torch.int32, device=device)
+    if (counter := _counters.get((device.index, stream))) is None:
+        fresh = torch.zeros(1, dtype=torch.int32, device=device)
+        counter = _counters.setdefault((device.index, stream), fresh)
+    return counter
+
+
+def _is_capturing(device: torch.device) -> bool:
+    if torch._C._cuda_getDevice() == device.index:
+        return torch._C._cuda_isCurrentStreamCapturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def attention(
+    tensors: tuple[Any, ...],
+    causal: bool,
+    window: Window | None,
+    scale: float | None,
+    return_lse: bool,
+    keep_memory: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """`tensors` are in the order of `Tensors`, without an LSE or a counter.
+
+    Without `keep_memory`, nothing that is allocated here outlives the call but its results.
+    """
+    try:
+        key = (causal, window, scale, return_lse, *[
+            x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors
+        ])  # fmt: skip
+        found = _plans.get(key)
+    except (AttributeError, TypeError, RuntimeError):  # planning says what is wrong
+        key = found = None
+    if found is None:
+        found = _make_plan(Tensors(*tensors), causal, window, scale, return_lse)
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        if key is not None:
+            _plans[key] = found
+
+    q, k, v, out, _, *lengths = tensors
+    device, on_gpu = found.device, q.is_cuda
+    if out is None:
+        out = torch.empty_strided(*found.out, dtype=q.dtype, device=device)
+    lse = torch.empty_strided(*found.lse, dtype=torch.float32, device=device) if return_lse else None
+    stream = torch._C._cuda_getCurrentRawStream(device.index) if on_gpu else 0
+    counter = _counter(device, stream, keep_memory and on_gpu) if found.wants_counter else None
+    addresses = tuple([0 if x is None else x.data_ptr() for x in (q, k, v, out, lse, *lengths, counter)])
+    check_addresses(addresses)
+    found.run(addresses, stream)
+    return out, lse
