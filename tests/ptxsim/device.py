@@ -1,0 +1,158 @@
+"""Runs a launch: keeps a few clusters resident, and interleaves their warps at random."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+
+from .cta import Cluster
+from .errors import Deadlock, MissingFence
+from .groups import Deferred
+from .launch import Launch, check_geometry, pack_arguments
+from .memory import GlobalMemory, extent_of
+from .program import load
+from .warp import Site, Warp
+
+# Polls in a row, with nothing else happening, after which the pollers count as deadlocked.
+_POLL_LIMIT = 20_000
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a successful run leaves besides its effect on memory."""
+
+    target: str
+    executed_forms: frozenset[str]  # see forms.py
+    forms: frozenset[str]  # those, and the forms of instructions that this run did not reach
+    warnings: tuple[str, ...]
+
+
+def simulate(
+    launch: Launch,
+    *,
+    seed: int = 0,
+    sms: int = 4,
+    strict: bool = True,
+    max_iterations: int = 2_000_000,
+) -> Report:
+    """Run a kernel on host memory, in place, or raise a `SimulationError`.
+
+    `seed` picks the schedule and `sms` is how many CTAs are resident at once. Without `strict`, a
+    missing tcgen05 fence or wait is a warning. `max_iterations` bounds the loop iterations of all
+    warps together, so that an endless loop is reported.
+    """
+    device = Device(launch, seed, sms, strict, max_iterations)
+    with np.errstate(all="ignore"):
+        device.run()
+    forms = frozenset(device.forms)
+    warnings = tuple(device.warnings.values())
+    return Report(device.program.kernel.target, forms, forms | device.program.forms, warnings)
+
+
+class Device:
+    def __init__(self, launch: Launch, seed: int, sms: int, strict: bool, iterations: int) -> None:
+        self.launch = launch
+        self.program = load(launch.ptx)
+        check_geometry(launch, self.program)
+        arrays = [extent_of(a) for a in launch.arguments if isinstance(a, np.ndarray) and a.size]
+        self.memory = GlobalMemory([*launch.extents, *arrays], pack_arguments(launch, self.program))
+        self.forms: set[str] = set()
+        self.warnings: dict[tuple[int, str], str] = {}
+        # Tensor maps changed in global memory: their editor, or None once it has released them.
+        self.edited_maps: dict[int, Warp | None] = {}
+        self.turn = 0
+        self.polls = 0
+        self._strict = strict
+        self._iterations_left = iterations
+        self._capacity = max(1, sms // math.prod(launch.cluster))
+        self._random = random.Random(seed)
+        self._copy_pace = self._random.choice((0.02, 0.1, 0.4))
+        self._in_flight: list[Deferred] = []
+        self._resident: list[Cluster] = []
+
+    # For warps and instructions
+
+    def draw_pace(self) -> float:
+        """A warp's chance to run in a turn. Far apart, so that some warps get well ahead."""
+        return self._random.choice((1.0, 1.0, 0.5, 0.1))
+
+    def should_switch(self) -> bool:
+        return self._random.random() < 0.25
+
+    def count_iteration(self) -> bool:
+        """Note a backward branch. True now and then, so that no loop keeps the others waiting."""
+        self._iterations_left -= 1
+        if self._iterations_left < 0:
+            self._report_stuck("the kernel does not end")
+        return self._iterations_left % 64 == 0
+
+    def note_progress(self) -> None:
+        """Something changed that a polling warp may be looking for."""
+        self.polls = 0
+
+    def later(self, work: Deferred) -> None:
+        self._in_flight.append(work)
+
+    def missing_tcgen05_fence(self, site: Site, lack: str, earlier: object) -> None:
+        message = f"no {lack} between this and {earlier}"
+        if self._strict:
+            raise MissingFence(message)
+        self.warnings.setdefault((site.instruction.line, lack), f"{site}: {message}")
+
+    # Scheduling
+
+    def run(self) -> None:
+        clusters = math.prod(self.launch.grid) // math.prod(self.launch.cluster)
+        started = 0
+        while True:
+            self._resident = [c for c in self._resident if any(w.alive for w in c.warps)]
+            while started < clusters and len(self._resident) < self._capacity:
+                self._resident.append(Cluster(self, started))
+                started += 1
+            if not self._resident:
+                break
+            self._run_until_a_warp_exits()
+        while self._in_flight:
+            self._land(0)
+
+    def _run_until_a_warp_exits(self) -> None:
+        warps = [warp for cluster in self._resident for warp in cluster.warps if warp.alive]
+        chance = self._random.random
+        while True:
+            self.turn += 1
+            if self.polls > _POLL_LIMIT:
+                self._report_stuck("deadlock")
+            ready = [warp for warp in warps if warp.ready()]
+            if not ready and not self._in_flight:
+                self._report_stuck("deadlock")
+            while self._in_flight and (chance() < self._copy_pace or not ready):
+                self._land(self._random.randrange(len(self._in_flight)))
+                if not ready:
+                    break
+            chosen = [warp for warp in ready if chance() < warp.pace] or ready
+            self._random.shuffle(chosen)
+            for warp in chosen:
+                warp.run()
+            if not all(warp.alive for warp in chosen):
+                return
+
+    def _land(self, index: int) -> None:
+        self._in_flight.pop(index)()
+        self.note_progress()
+
+    def _report_stuck(self, headline: str) -> NoReturn:
+        lines = [headline]
+        for cta in (cta for cluster in self._resident for cta in cluster.ctas):
+            waiting: dict[str, list[int]] = defaultdict(list)
+            for warp in cta.warps:
+                for wait in warp.describe_waits():
+                    waiting[wait].append(warp.number)
+            lines += [f"  warps {warps} of {cta.name}, {wait}" for wait, warps in waiting.items()]
+        error = Deadlock("\n".join(lines))
+        error.located = True
+        raise error

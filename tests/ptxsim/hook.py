@@ -1,0 +1,96 @@
+"""The simulator behind cute-core's launcher hook: it runs the packages' own launch descriptions."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from cute_core import cache, spec
+from cute_core.device import Device
+from cute_core.tensors import TensorInfo
+
+from .device import Report, simulate
+from .errors import BadLaunch, UncheckedForm
+from .forms import checked_forms
+from .launch import Argument, Launch
+from .tensormap import TensorMap
+
+# Architectures whose kernels are tested on real hardware as well, and so need no list of forms.
+_RUN_ON_HARDWARE = ("sm_90a",)
+_L2_BYTES = 50 << 20
+_SWIZZLE = 128  # of every map that cute-core describes
+
+_ptx = lru_cache(maxsize=64)(cache.ptx)
+
+
+def _element_bytes(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    assert bits is not None
+    return int(bits[0]) // 8
+
+
+def _extent(tensor: TensorInfo, address: int) -> tuple[int, int]:
+    size = _element_bytes(tensor.dtype)
+    reach = [
+        (n - 1) * stride * size for n, stride in zip(tensor.shape, tensor.strides, strict=True)
+    ]
+    low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
+    return address + low, address + high + size
+
+
+def _argument(kind: str, value: Any, addresses: tuple[int, ...]) -> Argument:
+    if isinstance(value, spec.TensorMap):
+        address = addresses[value.slot] + value.offset
+        size = _element_bytes(value.dtype)
+        return TensorMap(address, size, value.dims, value.strides, value.box, _SWIZZLE)
+    if isinstance(value, spec.Pointer):
+        return addresses[value.slot]
+    if kind == "i32" and not -(1 << 31) <= value < 1 << 32:
+        raise BadLaunch(f"{value} does not fit a 32-bit parameter")
+    return float(value) if kind == "f32" else int(value)
+
+
+def translate(launch: spec.Launch, addresses: tuple[int, ...]) -> Launch:
+    """What the kernel's host function would hand to the driver."""
+    block = launch.spec.block
+    parameters = spec.kernel_parameters(launch.params)
+    tensors = zip(launch.tensors, addresses, strict=False)
+    return Launch(
+        ptx=_ptx(launch.spec),
+        arguments=[_argument(kind, value, addresses) for kind, value in parameters],
+        grid=(launch.grid, 1, 1),
+        block=(block.threads, 1, 1),
+        cluster=(block.cluster, 1, 1),
+        shared_bytes=block.shared_bytes,
+        extents=[_extent(one, address) for one, address in tensors if one and 0 not in one.shape],
+    )
+
+
+def require_checked_forms(report: Report) -> None:
+    if report.target not in _RUN_ON_HARDWARE and (unchecked := report.forms - checked_forms()):
+        raise UncheckedForm(
+            "no third-party kernel and no run on a GPU has checked the simulator's model of:\n  "
+            + "\n  ".join(sorted(unchecked))
+        )
+
+
+class SimulatedGpu:
+    """For `cute_core.launch._hooked`. With few SMs, a persistent CTA takes several tiles."""
+
+    def __init__(self, arch: str, sm_count: int = 3, seed: int = 0) -> None:
+        self.device = Device(-1, f"simulated {arch}", arch, sm_count, _L2_BYTES)
+        self.seed = seed
+        self.reports: list[Report] = []
+
+    @property
+    def launches(self) -> int:
+        return len(self.reports)
+
+    def run(self, launch: spec.Launch, addresses: tuple[int, ...]) -> None:
+        self.execute(translate(launch, addresses))
+
+    def execute(self, launch: Launch) -> None:
+        report = simulate(launch, seed=self.seed + self.launches, sms=self.device.sm_count)
+        require_checked_forms(report)
+        self.reports.append(report)

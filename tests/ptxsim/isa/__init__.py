@@ -1,0 +1,35 @@
+"""The instruction set. Importing a module registers its decoders."""
+
+from . import (
+    barriers,
+    collectives,
+    control,
+    convert,
+    copies,
+    floating,
+    integer,
+    loads_stores,
+    mbarriers,
+    predicates,
+    tcgen05,
+    tcgen05_mma,
+    tma,
+    wgmma,
+)
+
+__all__ = [
+    "barriers",
+    "collectives",
+    "control",
+    "convert",
+    "copies",
+    "floating",
+    "integer",
+    "loads_stores",
+    "mbarriers",
+    "predicates",
+    "tcgen05",
+    "tcgen05_mma",
+    "tma",
+    "wgmma",
+]

@@ -1,0 +1,153 @@
+"""Blackwell's tensor memory: allocation, loads and stores, and their waits and fences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..decode import Action, Decoder, decodes
+from ..errors import OutOfBounds, Unsupported
+from ..lanes import WARP_SIZE, Lanes
+from ..memory import check_aligned, span_footprint
+from ..races import LOADS_FENCED, STORES_FENCED, Access
+from ..tensor_memory import Issue
+from ..vectorize import select_rows
+from ..warp import Wait
+from .collectives import need_whole_warp
+
+if TYPE_CHECKING:
+    from ..warp import Warp
+
+
+def is_paired(d: Decoder) -> bool:
+    return d.choose("cta_group::1", "cta_group::2") == "cta_group::2"
+
+
+def _meet_peer(warp: Warp, paired: bool) -> Callable[[], bool]:
+    """With two CTAs, one warp of each makes the call, and either may block until both have."""
+    if not paired:
+        return lambda: True
+    own, peer = warp.cta.tensor_memory, warp.cta.cluster.cta(warp.cta.rank ^ 1).tensor_memory
+    own.pair_calls += 1
+    calls = own.pair_calls
+    return lambda: peer.pair_calls >= calls
+
+
+@decodes("tcgen05.alloc")
+def _allocate(d: Decoder) -> Action:
+    paired = is_paired(d)
+    d.require("sync", "aligned", "b32")
+    d.flag("shared::cta")
+    pointer, columns = d.pointer(), d.source("u32")
+
+    def run(warp: Warp, lanes: Lanes) -> Wait:
+        need_whole_warp(lanes)
+        memory, size = warp.cta.tensor_memory, warp.uniform(columns, lanes)
+        memory.check_request(size)
+        peer_called = _meet_peer(warp, paired)
+
+        def finish() -> None:
+            shared, offset = warp.cta.locate(warp.address(pointer, 0), remote=False)
+            check_aligned(offset, 4)
+            shared.check_bounds(offset, offset + 4)
+            access = Access(warp.time.agent, warp.time.epoch, warp.site, writes=True)
+            shared.record(span_footprint(offset, 4), access, warp.time.clock)
+            shared.data.view(np.uint32)[offset // 4] = memory.allocate(size, warp.site)
+
+        return Wait(
+            lambda: peer_called() and memory.free_range(size) is not None,
+            lambda: f"{size} free columns of tensor memory" if peer_called() else "the peer CTA",
+            finish,
+        )
+
+    return Action(run, d.whole_warp(), synchronises=True)
+
+
+@decodes("tcgen05.dealloc")
+def _deallocate(d: Decoder) -> Action:
+    paired = is_paired(d)
+    d.require("sync", "aligned", "b32")
+    address, columns = d.source("u32"), d.source("u32")
+
+    def run(warp: Warp, lanes: Lanes) -> Wait:
+        need_whole_warp(lanes)
+        start = warp.uniform(address, lanes)
+        warp.cta.tensor_memory.free(range(start, start + warp.uniform(columns, lanes)), Issue(warp))
+        return Wait(_meet_peer(warp, paired), lambda: "the peer CTA")
+
+    return Action(run, d.whole_warp(), synchronises=True)
+
+
+@decodes("tcgen05.relinquish_alloc_permit")
+def _relinquish(d: Decoder) -> Action:
+    is_paired(d)
+    d.require("sync", "aligned")
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        warp.cta.tensor_memory.may_allocate = False
+
+    return Action(run, d.whole_warp())
+
+
+@decodes("tcgen05.ld", "tcgen05.st")
+def _transfer(d: Decoder) -> Action:
+    """Shape 32x32b: a thread has one lane, and a register for each column."""
+    d.require("sync", "aligned", "32x32b", "b32")
+    count = int(d.choose(*(f"x{1 << power}" for power in range(8)))[1:])
+    storing = d.name == "tcgen05.st"
+    if storing:
+        pointer, names = d.pointer(), d.words()
+    else:
+        names, pointer = d.words(), d.pointer()
+    if len(names) != count:
+        raise Unsupported(f"expected {count} registers")
+    rows = select_rows([d.resolve(name, "b32", written=not storing).row for name in names])
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        need_whole_warp(lanes)
+        lane, column = divmod(warp.uniform(pointer.base, lanes) + pointer.offset, 1 << 16)
+        if lane != warp.number % 4 * WARP_SIZE:
+            raise OutOfBounds(f"lanes from {lane} of tensor memory belong to another warp")
+        issue = Issue(warp)
+        access = Access(issue.agent, issue.epoch, issue.site, storing)
+        own_lanes, columns = range(lane, lane + WARP_SIZE), range(column, column + count)
+        cells = warp.cta.tensor_memory.use(own_lanes, columns, access, issue)
+        if storing:
+            cells[...] = warp.views["b32"][rows].T
+        else:
+            warp.views["b32"][rows] = cells.T
+
+    return Action(run, d.whole_warp())
+
+
+@decodes("tcgen05.wait::ld", "tcgen05.wait::st")
+def _wait(d: Decoder) -> Action:
+    d.require("sync", "aligned")
+    row = STORES_FENCED if d.name == "tcgen05.wait::st" else LOADS_FENCED
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        warp.time.waited[row] = warp.time.epoch - 1  # every issue ends an epoch
+
+    return Action(run, d.whole_warp())
+
+
+@decodes("tcgen05.fence::before_thread_sync")
+def _fence_before(d: Decoder) -> Action:
+    def run(warp: Warp, lanes: Lanes) -> None:
+        time = warp.time
+        time.clock = time.clock.copy()
+        for row, epoch in time.waited.items():
+            time.clock[row, time.agent] = epoch
+        time.fence()
+
+    return Action(run)
+
+
+@decodes("tcgen05.fence::after_thread_sync")
+def _fence_after(d: Decoder) -> Action:
+    def run(warp: Warp, lanes: Lanes) -> None:
+        warp.time.at_tcgen05_fence = warp.time.clock
+
+    return Action(run)

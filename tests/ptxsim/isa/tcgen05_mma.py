@@ -1,0 +1,180 @@
+"""Blackwell's MMA, by one CTA or a pair. A warp's MMAs run in order, when a commit lands."""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ..decode import Action, Decoder, decodes
+from ..errors import UndefinedBehaviour, Unsupported
+from ..groups import Deferred
+from ..matrices import Descriptor, K, matrix, tcgen05_descriptor
+from ..memory import OFFSET_MASK
+from ..numerics import widen_bits
+from ..parse import Address
+from ..races import ORDERED, Access, advanced
+from ..tensor_memory import LANES, Issue
+from .copies import each_lane
+from .tcgen05 import is_paired
+
+if TYPE_CHECKING:
+    from ..cta import Cta
+    from ..warp import Warp
+
+
+class _Shape(NamedTuple):
+    """The instruction descriptor."""
+
+    kind: str
+    m: int
+    n: int
+    a_transposed: bool
+    b_transposed: bool
+
+
+@lru_cache(maxsize=256)
+def _shape(bits: int, ctas: int) -> _Shape:
+    understood = 3 << 4 | 7 << 7 | 7 << 10 | 3 << 15 | 63 << 17 | 31 << 24
+    d_type, a_type, b_type = bits >> 4 & 3, bits >> 7 & 7, bits >> 10 & 7
+    m, n = (bits >> 24 & 31) << 4, (bits >> 17 & 63) << 3
+    if bits & ~understood or d_type != 1 or a_type != b_type or a_type > 1 or m != LANES * ctas:
+        raise Unsupported(
+            f"the instruction descriptor {bits:#x}: only dense f16 or bf16 into f32 is modelled, "
+            f"with M = {LANES} for each CTA"
+        )
+    if n % 16 or not 16 <= n <= 256:
+        raise UndefinedBehaviour(f"N = {n} is not a multiple of 16 up to 256")
+    return _Shape(("f16", "bf16")[a_type], m, n, bool(bits >> 15 & 1), bool(bits >> 16 & 1))
+
+
+class MmaQueue:
+    def __init__(self, agent: int) -> None:
+        self.agent = agent
+        self.issued = 0  # MMAs; the queue's epoch
+        self._work: deque[Deferred] = deque()
+
+    def append(self, work: Deferred) -> None:
+        self._work.append(work)
+
+    def run_through(self, last: Deferred) -> None:
+        while not last.done:
+            self._work.popleft()()
+
+
+def _queue(warp: Warp) -> MmaQueue:
+    if warp.mma is None:
+        warp.mma = MmaQueue(warp.cta.cluster.agents.new())
+    return warp.mma
+
+
+def _columns(address: int, count: int) -> range:
+    if address >> 16:
+        raise UndefinedBehaviour(f"an MMA operand at lane {address >> 16} of tensor memory")
+    return range(address, address + count)
+
+
+class _Mma:
+    """Each CTA has 128 rows of A and D, and its share of the N rows of B."""
+
+    def __init__(self, warp: Warp, ctas: list[Cta], shape: _Shape) -> None:
+        self._ctas, self._shape = ctas, shape
+        self._issue = issue = Issue(warp)
+        queue = _queue(warp)
+        issue.clock = advanced(issue.clock, ORDERED, queue.agent, queue.issued)
+        queue.issued += 1
+        self._read = Access(queue.agent, queue.issued, issue.site, False, asynchronous=True)
+        self._write = Access(queue.agent, queue.issued, issue.site, True, asynchronous=True)
+
+    def _shared(self, cta: Cta, operand: Descriptor, rows: int, transposed: bool) -> np.ndarray:
+        layout = matrix((operand,), range(rows), transposed, self._shape.kind)
+        return layout.read(cta.shared, self._read, self._issue.clock)
+
+    def execute(self, d: int, a: Descriptor | int, b: Descriptor, adds: bool) -> None:
+        shape, issue, lanes = self._shape, self._issue, range(LANES)
+        share = shape.n // len(self._ctas)
+        right = np.concatenate([self._shared(c, b, share, shape.b_transposed) for c in self._ctas])
+        for cta in self._ctas:
+            if isinstance(a, Descriptor):
+                left = self._shared(cta, a, LANES, shape.a_transposed)
+            else:
+                pairs = cta.tensor_memory.use(lanes, _columns(a, K // 2), self._read, issue)
+                left = widen_bits(pairs.view(np.uint16), shape.kind)
+            cells = cta.tensor_memory.use(lanes, _columns(d, shape.n), self._write, issue)
+            if adds:
+                cells.view(np.float32)[...] += left @ right.T
+            else:
+                cells.view(np.float32)[...] = left @ right.T
+
+
+def _note_modes(warp: Warp, shape: _Shape, ctas: int, **operands: Descriptor | int) -> None:
+    forms = warp.device.forms
+    forms.add(f"tcgen05.mma descriptor: {shape.kind}, M {shape.m}, cta_group::{ctas}")
+    for name, transposed in (("A", shape.a_transposed), ("B", shape.b_transposed)):
+        if isinstance(operand := operands[name], Descriptor):
+            major = "MN" if transposed else "K"
+            forms.add(f"tcgen05.mma operand: {name} {major}-major, swizzle {operand.swizzle}")
+        elif transposed:
+            raise UndefinedBehaviour("A in tensor memory cannot be transposed")
+
+
+@decodes("tcgen05.mma")
+def _multiply(d: Decoder) -> Action:
+    paired = is_paired(d)
+    d.require("kind::f16")
+    result = d.pointer()
+    a_pointer = d.pointer() if isinstance(d.operands[0], Address) else None
+    a_bits = a_pointer.base if a_pointer else d.source("u64")
+    b_bits, shape_bits = d.source("u64"), d.source("u32")
+    has_masks = isinstance(d.operands[0], tuple)
+    disabled_lanes = [d.resolve(name, "u32") for name in d.words()] if has_masks else []
+    adds = d.source("pred")
+
+    def start(warp: Warp, lane: int) -> None:
+        if any(warp.value(mask, lane) for mask in disabled_lanes):
+            raise Unsupported("disabled output lanes")
+        cta = warp.cta
+        ctas = [cta.cluster.cta(cta.rank & ~1), cta.cluster.cta(cta.rank | 1)] if paired else [cta]
+        shape = _shape(warp.value(shape_bits, lane), len(ctas))
+        a: Descriptor | int = (
+            warp.address(a_pointer, lane)
+            if a_pointer
+            else tcgen05_descriptor(warp.value(a_bits, lane))
+        )
+        b = tcgen05_descriptor(warp.value(b_bits, lane))
+        _note_modes(warp, shape, len(ctas), A=a, B=b)
+        mma = _Mma(warp, ctas, shape)
+        operands = warp.address(result, lane), a, b, bool(warp.value(adds, lane))
+        _queue(warp).append(Deferred(warp.site, lambda: mma.execute(*operands)))
+
+    return each_lane(start)
+
+
+@decodes("tcgen05.commit")
+def _commit(d: Decoder) -> Action:
+    is_paired(d)
+    d.require("mbarrier::arrive::one", "b64")
+    d.flag("shared::cluster")
+    pointer = d.pointer()
+    mask = d.source("u16") if d.flag("multicast::cluster") else None
+
+    def start(warp: Warp, lane: int) -> None:
+        queue, address = _queue(warp), warp.address(pointer, lane)
+        memories = [warp.cta.locate(address, remote=True)[0]]
+        if mask:
+            memories = [cta.shared for cta in warp.cta.cluster.masked(warp.value(mask, lane))]
+        clock = advanced(warp.time.release(), ORDERED, queue.agent, queue.issued)
+
+        def arrive() -> None:
+            for memory in memories:
+                barrier = memory.barrier(address & OFFSET_MASK)
+                barrier.check_initialised(clock)
+                barrier.arrive(1, clock)
+
+        arrival = Deferred(warp.site, arrive)
+        queue.append(arrival)
+        warp.device.later(Deferred(warp.site, lambda: queue.run_through(arrival)))
+
+    return each_lane(start)

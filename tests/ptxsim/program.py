@@ -1,0 +1,139 @@
+"""A kernel decoded, once, into the steps that warps execute."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from . import isa  # noqa: F401  (registers the decoders)
+from .decode import Action, Decoder, Formula, Run
+from .errors import SimulationError, Unsupported
+from .forms import instruction_form
+from .memory import LOCAL_START, PARAMETER_START, SHARED_START
+from .parse import Instruction, Kernel, Variable, parse
+from .registers import Ref, RegisterLayout
+from .vectorize import fuse
+
+TARGETS = ("sm_90a", "sm_100a")
+_ONLY_ON = {"wgmma": "sm_90a", "tcgen05": "sm_100a"}
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One action, or a straight run of formulas."""
+
+    run: Run
+    parts: list[Decoder]
+    instruction: Instruction
+    guard: int | None = None  # a predicate's row
+    negated: bool = False
+    members: Ref | None = None
+    synchronises: bool = False
+    target: int | None = None  # a step's index
+    form: str | None = None
+    registers: set[int] = field(default_factory=set)  # the 32-bit rows read or written
+    spins: bool = False  # a failed poll here leads straight back here
+
+
+def _lay_out(variables: list[Variable], start: int) -> tuple[dict[str, int], int]:
+    """Each variable's address, and the end of the last."""
+    addresses = {}
+    for variable in sorted(variables, key=lambda variable: variable.size == 0):
+        start += -start % variable.align
+        addresses[variable.name] = start
+        start += variable.size
+    return addresses, start
+
+
+class Program:
+    def __init__(self, kernel: Kernel) -> None:
+        if kernel.target not in TARGETS:
+            raise Unsupported(f"target {kernel.target}: expected {' or '.join(TARGETS)}")
+        self.kernel = kernel
+        self.layout = RegisterLayout()
+        shared = [variable for variable in kernel.variables if variable.space == "shared"]
+        local = [variable for variable in kernel.variables if variable.space == "local"]
+        self.parameters, self.parameters_end = _lay_out(kernel.parameters, PARAMETER_START)
+        self.shared, self.static_shared_end = _lay_out(shared, SHARED_START)
+        local_addresses, local_end = _lay_out(local, LOCAL_START)
+        self.local_bytes = local_end - LOCAL_START
+        self._symbols = {**self.parameters, **local_addresses, **dict.fromkeys(self.shared)}
+        self.steps = self._build_steps()
+        self.forms = frozenset(step.form for step in self.steps if step.form)
+
+    def _decode(self, instruction: Instruction) -> tuple[Decoder, Formula | Action]:
+        decoder = Decoder(instruction, self.layout, self._symbols)
+        try:
+            target = _ONLY_ON.get(instruction.opcode.partition(".")[0], self.kernel.target)
+            if target != self.kernel.target:
+                raise Unsupported(f"exists only on {target}")
+            return decoder, decoder.decode()
+        except SimulationError as error:
+            error.locate(instruction)
+            raise
+
+    def _build_steps(self) -> list[Step]:
+        decoded = [self._decode(instruction) for instruction in self.kernel.instructions]
+        fusable = [
+            isinstance(meaning, Formula) and decoder.instruction.guard is None
+            for decoder, meaning in decoded
+        ]
+        starts = [
+            index
+            for index in range(len(decoded))
+            if index == 0
+            or index in self.kernel.label_targets
+            or not (fusable[index] and fusable[index - 1])
+        ]
+        spans = itertools.pairwise([*starts, len(decoded)])
+        steps = [_step(decoded[start:stop]) for start, stop in spans]
+        step_at = {start: number for number, start in enumerate(starts)}
+        for step in steps:
+            if step.target is not None:
+                step.target = step_at[step.target]
+        for number, step in enumerate(steps):
+            if step.parts[0].name in ("mbarrier.try_wait", "mbarrier.test_wait"):
+                step.spins = _spins(steps, number)
+        return steps
+
+
+def _step(decoded: list[tuple[Decoder, Formula | Action]]) -> Step:
+    parts = [decoder for decoder, _ in decoded]
+    decoder, meaning = decoded[0]
+    instruction = decoder.instruction
+    if isinstance(meaning, Action):
+        step = Step(meaning.run, parts, instruction, form=instruction_form(instruction))
+        step.members, step.synchronises = meaning.members, meaning.synchronises
+        step.target = meaning.target
+    else:
+        # A negated source changes the computation without changing the opcode.
+        formulas = [
+            (part.instruction.opcode + "!" * ("!" in part.instruction.text), formula)
+            for part, formula in decoded
+            if isinstance(formula, Formula)
+        ]
+        step = Step(fuse(formulas), parts, instruction)
+    if instruction.guard:
+        step.guard = decoder.resolve(instruction.guard.lstrip("!"), "pred").row
+        step.negated = instruction.guard.startswith("!")
+    if decoder.name != "wgmma.mma_async":  # which checks its own registers
+        step.registers = set().union(*(part.reads | part.writes for part in parts))
+    return step
+
+
+def _spins(steps: list[Step], poll: int) -> bool:
+    """Whether only branches lie between a failed poll and its retry, so the warp may sleep."""
+    result = steps[poll].instruction.operands[0]
+    number = poll + 1
+    for _ in range(4):
+        step = steps[number]
+        if step.target is None or step.instruction.guard not in (None, result, f"!{result}"):
+            break
+        number = number + 1 if step.instruction.guard == result else step.target
+    return number == poll
+
+
+@lru_cache(maxsize=32)
+def load(ptx: str) -> Program:
+    return Program(parse(ptx))
