@@ -3,20 +3,24 @@
 import pytest
 
 from cute_core.device import device_count, get_device
+from cute_core.launch import _hooked
 from cute_core.roles import LIMITS
+from ptxsim.hook import SimulatedGpu
 from support.target import Target
 
 pytest.register_assert_rewrite("support.attention")
 
 GPU = get_device(0) if device_count() and get_device(0).arch in LIMITS else None
+SIMULATED = ["sm_90a"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the full kernel matrix too")
+    parser.addoption("--schedule", type=int, default=0, help="seeds the simulator's warp order")
 
 
 def pytest_report_header():
-    return f"kernels run on: {GPU.name if GPU else 'nothing, as there is no GPU'}"
+    return f"kernels run on: {GPU.name if GPU else 'the PTX simulator, as there is no GPU'}"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -28,9 +32,15 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
-@pytest.fixture(params=[GPU.arch if GPU else "sm_90a"])
+@pytest.fixture(params=[GPU.arch] if GPU else SIMULATED)
 def target(request):
-    """Where this test's kernels run."""
-    if GPU is None:
-        pytest.skip("needs a GPU")
-    return Target(GPU, is_gpu=True)
+    """Where this test's kernels run: on the GPU if there is one, else in the simulator."""
+    if GPU:
+        yield Target(GPU, is_gpu=True)
+        return
+    # Few SMs, so that persistent CTAs take several tiles even on small inputs.
+    gpu = SimulatedGpu(request.param, sm_count=3, seed=request.config.getoption("--schedule"))
+    with _hooked(gpu):
+        yield Target(gpu.device, is_gpu=False)
+    # Without this, a test could end up comparing the reference with itself.
+    assert bool(gpu.launches) != bool(request.node.get_closest_marker("launches_nothing"))

@@ -72,7 +72,10 @@ class Target:
         self.array = GpuArray if is_gpu else HostArray
         self.torch_device = "cuda" if is_gpu else "cpu"
 
-    def launch(self, spec, grid, params, *arrays):
-        """Run a kernel whose `Pointer(i)` is `arrays[i]`."""
-        launch = Launch(spec, grid, params, tuple(x and x.info for x in arrays))
-        launcher(launch, self.device)(tuple(x.address if x else 0 for x in arrays), 0)
+    def prepare(self, spec, grid, params, *arrays):
+        """A function that runs a kernel whose `Pointer(i)` is `arrays[i]`."""
+        run = launcher(Launch(spec, grid, params, tuple(x and x.info for x in arrays)), self.device)
+        return lambda: run(tuple(x.address if x else 0 for x in arrays), 0)
+
+    def launch(self, *arguments):
+        self.prepare(*arguments)()

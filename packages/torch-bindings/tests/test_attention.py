@@ -53,7 +53,7 @@ def test_pairs_of_features(target, dims, dtype, ragged, mask, heads):
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("ragged", [False, True], ids=name)
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=name)
-@pytest.mark.parametrize("dims", itertools.product([64, 96, 128, 192, 256], repeat=2), ids=name)
+@pytest.mark.parametrize("dims", [*itertools.product([64, 96, 128, 192, 256], repeat=2)], ids=name)
 def test_every_kernel(target, dims, dtype, ragged, mask):
     run_case(target, dims, dtype, ragged, mask, (6, 2))
 
@@ -76,7 +76,15 @@ def test_other_head_dims(target, dim):
 
 @pytest.mark.parametrize(
     ("heads", "tokens"),
-    [((3, 3), 50), ((10, 2), 1), ((7, 1), 17), ((12, 1), 3), ((12, 1), 64), ((71, 1), 1), ((131, 1), 1)],
+    [
+        ((3, 3), 50),
+        ((10, 2), 1),
+        ((7, 1), 17),
+        ((12, 1), 3),
+        ((12, 1), 64),
+        ((71, 1), 1),
+        ((131, 1), 1),
+    ],
     ids=name,
 )
 def test_head_groups(target, heads, tokens):
@@ -93,7 +101,9 @@ def test_unequal_lengths(target, queries, keys):
 
 
 @pytest.mark.parametrize(
-    "window", [(0, 0), (None, 3), (127, 0), (128, None), (1, 128), (2**31 - 1, 2**70), [5, 6]], ids=str
+    "window",
+    [(0, 0), (None, 3), (127, 0), (128, None), (1, 128), (2**31 - 1, 2**70), [5, 6]],
+    ids=str,
 )
 def test_windows(target, window):
     check(*make_qkv(target, (1, 200), (1, 330), heads=(1, 1)), window=window)

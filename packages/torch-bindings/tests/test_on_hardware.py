@@ -32,7 +32,9 @@ def test_graph_follows_new_lengths(target):
         out.fill_(torch.nan)
         graph.replay()
         exact = (x.double() for x in (q, k, v))
-        assert_close(out, lse, *reference.attention(*exact, causal=True, return_lse=True, **options))
+        assert_close(
+            out, lse, *reference.attention(*exact, causal=True, return_lse=True, **options)
+        )
 
 
 def test_graphs_from_one_stream_replay_at_once_on_others(target):

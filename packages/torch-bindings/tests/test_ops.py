@@ -78,6 +78,8 @@ def test_tracers_see_the_op():
 
 def test_op_refuses_to_drop_a_gradient():
     q = torch.randn(1, 2, 1, 8, requires_grad=True)
-    out, _ = torch.ops.cute_attention.attention(q, q, q, *[None] * 4, False, None, None, None, False)
+    out, _ = torch.ops.cute_attention.attention(
+        q, q, q, *[None] * 4, False, None, None, None, False
+    )
     with pytest.raises(NotImplementedError, match="no backward pass"):
         out.sum().backward()

@@ -20,11 +20,12 @@ from typing import Any
 
 from .errors import CompileError
 from .spec import Spec
+from .toolchain import find_linker
 
 _SUFFIX = ".kernel"
 _LENGTH_BYTES, _DIGEST_BYTES = 4, 32
 _loading = threading.Lock()
-_loaded: dict[Spec, Callable[..., Any]] = {}
+_loaded: dict[Spec, tuple[Callable[..., Any], Any]] = {}  # a function, and its module to keep
 
 
 def folder() -> Path:
@@ -144,6 +145,7 @@ def fetch(spec: Spec, *, always_compile_misses: bool = False) -> bytes:
             f"{spec} is not in the kernel cache {entry.parent}, and CUTE_KERNEL_COMPILE=never. "
             "Add it with `cute-attention precompile`."
         )
+    find_linker()  # fail now, not after the DSL has loaded and compiled
     with _locked(entry):
         if content := _read(entry):
             return content
@@ -186,5 +188,7 @@ def load(spec: Spec) -> Callable[..., Any]:
                 descriptor = os.memfd_create(type(spec).__name__)
                 with open(descriptor, "wb", closefd=False) as memory:
                     memory.write(content)
-                _loaded[spec] = tvm_ffi.load_module(f"/proc/self/fd/{descriptor}").kernel
-    return _loaded[spec]
+                load_library = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")
+                module = load_library(f"/proc/self/fd/{descriptor}", "so")
+                _loaded[spec] = module.kernel, module
+    return _loaded[spec][0]

@@ -1,9 +1,6 @@
 """Turns a `Spec` into a shared library and its PTX. Importing this module imports the DSL."""
 
-import os
 import shlex
-import shutil
-import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -14,13 +11,12 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.experimental import cuda
 
-from .errors import CompileError
 from .ptx import TYPES
 from .record import leaves, rebuild
 from .spec import Launch, Pointer, Spec, TensorMap
+from .toolchain import link, scratch_parent
 
 _tracing = threading.Lock()  # the DSL keeps its state in globals
-_ROOM_NEEDED = 16 << 20
 
 
 class Built(NamedTuple):
@@ -87,32 +83,8 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     return host, ((Int64(0),) * slots, fake_words, cute.runtime.make_fake_stream())
 
 
-def find_linker() -> list[str]:
-    """The C compiler's command line: $CC, or the first usual name on PATH."""
-    chosen = shlex.split(os.environ.get("CC", ""))
-    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
-        if shutil.which(command[0]):
-            return command
-    raise CompileError(
-        f"building a kernel needs a C compiler to link it, and {chosen[0] if chosen else 'cc'} "
-        "was not found. Install gcc or set CC; or fill the cache on another machine with "
-        "`cute-attention precompile` and point CUTE_KERNEL_CACHE at a copy."
-    )
-
-
-def _scratch_parent() -> str | None:
-    """Memory stands in for the temporary folder when the disk is full or read-only."""
-    try:
-        if shutil.disk_usage(tempfile.gettempdir()).free > _ROOM_NEEDED:
-            return None
-    except OSError:
-        pass
-    return "/dev/shm"
-
-
 def build(spec: Spec) -> Built:
-    linker = find_linker()
-    with tempfile.TemporaryDirectory(prefix="cute-", dir=_scratch_parent()) as scratch:
+    with tempfile.TemporaryDirectory(prefix="cute-", dir=scratch_parent()) as scratch:
         folder = Path(scratch)
         options = f"--enable-tvm-ffi --gpu-arch {spec.arch} --keep-ptx --keep-cubin"
         with _tracing:
@@ -120,15 +92,7 @@ def build(spec: Spec) -> Built:
             options += f" --dump-dir {shlex.quote(scratch)}"
             compiled = cute.compile(host, *arguments, options=options)
             compiled.export_to_c(str(folder / "kernel.o"), function_name="kernel")
-        link = subprocess.run(
-            [*linker, "-shared", "kernel.o", "-o", "kernel.so"],
-            cwd=folder,
-            env=os.environ | {"TMPDIR": scratch},
-            capture_output=True,
-            text=True,
-        )
-        if link.returncode:
-            raise CompileError(f"{linker[0]} could not link {spec}:\n{link.stderr}")
+        link(folder / "kernel.o", folder / "kernel.so")
         outputs = (next(folder.glob(pattern)) for pattern in ("*.so", "*.ptx", "*.cubin"))
         library, ptx, cubin = (path.read_bytes() for path in outputs)
         return Built(library, ptx.rstrip(b"\0"), cubin)

@@ -8,17 +8,19 @@ for kernels only, and all 32 lanes must call them.
 import math
 import operator
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from .record import Record, Unsigned
 
 WARP_SIZE = 32
 LOG2_E = math.log2(math.e)
+_NUMBERS = frozenset((bool, int, float))
 
 
 def on_host(*values: Any) -> bool:
     """Whether these are all Python numbers."""
-    return all(isinstance(value, (int, float)) for value in values)
+    return _NUMBERS.issuperset(map(type, values)) or all(isinstance(v, Real) for v in values)
 
 
 def _dsl() -> Any:
@@ -29,7 +31,7 @@ def _dsl() -> Any:
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     """`if_true if condition else if_false`, without a branch."""
-    if isinstance(condition, int):
+    if on_host(condition):
         return if_true if condition else if_false
     like = if_false if on_host(if_true) else if_true
     kind = type(_dsl().as_numeric(like))
@@ -103,9 +105,9 @@ class Divisor(Record):
         if on_host(dividend, self.multiplier):
             quotient = (2 * dividend * self.multiplier) >> 32 >> self.shift
         else:
-            dsl = _dsl()
-            high = dsl.cute.arch.mul_hi(dsl.Uint32(dividend) << 1, dsl.Uint32(self.multiplier))
-            quotient = dsl.Int32(high) >> self.shift
+            dsl, unsigned = _dsl(), _dsl().Uint32
+            high = dsl.cute.arch.mul_hi(unsigned(dividend + dividend), unsigned(self.multiplier))
+            quotient = dsl.Int32(unsigned(high) >> unsigned(self.shift))
         return quotient, dividend - quotient * self.value
 
 

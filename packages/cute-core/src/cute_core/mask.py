@@ -28,7 +28,9 @@ class Mask(Record):
 
     @classmethod
     def of(cls, causal: bool, window: tuple[int | None, int | None] | None) -> "Mask":
-        left, right = (UNBOUNDED if b is None else min(b, UNBOUNDED) for b in window or (None, None))
+        left, right = (
+            UNBOUNDED if b is None else min(b, UNBOUNDED) for b in window or (None, None)
+        )
         return cls(left, 0 if causal else right)
 
     def visible(self, queries: Span, keys: Span) -> Span:

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from . import cache
 from .errors import CompileError
 from .spec import Spec
+from .toolchain import find_linker
 
 _BAR_WIDTH = 30
 # Unlike a multiprocessing pool, this does not run the caller's script again.
@@ -20,12 +21,12 @@ _SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _serve
 
 def _serve() -> None:
     """A worker: compiles each spec on standard input, and answers with None or what went wrong."""
-    with os.fdopen(os.dup(1), "wb") as answers:
+    with open(0, "rb") as specs, open(os.dup(1), "wb") as answers:
         os.dup2(2, 1)  # what the compiler prints is no answer
-        while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        while specs.peek(1):
             failure = None
             try:
-                cache.fetch(pickle.load(sys.stdin.buffer), always_compile_misses=True)
+                cache.fetch(pickle.load(specs), always_compile_misses=True)
             except Exception as error:
                 failure = str(error)
             pickle.dump(failure, answers)
@@ -61,7 +62,9 @@ def _compile_in_workers(specs: list[Spec], jobs: int) -> Iterable[None]:
 
     pool = ThreadPoolExecutor(jobs)
     try:
-        yield from (done.result() for done in as_completed(pool.submit(compile_one, s) for s in specs))
+        yield from (
+            done.result() for done in as_completed(pool.submit(compile_one, s) for s in specs)
+        )
     finally:
         pool.shutdown(cancel_futures=True)
         for worker in workers:
@@ -87,6 +90,7 @@ def precompile(specs: Iterable[Spec], *, jobs: int | None = None, progress: bool
     if not missing:
         return 0
     cache.require_writable()
+    find_linker()
     jobs = min(jobs or len(os.sched_getaffinity(0)), len(missing))
     if jobs == 1 or any(type(spec).__module__ == "__main__" for spec in missing):
         steps: Iterable[object] = (cache.fetch(s, always_compile_misses=True) for s in missing)
@@ -99,5 +103,7 @@ def precompile(specs: Iterable[Spec], *, jobs: int | None = None, progress: bool
         if progress:
             _show(done, len(missing), time.monotonic() - start)
     if not all(map(cache.contains, missing)):
-        raise CompileError(f"the kernels could not be stored in {cache.folder()}; is the disk full?")
+        raise CompileError(
+            f"the kernels could not be stored in {cache.folder()}; is the disk full?"
+        )
     return len(missing)

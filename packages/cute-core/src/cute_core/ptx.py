@@ -37,7 +37,7 @@ def asm(
     `$0`, `$1`, ... name the results first and the inputs after them. `when` predicates a single
     instruction. Unless `pure`, it keeps its place among memory accesses and other such text.
     """
-    outputs = [*returns, *map(type, updates)]
+    outputs: list[Any] = [*returns, *map(type, updates)]
     operands = [Int32(value) if isinstance(value, int) else value for value in inputs]
     if when is not None:
         text = f"@${len(outputs) + len(operands)} {text}"
@@ -66,7 +66,9 @@ def operands(first: int, count: int) -> str:
 
 def pack(low: Value, high: Value, dtype: str) -> Value:
     """Two float32 values rounded to a 16-bit type, in one register."""
-    return asm(f"cvt.rn.{SUFFIX[dtype]}x2.f32 $0, $1, $2;", high, low, returns=[Int32], pure=True)[0]
+    return asm(f"cvt.rn.{SUFFIX[dtype]}x2.f32 $0, $1, $2;", high, low, returns=[Int32], pure=True)[
+        0
+    ]
 
 
 def store_global(address: Value, values: Sequence[Value], when: Value) -> None:

@@ -95,6 +95,11 @@ class Record:
 
         return [TYPES[kind](value).ir_value() for kind, value in leaves(self)]
 
+    def __extract_mlir_attributes__(self) -> list[Any]:
+        from cutlass._mlir import ir
+
+        return [ir.DictAttr.get({}) for _ in leaves(self)]
+
     def __new_from_mlir_values__(self: R, values: list[Any]) -> R:
         from .ptx import TYPES
 

@@ -10,7 +10,7 @@ from .record import Address, Record
 def _entry(array: Address, index: Any, wanted: Any, default: Any) -> Any:
     """`array[index]` if the array is given and `wanted`, else `default`."""
     if isinstance(array, Sequence) or (on_host(array) and array == 0):
-        return array[index] if array and wanted else default  # type: ignore[index]
+        return array[index] if array and wanted else default
     from .ptx import TYPES, asm
 
     address = array + TYPES["i64"](index) * 4

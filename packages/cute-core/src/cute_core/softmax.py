@@ -90,7 +90,9 @@ class Softmax(Record):
         peaks = [warp_max(peak, self.sharers) for peak in peaks]
         rows = list(zip(self._outgrown(peaks), self.references, peaks, strict=True))
         references = tuple(select(moves, new, old) for moves, old, new in rows)
-        factors = tuple(select(moves, exp2((old - new) * self.scale), 1.0) for moves, old, new in rows)
+        factors = tuple(
+            select(moves, exp2((old - new) * self.scale), 1.0) for moves, old, new in rows
+        )
         sums = tuple(map(operator.mul, self.sums, factors))
         return self.replace(references=references, sums=sums), factors
 
@@ -110,7 +112,9 @@ class Softmax(Record):
 
     def _weights(self, scores: ScoreTile, shifts: Sequence[Value]) -> ScoreTile:
         negated = [-shift for shift in shifts]
-        return scores.map(lambda score, row, _: exp2(cute.math.fma(score, self.scale, negated[row])))
+        return scores.map(
+            lambda score, row, _: exp2(cute.math.fma(score, self.scale, negated[row]))
+        )
 
     def _added(self, weights: ScoreTile) -> "Softmax":
         rows = zip(self.sums, weights.values, strict=True)

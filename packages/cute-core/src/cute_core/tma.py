@@ -9,7 +9,7 @@ make up for it. The rows after `count` then fall off the short axis, and are nev
 
 from typing import Any
 
-from .record import Address, Record
+from .record import Address, Record, Static
 from .spec import TensorMap
 from .tensors import TensorInfo
 
@@ -25,14 +25,16 @@ def tile_bytes(rows: int, channels: int) -> int:
 
 
 class TokenTiles(Record):
-    """Tiles of a (batch, tokens, heads, channels) tensor. Row `t * heads + h` is token t, head h."""
+    """Tiles of a (batch, tokens, heads, channels) tensor. In a tile, heads run fastest."""
 
     map: Address
     tokens: int
     heads: int
+    alt: Static[bool] = False
+    hint: Static[int] = 0
 
     @classmethod
-    def of(cls, slot: int, tensor: TensorInfo, tokens: int, heads: int = 1) -> "TokenTiles":
+    def of(cls, slot: int, tensor: TensorInfo, tokens: int, heads: int = 1, alt=False, hint=0) -> "TokenTiles":
         empty = 0 in tensor.shape
         shape = [max(size, 1) for size in tensor.shape]
         batch_stride, token_stride, head_stride = (
@@ -48,10 +50,14 @@ class TokenTiles(Record):
             strides=(head_stride, token_stride, token_stride, batch_stride),
             box=(CHUNK, heads, tokens, 1, 1),
         )
-        return cls(tensor_map, tokens, heads)
+        if alt:
+            tensor_map = tensor_map._replace(dims=(shape[3], tokens, shape[1] + 1, shape[2], shape[0]),strides=(token_stride, token_stride, head_stride, batch_stride), box=(CHUNK, tokens, 1, 1, 1))
+        return cls(tensor_map, tokens, heads, alt, hint)
 
     def corner(self, batch: Any, first: Any, count: Any, head: Any) -> tuple[Any, ...]:
         """Coordinates, less the channel, of the tile with `count` tokens and then zeros."""
+        if self.alt:
+            return self.tokens - count, first + count, head, batch
         return head, self.tokens - count, first + count, batch
 
     def load(self, corner: tuple[Any, ...], channels: int, rows: int, ring: Any, item: Any) -> None:
@@ -67,7 +73,7 @@ class TokenTiles(Record):
             for channel in starts:
                 asm(
                     "cp.async.bulk.tensor.5d.shared::cluster.global.tile"
-                    ".mbarrier::complete_tx::bytes [$0], [$2, {$3, $4, $5, $6, $7}], [$1];",
+                    + (".mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$2, {$3, $4, $5, $6, $7}], [$1], %d;" % self.hint if self.hint else ".mbarrier::complete_tx::bytes [$0], [$2, {$3, $4, $5, $6, $7}], [$1];"),
                     ring.buffer(item) + tile_bytes(rows, channel),
                     ready,
                     self.map,

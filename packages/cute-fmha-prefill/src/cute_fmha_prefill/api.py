@@ -9,11 +9,12 @@ from cute_core.launch import device_of, launcher
 from cute_core.tensors import current_stream, view
 
 from .plan import plan
-from .problem import Problem, Tensors, Window, check_addresses, check_options
+from .problem import Problem, Tensors, Window, check_addresses, check_options, check_shapes
 
 
 @lru_cache(maxsize=1024)
 def _prepared(problem: Problem, device: Device) -> Callable[[tuple[int, ...], int], None]:
+    check_shapes(problem)
     return launcher(plan(problem, device), device)
 
 

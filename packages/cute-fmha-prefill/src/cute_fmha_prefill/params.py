@@ -19,7 +19,10 @@ class Rows(Record):
 
     def address(self, batch: Any, token: Any, head: Any) -> Any:
         return (
-            self.start + self.batch_stride * batch + self.token_stride * token + self.head_stride * head
+            self.start
+            + self.batch_stride * batch
+            + self.token_stride * token
+            + self.head_stride * head
         )
 
 

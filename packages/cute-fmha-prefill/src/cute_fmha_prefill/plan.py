@@ -1,12 +1,12 @@
 """From a problem to a launch: the kernel, the packing of heads and the order of tiles."""
 
-from functools import lru_cache
+from functools import cache
 
 from cute_core import Sequences, UnsupportedDeviceError
 from cute_core.device import Device
-from cute_core.spec import Launch, Pointer
 from cute_core.fast_math import LOG2_E, Divisor
 from cute_core.mask import UNBOUNDED, Mask
+from cute_core.spec import Launch, Pointer
 from cute_core.tensors import TensorInfo
 from cute_core.tma import ELEMENT_BYTES, TokenTiles
 from cute_schedulers import Atomic, Order, Scheduler, longest_first, ragged
@@ -18,8 +18,6 @@ from .problem import (
     check_dtype,
     check_head_dim,
     check_kernel_limits,
-    check_options,
-    check_shapes,
 )
 from .sm90 import PrefillSm90
 from .spec import PrefillSpec
@@ -36,12 +34,13 @@ _L2_SHARE = 0.625
 _DEALT_ROUNDS = 2
 
 
-@lru_cache(maxsize=None)
+@cache
 def kernel_spec(arch: str, dtype: str, head_dim: int, value_dim: int, ragged: bool) -> PrefillSpec:
     """The kernel that serves these head dims, for dense or ragged queries."""
     if arch not in _CHOOSERS:
         raise UnsupportedDeviceError(
-            f"attention has no kernel for {arch}; it runs on {', '.join(ARCHITECTURES)} (H100, H200)"
+            f"attention has no kernel for {arch}; "
+            f"it runs on {', '.join(ARCHITECTURES)} (H100, H200)"
         )
     check_dtype("q", dtype)
     check_head_dim("q", head_dim)
@@ -62,7 +61,9 @@ def heads_per_tile(group: int, tile_rows: int, tokens: int, requests: int, ragge
         blocks = tokens // per_tile + requests if ragged else -(-tokens // per_tile)
         return group // pack * blocks
 
-    return min((p for p in range(min(group, tile_rows), 0, -1) if group % p == 0), key=tiles, default=1)
+    return min(
+        (p for p in range(min(group, tile_rows), 0, -1) if group % p == 0), key=tiles, default=1
+    )
 
 
 def _batched(x: TensorInfo, rank: int = 4) -> TensorInfo:
@@ -104,9 +105,9 @@ def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -
     order = _order(spec, queries, keys, heads // pack, tile_tokens, mask, key_bytes, l2_bytes)
     lse_strides = _batched(t.lse, 3).strides if t.lse else (0, 0, 0)
     return Params(
-        q=TokenTiles.of(_SLOTS.q.slot, q, tile_tokens, pack),
-        k=TokenTiles.of(_SLOTS.k.slot, k, spec.block_keys),
-        v=TokenTiles.of(_SLOTS.v.slot, v, spec.block_keys),
+        q=TokenTiles.of(_SLOTS.q.slot, q, tile_tokens, pack, hint=spec.hints and 0x12F0000000000000),
+        k=TokenTiles.of(_SLOTS.k.slot, k, spec.block_keys, alt=spec.alt, hint=spec.hints>1 and 0x14F0000000000000),
+        v=TokenTiles.of(_SLOTS.v.slot, v, spec.block_keys, alt=spec.alt, hint=spec.hints>1 and 0x14F0000000000000),
         out=Rows(_SLOTS.out, *(stride * ELEMENT_BYTES for stride in out.strides[:3])),
         lse=Rows(_SLOTS.lse, *(stride * 4 for stride in lse_strides)),
         value_dim=value_dim,
@@ -126,10 +127,8 @@ def example_params(spec: PrefillSpec) -> Params:
 
 
 def plan(problem: Problem, device: Device) -> Launch:
-    """Check a problem that includes `out`, and describe its launch."""
+    """The launch for a problem that includes `out` and has passed `check_shapes`."""
     t = problem.tensors
-    check_options(*problem[1:])
-    check_shapes(problem)
     check_kernel_limits(problem)
     is_ragged = t.cu_seqlens_q is not None
     spec = kernel_spec(device.arch, t.q.dtype, t.q.shape[-1], t.v.shape[-1], is_ragged)

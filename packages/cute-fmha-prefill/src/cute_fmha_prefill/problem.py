@@ -49,7 +49,9 @@ class Problem(NamedTuple):
         return q.shape[0] if offsets is None else offsets.shape[0] - 1
 
 
-def _expect(condition: bool, name: str, wanted: object, got: object, error: Any = ValueError) -> None:
+def _expect(
+    condition: bool, name: str, wanted: object, got: object, error: Any = ValueError
+) -> None:
     if not condition:
         raise error(f"{name} must {wanted}, got {got}")
 
@@ -58,7 +60,7 @@ def check_options(causal: Any, window: Any, scale: Any) -> None:
     _expect(isinstance(causal, Integral), "causal", "be a bool", repr(causal), TypeError)
     if window is not None:
         is_pair = isinstance(window, (tuple, list)) and len(window) == 2
-        bounds = [bound for bound in window if bound is not None] if is_pair else [None]
+        bounds: list[Any] = [bound for bound in window if bound is not None] if is_pair else [None]
         wanted = "be a (left, right) pair of non-negative ints, with None for no bound"
         _expect(all(isinstance(b, Integral) for b in bounds), "window", wanted, window, TypeError)
         _expect(all(bound >= 0 for bound in bounds), "window", wanted, window)
@@ -108,7 +110,9 @@ def _check_lengths(problem: Problem) -> None:
 
 def _overlaps_itself(x: TensorInfo) -> bool:
     reach = 0
-    for stride, size in sorted((abs(s), n) for n, s in zip(x.shape, x.strides, strict=True) if n > 1):
+    for stride, size in sorted(
+        (abs(s), n) for n, s in zip(x.shape, x.strides, strict=True) if n > 1
+    ):
         if stride <= reach:
             return 0 not in x.shape
         reach += stride * (size - 1)

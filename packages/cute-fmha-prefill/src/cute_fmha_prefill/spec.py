@@ -6,8 +6,8 @@ from pathlib import Path
 
 import cute_schedulers
 from cute_core import Record
-from cute_core.spec import Block, Spec
 from cute_core.roles import Team
+from cute_core.spec import Block, Spec
 
 
 @dataclass(frozen=True)

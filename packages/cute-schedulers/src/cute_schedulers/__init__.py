@@ -1,6 +1,6 @@
 """Which CTA takes which tile, for CuTe DSL kernels. Importing this does not import the DSL."""
 
-from .dispatch import Atomic, Single, Strided
+from .dispatch import Atomic, Dispatch, Single, Strided
 from .orders import Order, backward, linear, longest_first
 from .ragged import ragged
 from .scheduler import Scheduler
@@ -9,6 +9,7 @@ from .tiles import Cursor, WorkTile
 __all__ = [
     "Atomic",
     "Cursor",
+    "Dispatch",
     "Order",
     "Scheduler",
     "Single",

@@ -44,13 +44,14 @@ def check_values(tensors: Tensors) -> None:
             floor = torch.cat([offsets.new_zeros(1), offsets[:-1]])
             if (i := _first((offsets < floor) | (offsets > room))) is not None:
                 raise ValueError(
-                    f"cu_seqlens_{side}[{i}] must be from {int(floor[i])} to {side}'s {room} tokens, "
-                    f"got {int(offsets[i])}"
+                    f"cu_seqlens_{side}[{i}] must be from {int(floor[i])} "
+                    f"to {side}'s {room} tokens, got {int(offsets[i])}"
                 )
             room = offsets.diff()
         used = getattr(tensors, f"seqused_{side}")
         if used is not None and (i := _first(used > room)) is not None:
             limit = room if isinstance(room, int) else int(room[i])
             raise ValueError(
-                f"seqused_{side}[{i}] must be at most the request's {limit} tokens, got {int(used[i])}"
+                f"seqused_{side}[{i}] must be at most the request's {limit} tokens, "
+                f"got {int(used[i])}"
             )

@@ -72,9 +72,9 @@ def attention(
     else:
         if isinstance(q, Tensor) and not q.is_cpu:
             raise NotImplementedError(f"q must be on a CUDA device or the CPU, got {q.device}")
-        lengths = dict(zip(Tensors._fields[5:], tensors[5:], strict=False))
-        options = {"causal": causal, "window": window, "scale": scale, "out": out}
-        return reference.attention(q, k, v, return_lse=return_lse, **options, **lengths)
+        options: dict[str, Any] = dict(zip(Tensors._fields[5:], tensors[5:], strict=False))
+        options |= {"causal": causal, "window": window, "scale": scale, "out": out}
+        return reference.attention(q, k, v, return_lse=return_lse, **options)
     return (result, lse) if return_lse else result
 
 
@@ -96,7 +96,7 @@ def _refuse_gradients(tensors: tuple[Any, ...]) -> None:
 
 def _through_op(
     tensors: tuple[Any, ...], causal: bool, window: Window | None, scale: float | None, lse: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     q, k, v, out, _, *lengths = tensors
     left, right = (b if b is None else min(b, UNBOUNDED) for b in window or (None, None))
     rest = (*lengths, causal, left, right, scale, lse)

@@ -78,6 +78,7 @@ def attention(
 
     Without `keep_memory`, nothing that is allocated here outlives the call but its results.
     """
+    key: tuple[Any, ...] | None
     try:
         key = (causal, window, scale, return_lse, *[
             x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors
@@ -96,10 +97,14 @@ def attention(
     device, on_gpu = found.device, q.is_cuda
     if out is None:
         out = torch.empty_strided(*found.out, dtype=q.dtype, device=device)
-    lse = torch.empty_strided(*found.lse, dtype=torch.float32, device=device) if return_lse else None
+    lse = (
+        torch.empty_strided(*found.lse, dtype=torch.float32, device=device) if return_lse else None
+    )
     stream = torch._C._cuda_getCurrentRawStream(device.index) if on_gpu else 0
     counter = _counter(device, stream, keep_memory and on_gpu) if found.wants_counter else None
-    addresses = tuple([0 if x is None else x.data_ptr() for x in (q, k, v, out, lse, *lengths, counter)])
+    addresses = tuple(
+        [0 if x is None else x.data_ptr() for x in (q, k, v, out, lse, *lengths, counter)]
+    )
     check_addresses(addresses)
     found.run(addresses, stream)
     return out, lse

@@ -21,7 +21,9 @@ _ARGUMENTS = (
 # The LSE is empty unless it was asked for. An op may not return what it mutates, hence two ops.
 _library = torch.library.Library("cute_attention", "FRAGMENT")
 _library.define(f"attention(Tensor q, Tensor k, Tensor v, {_ARGUMENTS}) -> (Tensor, Tensor)")
-_library.define(f"attention_out(Tensor q, Tensor k, Tensor v, Tensor(a!) out, {_ARGUMENTS}) -> Tensor")
+_library.define(
+    f"attention_out(Tensor q, Tensor k, Tensor v, Tensor(a!) out, {_ARGUMENTS}) -> Tensor"
+)
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -32,7 +34,7 @@ def _run(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, *rest: Any) -> tup
         out, lse = _eager.attention(tensors, causal, (left, right), scale, return_lse, False)
     else:
         names = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
-        options = dict(zip(names, lengths, strict=True), window=(left, right), scale=scale)
+        options: dict[str, Any] = dict(zip(names, lengths, strict=True), window=(left, right), scale=scale)
         out, lse = reference.attention(q, k, v, causal=causal, return_lse=True, out=out, **options)
     return out, lse if lse is not None and return_lse else _new_lse(q, False)
 

@@ -6,8 +6,8 @@ import torch
 
 import cute_core
 from cute_core.device import device_count, get_device
-from cute_core.spec import Spec
 from cute_fmha_prefill import ARCHITECTURES, kernel_spec
+from cute_fmha_prefill.spec import PrefillSpec
 
 from ._arguments import dtype_name
 
@@ -22,7 +22,7 @@ def default_architectures() -> list[str]:
 
 def specs(
     head_dims: Iterable[HeadDim], dtypes: Iterable[torch.dtype], architectures: Iterable[str] | None
-) -> list[Spec]:
+) -> list[PrefillSpec]:
     pairs = [(dim, dim) if isinstance(dim, int) else dim for dim in head_dims]
     names = [dtype_name(dtype) for dtype in dtypes]
     found = (
@@ -56,4 +56,6 @@ def precompile(
     Returns:
         How many kernels were not in the cache yet.
     """
-    return cute_core.precompile(specs(head_dims, dtypes, architectures), jobs=jobs, progress=progress)
+    return cute_core.precompile(
+        specs(head_dims, dtypes, architectures), jobs=jobs, progress=progress
+    )

@@ -4,6 +4,7 @@ It computes in float32, or in float64 for float64 inputs, on any device, and is 
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[
         visible = (columns >= position - mask.left) & (columns <= position + mask.right)
         blind = ~visible.any(-1, keepdim=True)
         scores = scale * torch.einsum("ihgd,jhd->ihgj", rows, k)
-        # A row that sees nothing keeps finite scores until the end, which keeps its gradient finite.
+        # A row that sees nothing gets finite scores, so that its gradient is zero and not NaN.
         scores = scores.masked_fill(~visible, -math.inf).masked_fill(blind, 0)
         outs.append(torch.einsum("ihgj,jhd->ihgd", scores.softmax(-1), v).masked_fill(blind, 0))
         lses.append(scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf))
@@ -59,7 +60,7 @@ def attention(
     seqused_k: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """`cute_attention.attention` for any floating dtype, head dim and strides."""
     tensors = Tensors(q, k, v, out, None, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     problem = describe(tensors, causal, window, scale)

@@ -9,7 +9,7 @@ Key blocks go from last to first, which puts a causal tile's masked block at its
 import math
 from typing import Any
 
-from cutlass import Float32, Int32, const_expr, cute
+from cutlass import Float32, Int32, cute
 
 from cute_core.fast_math import select
 from cute_core.pipeline import Turns
@@ -39,7 +39,8 @@ class Compute(Worker):
             scores = self.start_scores(q, step)
             self.turns().pass_on()
             softmax, weights = Softmax.start(
-                self.masked(wgmma.wait(scores), tile, number, tile.blocks.last, step), self.params.scale
+                self.masked(wgmma.wait(scores), tile, number, tile.blocks.last, step),
+                self.params.scale,
             )
             p = fragments.as_operand(weights, self.spec.dtype)
             while tile.active:
@@ -75,7 +76,9 @@ class Compute(Worker):
         self.q.wait(number)
         if not self.spec.q_in_registers:
             return self.q.buffer(number) + (self.warp >> 2) * (wgmma.ROWS * ROW_BYTES)
-        q = fragments.load_operand(self.q.buffer(number), self.spec.tile_rows, self.warp, self.spec.qk_dim)
+        q = fragments.load_operand(
+            self.q.buffer(number), self.spec.tile_rows, self.warp, self.spec.qk_dim
+        )
         self.q.done(number)
         return q
 
@@ -103,17 +106,26 @@ class Compute(Worker):
         self.turns().pass_on()
         return wgmma.wait(scores, later=1), out
 
-    def masked(self, scores: Registers, tile: Tile, number: Value, block: Value, step: Value) -> ScoreTile:
+    def masked(
+        self, scores: Registers, tile: Tile, number: Value, block: Value, step: Value
+    ) -> ScoreTile:
         """Free the operands of finished scores, and mask them."""
         self.k.release(step)
         if not self.spec.q_in_registers:
             self.q.release(number, when=block == tile.blocks.first)
         positions = [tile.position + token for token, _ in self.rows()]
         return apply_mask(
-            fragments.as_scores(scores), self.params.mask, positions, tile.blocks, block, self.spec.block_keys
+            fragments.as_scores(scores),
+            self.params.mask,
+            positions,
+            tile.blocks,
+            block,
+            self.spec.block_keys,
         )
 
-    def finish_both(self, softmax: Softmax, weights: ScoreTile, out: Registers, step: Value) -> tuple[Any, Any]:
+    def finish_both(
+        self, softmax: Softmax, weights: ScoreTile, out: Registers, step: Value
+    ) -> tuple[Softmax, Registers, Registers]:
         """The next block's weights as an operand, and the finished output."""
         weights = weights.replace(values=tuple(map(wgmma.pin, weights.values)))
         softmax = softmax.replace(sums=wgmma.pin(softmax.sums))
@@ -143,4 +155,6 @@ class Compute(Worker):
             has_lse = wanted[-1] & fragments.leads_row() & (params.lse.start != 0)
             store_global(params.lse.address(*where), [select(used, lse, -math.inf)], has_lse)
         out = fragments.scale_rows(out, factors)
-        fragments.store_rows(out, addresses, wanted, params.value_dim, self.spec.dtype, self.spec.store_width)
+        fragments.store_rows(
+            out, addresses, wanted, params.value_dim, self.spec.dtype, self.spec.store_width
+        )

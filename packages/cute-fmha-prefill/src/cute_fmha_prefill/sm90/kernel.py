@@ -16,6 +16,8 @@ keep the CTAs balanced.
 from cutlass import cute
 
 from cute_core.pipeline import open_rings, take_registers
+from cute_core.ptx import Value
+from cute_core.roles import Team
 
 from ..params import Params
 from .compute import Compute
@@ -29,11 +31,13 @@ def run(spec: PrefillSm90, params: Params) -> None:
     rings = open_rings(spec.team)
     warp = cute.arch.warp_idx()
     team, first = spec.team, spec.team.role("compute").warps.start
-    _part(team, warp, Loader(spec, params, **rings), Compute(spec, params, **rings, warp=warp - first))
+    _part(
+        team, warp, Loader(spec, params, **rings), Compute(spec, params, **rings, warp=warp - first)
+    )
 
 
 @cute.jit
-def _part(team, warp, loader: Loader, compute: Compute) -> None:
+def _part(team: Team, warp: Value, loader: Loader, compute: Compute) -> None:
     if warp >= team.role("compute").warps.start:
         take_registers(team, team.role("compute"))
         compute.run()

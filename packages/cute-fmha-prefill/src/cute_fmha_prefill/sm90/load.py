@@ -50,12 +50,16 @@ class Loader(Worker):
             tile = self.receive(number)
 
     @cute.jit
-    def _load_blocks(self, tile: Tile, source: TokenTiles, dim: int, ring: Ring, step: Value) -> Value:
+    def _load_blocks(
+        self, tile: Tile, source: TokenTiles, dim: int, ring: Ring, step: Value
+    ) -> Value:
         size = self.spec.block_keys
         block = tile.blocks.last
         while block >= tile.blocks.first:
             count = clamp(tile.blocks.end - block * size, 0, size)
-            corner = source.corner(tile.key_batch, tile.key_offset + block * size, count, tile.key_head)
+            corner = source.corner(
+                tile.key_batch, tile.key_offset + block * size, count, tile.key_head
+            )
             source.load(corner, dim, size, ring, step)
             block, step = block - 1, step + 1
         return step

@@ -22,6 +22,8 @@ class PrefillSm90(PrefillSpec):
     turns: bool = True
     store_width: int = 4
     late: bool = True
+    alt: bool = False
+    hints: int = 0
 
     @classmethod
     def choose(cls, dtype: str, qk_dim: int, v_dim: int, ragged: bool) -> "PrefillSm90":

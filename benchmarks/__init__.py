@@ -1,0 +1,1 @@
+"""Times the library beside its peers: `python -m benchmarks --help`."""

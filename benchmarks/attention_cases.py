@@ -1,0 +1,126 @@
+"""Multi-head attention cases, and how each peer is called on them."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from cute_attention import attention, reference
+
+from .case import FP8, Call, Case, causal_scores, int32, randn, size
+
+BF16_LIMIT = 5e-3
+_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
+
+
+def _fa3(function: str, *arguments: Any, **options: Any) -> Callable[[], Call]:
+    def make() -> Call:
+        try:
+            module = import_module("flash_attn_interface")
+        except ImportError:
+            module = import_module("fa3_fwd_interface")  # the forward-only wheel
+        return partial(getattr(module, function), *arguments, **options)
+
+    return make
+
+
+def _sdpa(backend: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel(_BACKENDS[backend]):
+        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+
+def _with_ours(case: Case, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Case:
+    def check(out: Tensor) -> float:
+        exact = reference.attention(q.double(), k.double(), v.double(), **options)
+        error = out.double() - exact
+        rows = error.norm(dim=-1) / exact.norm(dim=-1) / 3
+        return float(torch.maximum(error.norm() / exact.norm(), rows.max())) / BF16_LIMIT
+
+    case.ours, case.check = partial(attention, q, k, v, **options), check
+    return case
+
+
+def dense(
+    batch: int,
+    queries: int,
+    keys: int,
+    heads: tuple[int, int],
+    dims: tuple[int, int] = (128, 128),
+    *,
+    causal: bool = True,
+    fp8: bool = False,
+) -> Case:
+    q = randn(batch, queries, heads[0], dims[0])
+    k, v = (randn(batch, keys, heads[1], dim) for dim in dims)
+    if fp8:
+        q, k, v = (x.to(FP8) for x in (q, k, v))
+    peers = {"fa3": _fa3("flash_attn_func", q, k, v, causal=causal, num_splits=0)}
+    if not fp8 and (queries == keys or not causal):  # SDPA's causal mask starts at the first key
+        for backend in ("cudnn", "fa2") if dims[0] == dims[1] else ("cudnn",):
+            peers[backend] = partial(partial, _sdpa, backend, q, k, v, causal)
+    scores = batch * heads[0] * (causal_scores(queries, keys) if causal else queries * keys)
+    case = Case(2 * scores * sum(dims), size(q, k, v) + 2 * q[..., 0].numel() * dims[1], peers)
+    return case if fp8 else _with_ours(case, q, k, v, causal=causal)
+
+
+def ragged(queries: list[int], keys: list[int]) -> Case:
+    q, k, v = randn(sum(queries), 32, 128), randn(sum(keys), 8, 128), randn(sum(keys), 8, 128)
+    q_starts, k_starts = (int32(list(accumulate(side, initial=0))) for side in (queries, keys))
+    arguments = q, k, v, q_starts, k_starts, max(queries), max(keys)
+    fa3 = partial(_fa3, "flash_attn_varlen_func", *arguments, causal=True)
+    flops = 4 * 32 * 128 * sum(map(causal_scores, queries, keys))
+    case = Case(flops, size(q, q, k, v), {"fa3": fa3(), "fa3-split": fa3(num_splits=0)})
+    return _with_ours(case, q, k, v, causal=True, cu_seqlens_q=q_starts, cu_seqlens_k=k_starts)
+
+
+def variant(kind: str) -> Case:
+    tokens, reach = 8192, 1024 if kind == "window" else 8192
+    q, k, v = (randn(2, tokens, heads, 128) for heads in (32, 8, 8))
+    slopes = torch.exp2(-torch.arange(1, 33, device="cuda") / 4)
+
+    def alibi(score: Tensor, _: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+        return score - slopes[head] * (row - key)
+
+    def softcap(score: Tensor, _: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+        return 50 * (score / 50).tanh()
+
+    changes = {"alibi": alibi, "softcap": softcap}
+
+    def flex() -> Call:
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        def sees(_: Tensor, __: Tensor, row: Tensor, key: Tensor) -> Tensor:
+            return (key <= row) & (row - key < reach)
+
+        blocks = create_block_mask(sees, None, None, tokens, tokens)
+        compiled: Any = torch.compile(flex_attention, dynamic=False)
+        inputs = [x.transpose(1, 2) for x in (q, k, v)]
+        return lambda: compiled(*inputs, changes.get(kind), blocks, enable_gqa=True)
+
+    scores = 2 * 32 * (causal_scores(reach, reach) + (tokens - reach) * reach)
+    case = Case(4 * 128 * scores, size(q, q, k, v), {"flex": flex})
+    if kind == "softcap":
+        case.peers["fa3"] = _fa3("flash_attn_func", q, k, v, causal=True, softcap=50.0)
+    return _with_ours(case, q, k, v, window=(reach - 1, 0)) if kind == "window" else case
+
+
+def train(batch: int, tokens: int, heads: tuple[int, int], dim: int, *, causal: bool) -> Case:
+    """A forward and a backward pass."""
+    q, k, v = (randn(batch, tokens, n, dim).requires_grad_() for n in (*heads, heads[1]))
+    gradient = randn(*q.shape).transpose(1, 2)
+
+    def step(backend: str) -> object:
+        return torch.autograd.grad(_sdpa(backend, q, k, v, causal), (q, k, v), gradient)
+
+    scores = batch * heads[0] * (causal_scores(tokens, tokens) if causal else tokens**2)
+    peers: dict[str, Callable[[], Call]] = {
+        name: partial(partial, step, name) for name in _BACKENDS
+    }
+    return Case(14 * dim * scores, 2 * size(q, k, v, gradient), peers)

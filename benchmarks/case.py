@@ -1,0 +1,45 @@
+"""What a benchmark case is, and the inputs that several kinds of them share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+OURS = "ours"
+FP8 = torch.float8_e4m3fn
+Call = Callable[[], Any]
+
+
+@dataclass
+class Case:
+    flops: float  # useful ones only: masked scores do not count
+    bytes: float  # the fewest that must cross the memory bus
+    #: Each makes a peer's call, and raises ImportError if the peer is not installed.
+    peers: dict[str, Callable[[], Call]]
+    ours: Call | None = None
+    #: The error of our result, as a share of what the accuracy limit allows.
+    check: Callable[[Any], float] | None = None
+
+
+def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def int32(values: Any) -> Tensor:
+    return torch.tensor(values, device="cuda", dtype=torch.int32)
+
+
+def size(*tensors: Tensor) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def causal_scores(queries: int, keys: int) -> int:
+    return queries * keys - queries * (queries - 1) // 2
+
+
+def serving_lengths(count: int, median: int, longest: int) -> list[int]:
+    """Log-normal with sigma 1 and a fixed seed."""
+    normal = torch.randn(count, generator=torch.Generator().manual_seed(0))
+    return (median * normal.exp()).clamp(1, longest).int().tolist()

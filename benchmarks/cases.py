@@ -1,0 +1,81 @@
+"""Every case by name. Inputs are made only when a case runs."""
+
+from collections.abc import Callable
+from functools import partial
+
+from .attention_cases import dense, ragged, train, variant
+from .case import Case, randn, serving_lengths, size
+from .latent_cases import (
+    indexer_metadata,
+    mla,
+    paged_logits,
+    ragged_logits,
+    sparse_decode,
+    sparse_prefill,
+    top_k,
+)
+
+PROMPTS = serving_lengths(32, 1024, 16384)
+CONTEXTS = serving_lengths(64, 4096, 65536)
+
+
+def matmul(side: int) -> Case:
+    square = randn(side, side)
+    return Case(2 * side**3, 0, {"torch": lambda: partial(square.matmul, square)})
+
+
+def read(elements: int) -> Case:
+    values = randn(elements)
+    return Case(0, size(values), {"torch": lambda: values.sum})
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    "ceiling/matmul": lambda: matmul(8192),
+    "ceiling/read": lambda: read(1 << 29),
+    "ceiling/launch": lambda: read(1),
+    "prefill/mha-8k-full": lambda: dense(4, 8192, 8192, (16, 16), causal=False),
+    "prefill/mha-8k": lambda: dense(4, 8192, 8192, (16, 16)),
+    "prefill/gqa-16k": lambda: dense(1, 16384, 16384, (32, 8)),
+    "prefill/gqa-1k": lambda: dense(16, 1024, 1024, (32, 8)),
+    "prefill/gqa-tp8-4k": lambda: dense(1, 4096, 4096, (8, 1)),
+    "prefill/d64-4k": lambda: dense(4, 4096, 4096, (64, 8), (64, 64)),
+    "prefill/d256-8k": lambda: dense(2, 8192, 8192, (16, 8), (256, 256)),
+    "prefill/d192-128-8k": lambda: dense(2, 8192, 8192, (16, 16), (192, 128)),
+    "prefill/chunk-512-of-32k": lambda: dense(1, 512, 32768, (32, 8)),
+    "prefill/ragged": lambda: ragged(PROMPTS, PROMPTS),
+    "serving/mixed": lambda: ragged([2048] + [1] * 64, [8192, *CONTEXTS]),
+    "serving/decode-b64-4k": lambda: dense(64, 1, 4096, (32, 8), causal=False),
+    "serving/decode-b1-64k": lambda: dense(1, 1, 65536, (32, 8), causal=False),
+    "serving/decode-ragged": lambda: ragged([1] * 64, CONTEXTS),
+    "fp8/mha-8k-full": lambda: dense(4, 8192, 8192, (16, 16), causal=False, fp8=True),
+    "fp8/gqa-16k": lambda: dense(1, 16384, 16384, (32, 8), fp8=True),
+    "fp8/d256-8k": lambda: dense(2, 8192, 8192, (16, 8), (256, 256), fp8=True),
+    "variant/window-1k": lambda: variant("window"),
+    "variant/alibi": lambda: variant("alibi"),
+    "variant/softcap": lambda: variant("softcap"),
+    "train/mha-8k-full": lambda: train(2, 8192, (16, 16), 128, causal=False),
+    "train/gqa-8k": lambda: train(1, 8192, (32, 8), 128, causal=True),
+    "train/d64-2k": lambda: train(8, 2048, (32, 32), 64, causal=True),
+    "mla/h128-b128-4k": lambda: mla([4096] * 128, 128),
+    "mla/h128-b128-4k-q2": lambda: mla([4096] * 128, 128, tokens=2),
+    "mla/h64-b64-8k": lambda: mla([8192] * 64, 64),
+    "mla/h16-b128-4k": lambda: mla([4096] * 128, 16),
+    "mla/h16-b32-8k-q4": lambda: mla([8192] * 32, 16, tokens=4),
+    "mla/h16-b8-8k": lambda: mla([8192] * 8, 16),
+    "mla/h16-b1-64k": lambda: mla([65536], 16),
+    "mla/h16-ragged": lambda: mla(CONTEXTS, 16),
+    "mla-fp8/h128-b128-4k": lambda: mla([4096] * 128, 128, fp8=True),
+    "mla-fp8/h16-b128-4k": lambda: mla([4096] * 128, 16, fp8=True),
+    "sparse/decode-h128-b128-q2": lambda: sparse_decode(128, 128, tokens=2),
+    "sparse/decode-h64-b64": lambda: sparse_decode(64, 64),
+    "sparse/decode-h16-b64": lambda: sparse_decode(64, 16),
+    "sparse/decode-h16-b4": lambda: sparse_decode(4, 16),
+    "sparse/prefill-h128": lambda: sparse_prefill(4096, 128),
+    "sparse/prefill-h16": lambda: sparse_prefill(4096, 16),
+    "indexer/metadata-b64": lambda: indexer_metadata(64),
+    "indexer/metadata-b4096": lambda: indexer_metadata(4096),
+    "indexer/paged-b64-32k": lambda: paged_logits(64, tokens=1),
+    "indexer/paged-b64-32k-q2": lambda: paged_logits(64, tokens=2),
+    "indexer/ragged-4k-of-32k": lambda: ragged_logits(4096),
+    "indexer/topk-b64-32k": lambda: top_k(64),
+}

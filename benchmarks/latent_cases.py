@@ -1,0 +1,121 @@
+"""Latent attention and indexer cases. The library has no such kernels, so only peers are timed."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .case import FP8, Call, Case, causal_scores, int32, randn, serving_lengths, size
+
+PAGE, LATENT, KEY, TOP_K, CONTEXT = 64, 512, 576, 2048, 32768
+INDEX_HEADS, INDEX_DIM = 64, 128
+_SCORE_FLOPS = 2 * (KEY + LATENT)
+_FEWEST_SPARSE_HEADS = 64  # FlashMLA's callers pad to this
+
+
+def _peer(name: str, make: Callable[[Any], Call]) -> dict[str, Callable[[], Call]]:
+    module = {"flashmla": "sgl_kernel.flash_mla", "deepgemm": "deep_gemm"}[name]
+    return {name: lambda: make(import_module(module))}
+
+
+def _page_table(lengths: list[int]) -> Tensor:
+    shape = len(lengths), -(-max(lengths) // PAGE)
+    return torch.randperm(shape[0] * shape[1], device="cuda", dtype=torch.int32).view(shape)
+
+
+def _records(*fields: Tensor) -> Tensor:
+    return torch.cat([field.view(torch.uint8) for field in fields], dim=1)
+
+
+def _chosen_keys(rows: int) -> Tensor:
+    return torch.rand(rows, CONTEXT, device="cuda").topk(TOP_K).indices.int()
+
+
+def _sm_count() -> int:
+    return torch.cuda.get_device_properties().multi_processor_count
+
+
+def mla(lengths: list[int], heads: int, tokens: int = 1, *, fp8: bool = False) -> Case:
+    table, used, dtype = _page_table(lengths), int32(lengths), FP8 if fp8 else torch.bfloat16
+    q = randn(len(lengths), tokens, heads, KEY).to(dtype)
+    pages = randn(table.numel(), PAGE, 1, KEY).to(dtype)
+
+    def make(peer: Any) -> Call:
+        # A model's layers share the split plan, so it is made outside the timed graph.
+        plan, options = peer.get_mla_metadata(), {}
+        if fp8:
+            plan = peer.get_mla_metadata(used, tokens * heads, 1, is_fp8_kvcache=True)
+            options = dict.fromkeys(("descale_q", "descale_k"), torch.ones(1, device="cuda"))
+        arguments = q, pages, table, used, LATENT, *plan
+        return partial(peer.flash_mla_with_kvcache, *arguments, causal=tokens > 1, **options)
+
+    moved = sum(lengths) * KEY * dtype.itemsize + size(q) + 2 * q[..., :LATENT].numel()
+    return Case(sum(lengths) * tokens * heads * _SCORE_FLOPS, moved, _peer("flashmla", make))
+
+
+def sparse_decode(batch: int, heads: int, tokens: int = 1) -> Case:
+    slots = batch * CONTEXT
+    scales = torch.ones(slots, 4, device="cuda")
+    records = _records(randn(slots, LATENT).to(FP8), scales, randn(slots, KEY - LATENT))
+    pages = records.view(FP8).unflatten(0, (-1, PAGE, 1))
+    indices = _chosen_keys(batch * tokens).unflatten(0, (batch, tokens))
+    indices += int32(range(0, slots, CONTEXT))[:, None, None]
+    q = randn(batch, tokens, max(heads, _FEWEST_SPARSE_HEADS), KEY)
+
+    def make(peer: Any) -> Call:
+        arguments = q, pages, None, None, LATENT, *peer.get_mla_metadata()
+        return partial(
+            peer.flash_mla_with_kvcache, *arguments, is_fp8_kvcache=True, indices=indices
+        )
+
+    rows, row_bytes = batch * tokens, TOP_K * records.shape[1] + heads * _SCORE_FLOPS
+    return Case(rows * heads * TOP_K * _SCORE_FLOPS, rows * row_bytes, _peer("flashmla", make))
+
+
+def sparse_prefill(tokens: int, heads: int) -> Case:
+    q, keys = randn(tokens, max(heads, _FEWEST_SPARSE_HEADS), KEY), randn(CONTEXT, 1, KEY)
+    arguments = q, keys, _chosen_keys(tokens)[:, None], KEY**-0.5
+    peers = _peer("flashmla", lambda peer: partial(peer.flash_mla_sparse_fwd, *arguments))
+    row_flops = heads * _SCORE_FLOPS
+    return Case(tokens * TOP_K * row_flops, size(keys) + tokens * row_flops, peers)
+
+
+def indexer_metadata(batch: int) -> Case:
+    lengths = int32(serving_lengths(batch, 8192, 131072))[:, None]
+    arguments = lengths, PAGE, _sm_count()
+    peers = _peer("deepgemm", lambda peer: partial(peer.get_paged_mqa_logits_metadata, *arguments))
+    return Case(0, size(lengths), peers)
+
+
+def paged_logits(batch: int, tokens: int) -> Case:
+    table, lengths = _page_table([CONTEXT] * batch), int32([[CONTEXT] * tokens] * batch)
+    keys = randn(table.numel(), PAGE * INDEX_DIM).to(FP8)
+    pages = _records(keys, torch.ones(len(keys), PAGE, device="cuda")).view(len(keys), PAGE, 1, -1)
+    q = randn(batch, tokens, INDEX_HEADS, INDEX_DIM).to(FP8)
+    weights = randn(batch * tokens, INDEX_HEADS).float()
+
+    def make(peer: Any) -> Call:
+        plan = peer.get_paged_mqa_logits_metadata(lengths, PAGE, _sm_count())
+        return partial(peer.fp8_paged_mqa_logits, q, pages, weights, lengths, table, plan, CONTEXT)
+
+    logits = batch * tokens * CONTEXT
+    flops = 2 * logits * INDEX_HEADS * INDEX_DIM
+    return Case(flops, size(pages) + 4 * logits, _peer("deepgemm", make))
+
+
+def ragged_logits(tokens: int) -> Case:
+    q = randn(tokens, INDEX_HEADS, INDEX_DIM).to(FP8)
+    keys = randn(CONTEXT, INDEX_DIM).to(FP8), torch.ones(CONTEXT, device="cuda")
+    ends = int32(range(CONTEXT - tokens + 1, CONTEXT + 1))
+    arguments = q, keys, randn(tokens, INDEX_HEADS).float(), torch.zeros_like(ends), ends
+    peers = _peer("deepgemm", lambda peer: partial(peer.fp8_mqa_logits, *arguments))
+    logits = causal_scores(tokens, CONTEXT)
+    return Case(2 * logits * INDEX_HEADS * INDEX_DIM, size(q, *keys) + 4 * logits, peers)
+
+
+def top_k(rows: int) -> Case:
+    logits = randn(rows, CONTEXT, dtype=torch.float32)
+    return Case(0, size(logits), {"torch": lambda: partial(logits.topk, TOP_K, sorted=False)})

@@ -1,0 +1,68 @@
+"""Development tasks. Name a package after `--` to work on it alone, with only its dependencies.
+
+nox -s test -- cute-schedulers -k ragged
+"""
+
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "test"]
+
+PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml"))
+
+
+def chosen(session: nox.Session) -> tuple[str | None, list[str]]:
+    """The package that the first argument names, if it does, and the other arguments."""
+    if session.posargs and session.posargs[0] in PACKAGES:
+        return session.posargs[0], session.posargs[1:]
+    return None, list(session.posargs)
+
+
+def install(session: nox.Session, package: str | None, *groups: str, exact: bool = True) -> None:
+    """With `exact`, what an earlier run installed for another package is removed."""
+    folders = [f"--editable=packages/{name}" for name in ([package] if package else PACKAGES)]
+    options = [f"--group={group}" for group in groups] + (["--exact"] if exact else [])
+    session.install("--quiet", *options, *folders)
+
+
+@nox.session
+def test(session: nox.Session) -> None:
+    """Run the tests on the GPU if there is one; `-- --full` adds the whole kernel matrix."""
+    package, arguments = chosen(session)
+    install(session, package, "test")
+    folders = [f"packages/{package}"] if package else []
+    session.env["OPENBLAS_NUM_THREADS"] = session.env["OMP_NUM_THREADS"] = "1"
+    session.run("pytest", "--numprocesses=auto", "--maxprocesses=8", *folders, *arguments)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, types and which package imports which."""
+    install(session, None, "lint", "bench", "test")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session(venv_backend="none")
+def build(session: nox.Session) -> None:
+    """Build wheels and source archives into dist/."""
+    package, arguments = chosen(session)
+    session.run("uv", "build", f"--package={package}" if package else "--all-packages", *arguments)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time the library beside its peers, or run one package's own benchmarks."""
+    package, arguments = chosen(session)
+    # For the whole workspace, peers that were installed by hand stay.
+    install(session, package, "bench", exact=package is not None)
+    if package is None:
+        session.run("python", "-m", "benchmarks", *arguments)
+        return
+    for script in sorted(Path("packages", package, "benchmarks").glob("*.py")):
+        session.run("python", str(script), *arguments, env={"PYTHONPATH": ".:tests"})

@@ -1,0 +1,63 @@
+import pytest
+
+from cute_core.roles import Pipe, Role, Team
+from cute_core.spec import Block
+
+LOAD, IDLE = Role("load", range(0, 1), 24), Role("idle", range(1, 4), 24)
+MATH = Role("math", range(4, 12), 240)
+K = Pipe("k", "load", ("math",), 2, 32768)
+
+
+def test_layout_and_arrivals_follow_from_the_declaration():
+    mail = Pipe("mail", "load", ("idle", "math"), 3, 48, align=16)
+    team = Team("sm_90a", (LOAD, IDLE, MATH), (mail, K))
+    assert team.block == Block(384, 65536 + 3 * 48 + 5 * 16)
+    assert team.placements["k"][2:] == (0, 65680, 1, 8)
+    assert team.placements["mail"][2:] == (65536, 65712, 1, 11)
+
+
+def test_a_blackwell_team():
+    roles = (
+        Role("softmax", range(0, 8), 192),
+        Role("correction", range(8, 12), 80),
+        Role("mma", range(12, 13), 48),
+        Role("load", range(13, 16), 48),
+    )
+    scores = Pipe("scores", "mma", ("softmax",), 2, 0)  # barriers only: the data is in TMEM
+    assert Team("sm_100a", roles, (scores,), tmem_columns=512).block == Block(512, 32)
+    with pytest.raises(ValueError, match="544 columns of tensor memory"):
+        Team("sm_100a", roles, (scores,), tmem_columns=544)
+
+
+@pytest.mark.parametrize(
+    ("roles", "message"),
+    [
+        ((LOAD, MATH), "once each and in order"),
+        ((LOAD, IDLE._replace(warps=range(0, 4)), MATH), "once each and in order"),
+        ((LOAD, IDLE._replace(name="load"), MATH), "unique"),
+        ((LOAD, IDLE, MATH._replace(warps=range(4, 10))), "whole warp groups"),
+        ((LOAD, IDLE._replace(registers=32), MATH), "share a warp group"),
+        ((LOAD, IDLE, MATH._replace(registers=236)), "multiple of 8"),
+        ((LOAD, IDLE, MATH._replace(registers=248)), "66560 registers are needed"),
+    ],
+)
+def test_inconsistent_roles(roles, message):
+    with pytest.raises(ValueError, match=message):
+        Team("sm_90a", roles, (K,))
+
+
+@pytest.mark.parametrize(
+    ("pipes", "message"),
+    [
+        ((K, K), "unique"),
+        ((K._replace(producer="nobody"),), "unknown role"),
+        ((K._replace(consumers=()),), "other, distinct roles"),
+        ((K._replace(consumers=("load",)),), "other, distinct roles"),
+        ((K._replace(stages=0),), "needs a stage"),
+        ((K._replace(stage_bytes=1000),), "alignment"),
+        ((K._replace(stages=8),), "262272 bytes of shared memory"),
+    ],
+)
+def test_inconsistent_pipes(pipes, message):
+    with pytest.raises(ValueError, match=message):
+        Team("sm_90a", (LOAD, IDLE, MATH), pipes)

@@ -1,0 +1,41 @@
+import itertools
+
+import pytest
+
+from cute_core import UnsupportedDeviceError
+from cute_core.device import Device
+from cute_core.tensors import TensorInfo
+from cute_fmha_prefill import kernel_spec
+from cute_fmha_prefill.plan import HEAD_DIMS, plan
+from cute_fmha_prefill.problem import Problem, Tensors
+
+H100 = Device(0, "H100", "sm_90a", 132, 50 << 20)
+
+
+def launch_for(tokens, heads, device=H100):
+    q, k = (TensorInfo.contiguous((2, tokens, n, 128), "bfloat16") for n in (heads, 1))
+    return plan(Problem(Tensors(q, k, k, q), True, None, None), device)
+
+
+@pytest.mark.parametrize("group", [1, 4, 5, 7, 12, 71, 128])
+def test_a_decode_step_packs_the_whole_group(group):
+    assert launch_for(1, group).grid == 2
+
+
+@pytest.mark.parametrize("group", [4, 5, 7, 12, 71, 256])
+def test_packing_never_costs_a_long_prompt_tiles(group):
+    assert launch_for(4096, group).params.scheduler.order.size == 2 * 4096 * group // 128
+
+
+def test_at_most_one_cta_for_each_sm():
+    assert launch_for(4096, 32).grid == 132
+
+
+def test_every_pair_of_head_dims_fits_the_budgets():
+    for dims in itertools.product(HEAD_DIMS, repeat=2):
+        assert kernel_spec("sm_90a", "float16", *dims, False).block.shared_bytes <= 227 << 10
+
+
+def test_unsupported_gpu():
+    with pytest.raises(UnsupportedDeviceError, match="no kernel for sm_80; it runs on sm_90a"):
+        launch_for(1, 1, H100._replace(arch="sm_80"))

@@ -1,0 +1,72 @@
+"""Host time of an eager call, and of a process's first call on a warm kernel cache."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from cute_attention import attention
+
+CALLS = 200  # few enough that the launch queue never fills
+FIRST_CALL = """
+import time, torch
+start = time.perf_counter()
+x = torch.empty(1, 128, 8, 128, dtype=torch.bfloat16, device="cuda")
+torch.cuda.synchronize()
+context = time.perf_counter()
+import cute_attention
+cute_attention.attention(x, x, x, causal=True)
+torch.cuda.synchronize()
+end = time.perf_counter()
+print(f"First call: {end - start:.2f} s after `import torch`, "
+      f"of which PyTorch's CUDA context takes {context - start:.2f} s.")
+"""
+
+
+def microseconds(calls: list[Callable[[], object]]) -> float:
+    """Median over batches of calls that only enqueue."""
+    spans = []
+    for first in range(0, len(calls), CALLS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for call in calls[first : first + CALLS]:
+            call()
+        spans.append(time.perf_counter() - start)
+    return 1e6 * median(spans) / CALLS
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        print("No GPU was found: skipped.")
+        return
+    q, k = (torch.randn(4096, heads, 128, device="cuda", dtype=torch.bfloat16) for heads in (32, 8))
+    starts = torch.tensor([0, 100, 1024], device="cuda", dtype=torch.int32)
+    dense = q[None, :128], k[None, :128], k[None, :128]
+    lengths: dict[str, Any] = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "seqused_k": starts.diff()}
+    ragged = partial(attention, q[:1024], k, k, causal=True, **lengths)
+    heads_first: Any = [x.transpose(1, 2) for x in dense]
+    repeated: dict[str, Callable[[], object]] = {
+        "dense": partial(attention, *dense, causal=True),
+        "ragged, with `out=`": partial(ragged, out=torch.empty_like(q[:1024])),
+        "ragged, with the LSE": partial(ragged, return_lse=True),
+        "PyTorch's SDPA": partial(
+            scaled_dot_product_attention, *heads_first, is_causal=True, enable_gqa=True
+        ),
+    }
+    print(f"{torch.cuda.get_device_name()}\n| Call | Host time, µs |\n|---|---:|")
+    for name, call in repeated.items():
+        print(f"| {name} | {microseconds([call] * 9 * CALLS):.1f} |")
+    keys = (k[None, :length] for length in range(129, 129 + 9 * CALLS))
+    fresh = microseconds([partial(attention, dense[0], x, x, causal=True) for x in keys])
+    print(f"| dense, a shape never seen before | {fresh:.1f} |\n", flush=True)
+    subprocess.run([sys.executable, "-c", FIRST_CALL], check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""The `cute-attention` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from cute_core import CompileError, cache
+from cute_core.device import device_count, get_device
+from cute_core.toolchain import find_linker
+from cute_fmha_prefill import ARCHITECTURES
+
+from ._demo import demo
+from ._precompile import HeadDim, precompile
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_DISTRIBUTIONS = ("torch-bindings", "torch", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
+
+
+def _cache_summary() -> str:
+    entries = cache.entries()
+    size = sum(entry.stat().st_size for entry in entries) / 2**20
+    return f"{cache.folder()}: {len(entries)} kernels, {size:.1f} MiB"
+
+
+def _info(_: argparse.Namespace) -> None:
+    rows = {"python": sys.version.split()[0]}
+    for name in _DISTRIBUTIONS:
+        try:
+            rows[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            rows[name] = "not installed"
+    for device in map(get_device, range(device_count())):
+        support = "supported" if device.arch in ARCHITECTURES else "not supported"
+        rows[f"GPU {device.ordinal}"] = (
+            f"{device.name}, {device.arch}, {device.sm_count} SMs: {support}"
+        )
+    if not device_count():
+        rows["GPU"] = "none found"
+    rows["kernels for"] = ", ".join(ARCHITECTURES)
+    try:
+        rows["C compiler"] = " ".join(find_linker())
+    except CompileError as error:
+        rows["C compiler"] = f"missing: {error}"
+    rows["kernel cache"] = _cache_summary()
+    rows["CUTE_KERNEL_COMPILE"] = os.environ.get("CUTE_KERNEL_COMPILE") or "auto"
+    for name, value in rows.items():
+        print(f"{name:30}{value}")
+
+
+def _precompile(options: argparse.Namespace) -> None:
+    built = precompile(
+        head_dims=options.head_dim or [128],
+        dtypes=[_DTYPES[name] for name in options.dtype or ["bf16"]],
+        architectures=options.arch,
+        jobs=options.jobs,
+    )
+    print(f"Compiled {built} kernels. {_cache_summary()}")
+
+
+def _cache(options: argparse.Namespace) -> None:
+    if options.action == "clear":
+        print(f"Removed {cache.clear()} kernels.")
+    print(_cache_summary())
+    if options.action == "list":
+        for entry in cache.entries():
+            print(entry.name)
+
+
+def head_dim(text: str) -> HeadDim:
+    keys, _, values = text.partition("/")
+    return int(keys), int(values or keys)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="cute-attention", description="Fast attention kernels.")
+    add = parser.add_subparsers(required=True, metavar="command").add_parser
+    add("demo", help="run the kernels, or compile them if there is no GPU").set_defaults(
+        run=lambda _: demo()
+    )
+    add("info", help="show versions, GPUs and settings").set_defaults(run=_info)
+
+    command = add("precompile", help="fill the kernel cache; needs no GPU")
+    command.set_defaults(run=_precompile)
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    command.add_argument(
+        "--head-dim",
+        type=head_dim,
+        metavar="K[/V]",
+        help="such as 64 or 192/128; default 128",
+        **several,
+    )
+    command.add_argument("--dtype", choices=list(_DTYPES), help="default bf16", **several)
+    command.add_argument("--arch", help="default: the GPUs present, else all", **several)
+    command.add_argument("--jobs", type=int, help="processes; default: one per core")
+
+    command = add("cache", help="show, list or clear the kernel cache")
+    command.set_defaults(run=_cache)
+    command.add_argument("action", nargs="?", choices=("show", "list", "clear"), default="show")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except (CompileError, NotImplementedError, ValueError, OSError) as error:
+        print(f"cute-attention: {error}", file=sys.stderr)
+        return 1
+    return 0

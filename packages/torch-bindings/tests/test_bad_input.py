@@ -1,0 +1,98 @@
+"""Bad input raises before any launch, and the message names the argument."""
+
+import pytest
+import torch
+
+from cute_attention import attention
+
+pytestmark = pytest.mark.launches_nothing
+
+
+def ints(x, *values):
+    return torch.tensor(values, dtype=torch.int32, device=x.device)
+
+
+def each(change):
+    return lambda x: {"q": change(x), "k": change(x), "v": change(x)}
+
+
+#: Changes to a good call on `x` of shape (2, 4, 2, 64). These have no meaning on any device.
+MEANINGLESS = [
+    (lambda x: {"k": None}, TypeError, "k must be a torch.Tensor, got NoneType"),
+    (lambda x: {"q": [1.0]}, TypeError, "q must be a torch.Tensor, got list"),
+    (lambda x: {"seqused_k": [4, 4]}, TypeError, "seqused_k must be a torch.Tensor, got list"),
+    (lambda x: {"v": x.to("meta")}, ValueError, "v must be on q's device .*, got meta"),
+    (lambda x: {"v": x.half()}, TypeError, "v must be bfloat16 like q, got float16"),
+    (lambda x: {"q": x[0]}, ValueError, r"q must be \(batch, .* got shape \(4, 2, 64\) without"),
+    (lambda x: {"cu_seqlens_k": ints(x, 0, 4, 8)}, ValueError, "k must be .*with cu_seqlens_k"),
+    (lambda x: {"k": x[..., :32]}, ValueError, "k must have q's head dim 64, got 32"),
+    (lambda x: {"v": x[:, :3]}, ValueError, r"v must have k's shape \(2, 4, 2\)"),
+    (lambda x: {"q": x[:, :, :1]}, ValueError, "k must have a number of heads that divides q's 1"),
+    (lambda x: {"q": x[:1]}, ValueError, "k must have batch 1, got 2"),
+    (lambda x: {"out": x[:1]}, ValueError, r"out must have shape \(2, 4, 2, 64\), got \(1,"),
+    (lambda x: {"out": x.float()}, TypeError, "out must be bfloat16 like q, got float32"),
+    (lambda x: {"out": x[:1].expand_as(x)}, ValueError, "out must not overlap itself"),
+    (
+        lambda x: {"seqused_q": ints(x, 1, 2).long()},
+        TypeError,
+        "seqused_q must be int32, got int64",
+    ),
+    (lambda x: {"seqused_k": ints(x, 1)}, ValueError, r"seqused_k must .*\(2,\), got \(1,\)"),
+    (lambda x: {"q": x[0], "cu_seqlens_q": ints(x)}, ValueError, "cu_seqlens_q must have shape"),
+    (lambda x: {"window": (-1, -1)}, ValueError, "window must .* None for no bound, got"),
+    (lambda x: {"window": 5}, TypeError, r"window must be a \(left, right\) pair"),
+    (lambda x: {"window": (1.5, 0)}, TypeError, "window must"),
+    (lambda x: {"causal": "no"}, TypeError, "causal must be a bool, got 'no'"),
+    (lambda x: {"scale": 0.0}, ValueError, "scale must be positive.*got 0.0"),
+    (lambda x: {"scale": float("nan")}, ValueError, "scale must be positive.*got nan"),
+    (lambda x: {"scale": x[0, 0, 0, 0]}, TypeError, "scale must be a number"),
+    (
+        lambda x: {"seqused_k": ints(x, -4, 5), "validate": True},
+        ValueError,
+        r"seqused_k\[1\] must be at most the request's 4 tokens, got 5",
+    ),
+    (
+        lambda x: {"q": x[0], "cu_seqlens_q": ints(x, 0, 3, 2), "validate": True},
+        ValueError,
+        r"cu_seqlens_q\[2\] must be from 3 to q's 4 tokens, got 2",
+    ),
+]
+#: The reference takes these, but no kernel does.
+UNSUPPORTED = [
+    (each(torch.Tensor.float), TypeError, "q must be bfloat16 or float16, got float32"),
+    (each(lambda x: x[..., :60]), NotImplementedError, "q must .* multiple of 8 up to 256, got 60"),
+    (lambda x: {"v": x.repeat(1, 1, 1, 5)}, NotImplementedError, "v must .* up to 256, got 320"),
+    (lambda x: {"k": x.mT.contiguous().mT}, ValueError, "k must have a last stride of 1"),
+    (lambda x: {"v": x.new_ones(2, 4, 2, 68)[..., :64]}, ValueError, "v must .* multiples of 8"),
+    (lambda x: {"k": x.new_ones(2, 4, 2, 72)[..., 4:68]}, ValueError, "k must start at a multiple"),
+    (lambda x: {"seqused_k": ints(x, 1, 2, 3)[::2]}, ValueError, "seqused_k must be contiguous"),
+    (lambda x: {"v": x.clone().requires_grad_()}, NotImplementedError, "v requires a gradient"),
+]
+
+
+def ids(cases):
+    return [message[:40] for _, _, message in cases]
+
+
+def call(change, device):
+    x = torch.ones(2, 4, 2, 64, dtype=torch.bfloat16, device=device)
+    return attention(**{"q": x, "k": x, "v": x} | change(x))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"), MEANINGLESS + UNSUPPORTED, ids=ids(MEANINGLESS + UNSUPPORTED)
+)
+def test_for_a_kernel(target, change, error, message):
+    with pytest.raises(error, match=message):
+        call(change, target.torch_device)
+
+
+@pytest.mark.parametrize(("change", "error", "message"), MEANINGLESS, ids=ids(MEANINGLESS))
+def test_for_the_reference(change, error, message):
+    with pytest.raises(error, match=message):
+        call(change, "cpu")
+
+
+def test_validation_passes_good_lengths():
+    out = call(lambda x: {"seqused_k": ints(x, 0, 4), "validate": True}, "cpu")
+    assert out.flatten(1).mean(1).tolist() == [0, 1]

@@ -1,0 +1,70 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import cute_attention
+from cute_attention._cli import main
+from cute_core import cache
+from cute_fmha_prefill import kernel_spec
+
+
+def output(capsys, *arguments):
+    assert main(arguments) == 0
+    return capsys.readouterr().out
+
+
+def test_info(capsys, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    text = output(capsys, "info")
+    assert re.search(r"^torch +\d", text, re.MULTILINE)
+    assert "no-such-cc was not found" in text
+    assert str(cache.folder()) in text
+
+
+def test_precompile_list_and_clear(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUTE_KERNEL_CACHE", str(tmp_path))
+    shape = "--head-dim", "40/24", "--dtype", "fp16", "--arch", "sm_90a", "--jobs", "1"
+    assert "Compiled 2 kernels" in output(capsys, "precompile", *shape)
+    assert all(cache.contains(kernel_spec("sm_90a", "float16", 64, 64, r)) for r in (False, True))
+    assert cute_attention.precompile(head_dims=[64], dtypes=[torch.float16]) == 0
+    assert output(capsys, "cache", "list").count("PrefillSm90-sm_90a") == 2
+    assert "Removed 2 kernels" in output(capsys, "cache", "clear")
+    assert "0 kernels" in output(capsys, "cache")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--arch", "sm_80"], "no kernel for sm_80"), (["--head-dim", "100"], "multiple of 8")],
+)
+def test_precompile_refuses_in_one_line(capsys, arguments, message):
+    assert main(["precompile", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_demo_without_a_gpu(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    text = output(capsys, "demo")
+    assert text.startswith("No GPU was found")
+    assert [float(error) < 1e-5 for error in re.findall(r"error (\S+)", text)] == [True, True]
+    assert "sm_90a, dim 128, dense" in text
+
+
+@pytest.mark.gpu
+def test_demo_on_a_gpu(capsys):
+    errors = re.findall(r" (\d\.\de-\d\d) ", output(capsys, "demo"))
+    assert [float(error) < 5e-3 for error in errors] == [True, True]
+
+
+def test_importing_starts_nothing():
+    script = """
+import os, sys, torch
+before = dict(os.environ), torch.get_rng_state().tolist()
+import cute_attention
+assert before == (dict(os.environ), torch.get_rng_state().tolist())
+assert not torch.cuda.is_initialized()
+assert not {"cutlass", "torch._dynamo", "tvm_ffi"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
