@@ -39,8 +39,6 @@ class Rendezvous:
         return f"{self.name} (expects {expected} warps; arrived: {arrived})"
 
     def arrive(self, warp: Warp, clock: Clock) -> None:
-        if warp in self.arrived:
-            raise UndefinedBehaviour(f"this warp arrives twice on {self}")
         self.arrived.append(warp)
         self.clock = join(self.clock, clock)
 
@@ -54,11 +52,13 @@ class Rendezvous:
 class Cta:
     def __init__(self, cluster: Cluster, rank: int, index: Dim3) -> None:
         self.cluster = cluster
-        self.device = device = cluster.device
+        device = cluster.device
+        self.device: Device = device
         self.rank = rank
         self.name = f"CTA {index}"
         launch, program = device.launch, device.program
-        self.shared = SharedMemory(self.name, program.static_shared_end + launch.shared_bytes)
+        end = program.static_shared_end + launch.shared_bytes
+        self.shared = SharedMemory(self.name, end, device.missing_fence)
         self.named_barriers: dict[int, Rendezvous] = {}
 
         threads = math.prod(launch.block)
@@ -112,18 +112,17 @@ class Cta:
 
 
 class Cluster:
-    def __init__(self, device: Device, number: int) -> None:
+    def __init__(self, device: Device, corner: Dim3) -> None:
         self.device = device
-        grid, shape = device.launch.grid, device.launch.cluster
+        shape = device.launch.cluster
         size = math.prod(shape)
         warps = -(-math.prod(device.launch.block) // WARP_SIZE)
         self.agents = Agents(size * (2 * warps + _COPY_BARRIERS))
-        counts = (grid[0] // shape[0], grid[1] // shape[1], grid[2] // shape[2])
-        corner = unflatten(number, counts)
+        self.was_refused = False  # by cluster launch control
         self.ctas = []
         for rank in range(size):
             inside = unflatten(rank, shape)
-            x, y, z = (corner[axis] * shape[axis] + inside[axis] for axis in range(3))
+            x, y, z = (corner[axis] + inside[axis] for axis in range(3))
             self.ctas.append(Cta(self, rank, (x, y, z)))
         self.warps = [warp for cta in self.ctas for warp in cta.warps]
         self.barrier = Rendezvous("the cluster barrier", None, self.agents.zero)

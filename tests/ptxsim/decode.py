@@ -204,6 +204,13 @@ class Decoder:
             raise Unsupported(f"unknown name {name}")
         return Ref(kind, self._layout.constant(width, bits))
 
+    def halves(self, name: str) -> list[Ref]:
+        """A 128-bit register, as its low and high 64 bits."""
+        declared = self.instruction.scope.find_register(name)
+        if declared is None or declared[1] != "b128":
+            raise Unsupported(f"{name} is not a .b128 register")
+        return [Ref("b64", self._layout.row(64, (declared[0], name, half))) for half in range(2)]
+
     def formula(self, compute: Callable[..., Any], result: str, *sources: str) -> Formula:
         """The usual shape: one result, then sources, of the given types."""
         return Formula(compute, [self.result(result)], [self.source(kind) for kind in sources])

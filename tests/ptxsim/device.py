@@ -15,8 +15,9 @@ from .errors import Deadlock, MissingFence
 from .groups import Deferred
 from .launch import Launch, check_geometry, pack_arguments
 from .memory import GlobalMemory, extent_of
-from .program import load
-from .warp import Site, Warp
+from .program import Step, load
+from .specials import Dim3
+from .warp import Warp
 
 # Polls in a row, with nothing else happening, after which the pollers count as deadlocked.
 _POLL_LIMIT = 20_000
@@ -27,9 +28,11 @@ class Report:
     """What a successful run leaves besides its effect on memory."""
 
     target: str
+    executed_lines: frozenset[int]  # branches aside; of a run of arithmetic, only its first
+    idle_waits: frozenset[int]  # lines of mbarrier waits that never told a warp anything new
     executed_forms: frozenset[str]  # see forms.py
     forms: frozenset[str]  # those, and the forms of instructions that this run did not reach
-    warnings: tuple[str, ...]
+    warnings: dict[str, str]  # each kind of fence or wait that is missing, and its first place
 
 
 def simulate(
@@ -43,15 +46,21 @@ def simulate(
     """Run a kernel on host memory, in place, or raise a `SimulationError`.
 
     `seed` picks the schedule and `sms` is how many CTAs are resident at once. Without `strict`, a
-    missing tcgen05 fence or wait is a warning. `max_iterations` bounds the loop iterations of all
-    warps together, so that an endless loop is reported.
+    missing proxy fence, tcgen05 fence or tcgen05 wait is a warning. `max_iterations` bounds the
+    loop iterations of all warps together, so that an endless loop is reported.
     """
     device = Device(launch, seed, sms, strict, max_iterations)
     with np.errstate(all="ignore"):
         device.run()
-    forms = frozenset(device.forms)
-    warnings = tuple(device.warnings.values())
-    return Report(device.program.kernel.target, forms, forms | device.program.forms, warnings)
+    forms = frozenset(device.modes.union(*(step.forms for step in device.executed)))
+    return Report(
+        target=device.program.kernel.target,
+        executed_lines=frozenset(step.instruction.line for step in device.executed),
+        idle_waits=frozenset(line for line, idle in device.idle_waits.items() if idle),
+        executed_forms=forms,
+        forms=forms | device.program.forms,
+        warnings=device.warnings,
+    )
 
 
 class Device:
@@ -61,8 +70,10 @@ class Device:
         check_geometry(launch, self.program)
         arrays = [extent_of(a) for a in launch.arguments if isinstance(a, np.ndarray) and a.size]
         self.memory = GlobalMemory([*launch.extents, *arrays], pack_arguments(launch, self.program))
-        self.forms: set[str] = set()
-        self.warnings: dict[tuple[int, str], str] = {}
+        self.executed: set[Step] = set()
+        self.idle_waits: dict[int, bool] = {}  # by line
+        self.modes: set[str] = set()  # of the descriptors used, as forms
+        self.warnings: dict[str, str] = {}
         # Tensor maps changed in global memory: their editor, or None once it has released them.
         self.edited_maps: dict[int, Warp | None] = {}
         self.turn = 0
@@ -74,6 +85,8 @@ class Device:
         self._copy_pace = self._random.choice((0.02, 0.1, 0.4))
         self._in_flight: list[Deferred] = []
         self._resident: list[Cluster] = []
+        z, y, x = (range(0, launch.grid[axis], launch.cluster[axis]) for axis in (2, 1, 0))
+        self._unstarted = ((i, j, k) for k in z for j in y for i in x)
 
     # For warps and instructions
 
@@ -95,25 +108,28 @@ class Device:
         """Something changed that a polling warp may be looking for."""
         self.polls = 0
 
+    def take_cluster(self) -> Dim3 | None:
+        """The index of the first CTA of a cluster that has not started, and now never will."""
+        return next(self._unstarted, None)
+
     def later(self, work: Deferred) -> None:
         self._in_flight.append(work)
 
-    def missing_tcgen05_fence(self, site: Site, lack: str, earlier: object) -> None:
-        message = f"no {lack} between this and {earlier}"
-        if self._strict:
-            raise MissingFence(message)
-        self.warnings.setdefault((site.instruction.line, lack), f"{site}: {message}")
+    def missing_fence(self, site: object, lack: str, earlier: object) -> None:
+        if lack not in self.warnings:
+            error = MissingFence(f"no {lack} between this and {earlier}")
+            error.locate(site)
+            if self._strict:
+                raise error
+            self.warnings[lack] = str(error)
 
     # Scheduling
 
     def run(self) -> None:
-        clusters = math.prod(self.launch.grid) // math.prod(self.launch.cluster)
-        started = 0
         while True:
             self._resident = [c for c in self._resident if any(w.alive for w in c.warps)]
-            while started < clusters and len(self._resident) < self._capacity:
-                self._resident.append(Cluster(self, started))
-                started += 1
+            while len(self._resident) < self._capacity and (corner := self.take_cluster()):
+                self._resident.append(Cluster(self, corner))
             if not self._resident:
                 break
             self._run_until_a_warp_exits()

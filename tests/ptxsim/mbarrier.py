@@ -48,7 +48,7 @@ class MBarrier:
         self._gather(clock)
 
     def next_copy(self) -> tuple[int, int]:
-        """The agent and epoch for a copy that lands now: complete for whoever sees the phase end."""
+        """The agent and epoch of a copy that lands now. Whoever sees the phase end has it."""
         if self._agent is None:
             self._agent = self._agents.new()
         self._copies += 1

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import bisect
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .errors import MissingFence, OutOfBounds, UndefinedBehaviour
+from .errors import OutOfBounds, UndefinedBehaviour
 from .races import PROXY_FENCED, Access, Clock, Footprint, History
 from .registers import POISON
 
@@ -62,7 +62,7 @@ class GlobalMemory:
             # Padded so that it can be viewed as any type; the padding is never touched.
             origin = start - start % _WIDEST
             size = stop - origin + -stop % _WIDEST
-            data = np.frombuffer((ctypes.c_uint8 * size).from_address(origin), np.uint8)
+            data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(origin))
             self._regions.append((start, stop, origin, data))
         padded = np.frombuffer(parameters + bytes(_WIDEST - len(parameters) % _WIDEST), np.uint8)
         stop = PARAMETER_START + len(parameters)
@@ -106,7 +106,8 @@ def lane_footprint(offsets: bytes, size: int) -> Footprint:
 class SharedMemory:
     """One CTA's shared memory."""
 
-    def __init__(self, owner: str, end: int) -> None:
+    def __init__(self, owner: str, end: int, missing_fence: Callable[..., None]) -> None:
+        self._missing_fence = missing_fence
         self.owner = owner
         self.end = end
         self.data = poisoned(end)
@@ -129,9 +130,10 @@ class SharedMemory:
     def record(self, footprint: Footprint, access: Access, clock: Clock) -> None:
         """Check an access against the earlier ones."""
         for old in self._history.record(footprint, access, clock):
-            crosses_proxies = access.asynchronous and old.writes and not old.asynchronous
-            if crosses_proxies and old.epoch > clock.item(PROXY_FENCED, old.agent):
-                raise MissingFence(f"no fence.proxy.async between this and {old}")
+            crosses_proxies = access.asynchronous and not old.asynchronous
+            needs_fence = crosses_proxies and (old.writes or access.fenced_from_reads)
+            if needs_fence and old.epoch > clock.item(PROXY_FENCED, old.agent):
+                self._missing_fence(access.site, "fence.proxy.async", old)
         if access.writes:
             self.matrices.clear()
             for offset in [offset for offset in self.barriers if footprint.contains(offset)]:

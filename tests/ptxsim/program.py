@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 from . import isa  # noqa: F401  (registers the decoders)
 from .decode import Action, Decoder, Formula, Run
@@ -19,19 +21,28 @@ TARGETS = ("sm_90a", "sm_100a")
 _ONLY_ON = {"wgmma": "sm_90a", "tcgen05": "sm_100a"}
 
 
+class Part(NamedTuple):
+    """An instruction of a step, with the 32-bit rows that it names."""
+
+    name: str
+    instruction: Instruction
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+
+
 @dataclass(slots=True, eq=False)
 class Step:
     """One action, or a straight run of formulas."""
 
     run: Run
-    parts: list[Decoder]
+    parts: list[Part]
     instruction: Instruction
     guard: int | None = None  # a predicate's row
     negated: bool = False
     members: Ref | None = None
     synchronises: bool = False
     target: int | None = None  # a step's index
-    form: str | None = None
+    forms: tuple[str, ...] = ()
     registers: set[int] = field(default_factory=set)  # the 32-bit rows read or written
     spins: bool = False  # a failed poll here leads straight back here
 
@@ -60,7 +71,7 @@ class Program:
         self.local_bytes = local_end - LOCAL_START
         self._symbols = {**self.parameters, **local_addresses, **dict.fromkeys(self.shared)}
         self.steps = self._build_steps()
-        self.forms = frozenset(step.form for step in self.steps if step.form)
+        self.forms = frozenset(form for step in self.steps for form in step.forms)
 
     def _decode(self, instruction: Instruction) -> tuple[Decoder, Formula | Action]:
         decoder = Decoder(instruction, self.layout, self._symbols)
@@ -99,11 +110,11 @@ class Program:
 
 
 def _step(decoded: list[tuple[Decoder, Formula | Action]]) -> Step:
-    parts = [decoder for decoder, _ in decoded]
+    parts = [Part(d.name, d.instruction, tuple(d.reads), tuple(d.writes)) for d, _ in decoded]
     decoder, meaning = decoded[0]
     instruction = decoder.instruction
     if isinstance(meaning, Action):
-        step = Step(meaning.run, parts, instruction, form=instruction_form(instruction))
+        step = Step(meaning.run, parts, instruction)
         step.members, step.synchronises = meaning.members, meaning.synchronises
         step.target = meaning.target
     else:
@@ -114,11 +125,12 @@ def _step(decoded: list[tuple[Decoder, Formula | Action]]) -> Step:
             if isinstance(formula, Formula)
         ]
         step = Step(fuse(formulas), parts, instruction)
+    step.forms = tuple(filter(None, (instruction_form(part.instruction) for part in parts)))
     if instruction.guard:
         step.guard = decoder.resolve(instruction.guard.lstrip("!"), "pred").row
         step.negated = instruction.guard.startswith("!")
     if decoder.name != "wgmma.mma_async":  # which checks its own registers
-        step.registers = set().union(*(part.reads | part.writes for part in parts))
+        step.registers = set().union(*(part.reads + part.writes for part in parts))
     return step
 
 
@@ -136,4 +148,11 @@ def _spins(steps: list[Step], poll: int) -> bool:
 
 @lru_cache(maxsize=32)
 def load(ptx: str) -> Program:
-    return Program(parse(ptx))
+    # Decoding makes many objects that last. Collecting garbage meanwhile would double its time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return Program(parse(ptx))
+    finally:
+        if collecting:
+            gc.enable()

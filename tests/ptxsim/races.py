@@ -19,8 +19,8 @@ from .errors import Race, Unsupported
 # A clock has a column per agent and these rows. Clocks are shared, so never changed in place.
 ORDERED = 0  # events that happen before
 PROXY_FENCED = 1  # ... with a fence.proxy.async on the way
-STORES_FENCED = 2  # tcgen05.st that were waited for and fenced
-LOADS_FENCED = 3  # tcgen05.ld likewise
+STORES_WAITED, LOADS_WAITED = 2, 3  # tcgen05.st and .ld that their warp has waited for
+STORES_FENCED, LOADS_FENCED = 4, 5  # ... and then fenced
 Clock = np.ndarray
 
 join = np.maximum
@@ -36,7 +36,7 @@ class Agents:
     """Numbers the agents of one cluster."""
 
     def __init__(self, capacity: int) -> None:
-        self.zero: Clock = np.zeros((4, capacity), np.int32)
+        self.zero: Clock = np.zeros((6, capacity), np.int32)
         self._count = 0
 
     def new(self) -> int:
@@ -55,7 +55,6 @@ class Timeline:
         self.clock = advanced(agents.zero, ORDERED, self.agent, self.epoch)
         self.at_fence = agents.zero  # all that a .relaxed operation passes on
         self.at_tcgen05_fence = agents.zero  # all that a tcgen05 operation may rely on
-        self.waited = {STORES_FENCED: 0, LOADS_FENCED: 0}  # epochs of the last tcgen05.wait
 
     def release(self) -> Clock:
         """The clock to hand to others. What this warp does next is not covered by it."""
@@ -66,6 +65,9 @@ class Timeline:
 
     def acquire(self, clock: Clock) -> None:
         self.clock = join(self.clock, clock)
+
+    def knows(self, clock: Clock) -> bool:
+        return bool((clock[ORDERED] <= self.clock[ORDERED]).all())
 
     def fence(self) -> None:
         self.at_fence = self.release()
@@ -102,6 +104,7 @@ class Access:
     site: object
     writes: bool
     asynchronous: bool = False  # through the async proxy
+    fenced_from_reads: bool = False  # needs a proxy fence after generic reads too
     atomic: bool = False  # never races with another such access
 
     def __str__(self) -> str:

@@ -9,7 +9,18 @@ import numpy as np
 
 from .errors import OutOfBounds, TensorMemoryLeak, UndefinedBehaviour
 from .memory import poisoned
-from .races import LOADS_FENCED, ORDERED, STORES_FENCED, Access, Clock, Footprint, History
+from .races import (
+    LOADS_FENCED,
+    LOADS_WAITED,
+    ORDERED,
+    STORES_FENCED,
+    STORES_WAITED,
+    Access,
+    Clock,
+    Footprint,
+    History,
+)
+from .registers import POISON
 
 if TYPE_CHECKING:
     from .warp import Site, Warp
@@ -33,26 +44,29 @@ class _TensorHistory(History):
 class Issue:
     """What a warp may rely on as it issues a tcgen05 instruction."""
 
-    def __init__(self, warp: Warp) -> None:
+    def __init__(self, warp: Warp, *, needs_fences: bool = True) -> None:
+        self.needs_fences = needs_fences  # as the asynchronous instructions do
         self.device = warp.device
         self.site = warp.site
         self.agent, self.epoch = warp.time.agent, warp.time.epoch
         self.fenced = warp.time.at_tcgen05_fence
-        self.waited = dict(warp.time.waited)
         self.clock: Clock = warp.time.release()
 
     def lacks(self, old: Access) -> str | None:
-        """The fence or wait that the manual asks for after an access that came before, if absent."""
+        """The fence or wait that the manual asks for after an earlier access, if it is absent."""
         if old.asynchronous:  # an MMA: its commit stands in for the wait and the first fence
             seen = old.epoch <= self.fenced.item(ORDERED, old.agent)
-            return None if seen else "tcgen05.fence::after_thread_sync"
-        row = STORES_FENCED if old.writes else LOADS_FENCED
-        wait = "tcgen05.wait::st" if old.writes else "tcgen05.wait::ld"
-        if old.agent == self.agent:
-            return None if old.epoch <= self.waited[row] else wait
-        if old.epoch > self.clock.item(row, old.agent):
-            return f"{wait} followed by tcgen05.fence::before_thread_sync"
-        seen = old.epoch <= self.fenced.item(row, old.agent)
+            return None if seen or not self.needs_fences else "tcgen05.fence::after_thread_sync"
+        waited, fenced = (
+            (STORES_WAITED, STORES_FENCED) if old.writes else (LOADS_WAITED, LOADS_FENCED)
+        )
+        if old.epoch > self.clock.item(waited, old.agent):
+            return "tcgen05.wait::st" if old.writes else "tcgen05.wait::ld"
+        if old.agent == self.agent or not self.needs_fences:
+            return None
+        if old.epoch > self.clock.item(fenced, old.agent):
+            return "tcgen05.fence::before_thread_sync"
+        seen = old.epoch <= self.fenced.item(fenced, old.agent)
         return None if seen else "tcgen05.fence::after_thread_sync"
 
 
@@ -91,8 +105,7 @@ class TensorMemory:
         if columns not in self._allocations:
             raise UndefinedBehaviour(f"columns {columns.start} to {columns.stop} are no allocation")
         access = Access(issue.agent, issue.epoch, issue.site, writes=True)
-        self._history.record(_footprint(range(LANES), columns), access, issue.clock)
-        self.cells[:, columns.start : columns.stop] = poisoned(4).view(np.uint32)[0]
+        self.use(range(LANES), columns, access, issue)[...] = POISON >> 32
         del self._allocations[columns]
         self._history.forget(access)
 
@@ -116,5 +129,5 @@ class TensorMemory:
         for old in self._history.record(_footprint(lanes, columns), access, issue.clock):
             in_one_queue = access.asynchronous and old.agent == access.agent
             if not in_one_queue and (lack := issue.lacks(old)):
-                issue.device.missing_tcgen05_fence(issue.site, lack, old)
+                issue.device.missing_fence(issue.site, lack, old)
         return self.cells[lanes.start : lanes.stop, columns.start : columns.stop]

@@ -20,6 +20,7 @@ from .registers import Ref, Views
 
 if TYPE_CHECKING:
     from .cta import Cta, Rendezvous
+    from .device import Device
     from .isa.tcgen05_mma import MmaQueue
     from .isa.wgmma import WgmmaQueue
     from .program import Step
@@ -56,12 +57,12 @@ class _Path:
 class Warp:
     def __init__(self, cta: Cta, number: int, threads: int, views: Views) -> None:
         self.cta = cta
-        self.device = cta.device
+        self.device: Device = cta.device
         self.number = number
         self.name = f"warp {number} of {cta.name}"
         self.views = views
         self.alive = (1 << threads) - 1
-        self.time = Timeline(cta.cluster.agents)
+        self.time: Timeline = Timeline(cta.cluster.agents)
         self.pace = self.device.draw_pace()
         self.register_limit = cta.initial_registers
         self.async_copies = CommitGroups()
@@ -131,6 +132,7 @@ class Warp:
             error.locate(self.site)
             raise
         if not self.alive:
+            self.views = {}  # now: a warp is part of a cycle, which is collected much later
             self.cta.retire(self)
 
     def describe_waits(self) -> list[str]:
@@ -204,8 +206,7 @@ class Warp:
             else:
                 if self.wgmma and self.wgmma.busy:
                     self.wgmma.check_registers(step)
-                if step.form:
-                    device.forms.add(step.form)
+                device.executed.add(step)
                 path.wait = step.run(self, active)
                 if lanes.bits & ~self.alive:
                     path.lanes = lanes_of(lanes.bits & self.alive)

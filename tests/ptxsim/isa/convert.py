@@ -30,6 +30,9 @@ def integer_type(kind: str) -> np.dtype:
 
 @decodes("mov")
 def _move(d: Decoder) -> Formula:
+    if d.flag("b128"):
+        result_name, halves = d.word(), [d.resolve(name, "b64") for name in d.words()]
+        return Formula(lambda low, high: (low, high), d.halves(result_name), halves)
     kind = d.choose("pred", *BITS, *INTEGERS, "f32", "f64")
     results, sources = d.words(), d.words()
     parts = max(len(results), len(sources))

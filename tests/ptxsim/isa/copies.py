@@ -151,6 +151,8 @@ def copy_in(
     size: int,
     swizzle: int,
     fetch: Callable[[Access, Clock], np.ndarray],
+    *,
+    fenced_from_reads: bool = False,
 ) -> None:
     """Start a bulk copy into shared memory, whose bytes count towards the mbarrier at `signal`."""
     _check_bulk(target, size)
@@ -162,7 +164,7 @@ def copy_in(
         memory.check_bounds(offset, offset + size)  # its CTA may have exited since
         agent, epoch = barrier.next_copy()
         data = fetch(Access(agent, epoch, site, writes=False, asynchronous=True), issued)
-        access = Access(agent, epoch, site, writes=True, asynchronous=True)
+        access = Access(agent, epoch, site, True, True, fenced_from_reads)
         memory.record(span_footprint(offset, size), access, issued)
         memory.chunks[box_chunks(offset, size, swizzle)] = data.reshape(-1).view(CHUNK)
         barrier.complete_bytes(size, issued)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy import ndarray
 
@@ -19,7 +21,7 @@ def _divide(a: ndarray, b: ndarray) -> ndarray:
     return np.where(b == 0, ~np.zeros_like(quotient), quotient)
 
 
-_BINARY = {
+_BINARY: dict[str, Callable[..., ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
     "min": np.minimum,
@@ -37,7 +39,10 @@ def arithmetic(d: Decoder) -> Formula:
     kind = d.choose(*INTEGERS)
     if d.name in ("mul", "mad"):
         return _multiply(d, kind)
-    return d.formula(_BINARY[d.name], kind, kind, kind)  # type: ignore[arg-type]
+    if d.name in ("min", "max") and kind == "s32" and d.flag("relu"):
+        extreme = _BINARY[d.name]
+        return d.formula(lambda a, b: np.maximum(extreme(a, b), 0), kind, kind, kind)
+    return d.formula(_BINARY[d.name], kind, kind, kind)
 
 
 @decodes("rem")
@@ -54,7 +59,7 @@ def _multiply(d: Decoder, kind: str) -> Formula:
     def product(a: ndarray, b: ndarray) -> ndarray:
         if part == "lo":
             return a * b
-        full = a.astype(wide) * b.astype(wide)
+        full: ndarray = a.astype(wide) * b.astype(wide)
         return full if part == "wide" else (full >> width).astype(a.dtype)
 
     result = doubled if part == "wide" else kind

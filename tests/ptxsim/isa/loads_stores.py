@@ -213,7 +213,7 @@ def _atomic(d: Decoder) -> Action:
     def run(warp: Warp, lanes: Lanes) -> Wait | None:
         registers = warp.views[kind]
         for part, data, offsets in target.resolve(warp, lanes):
-            memory = data.view(TYPES[kind][1])
+            memory: np.ndarray = data.view(TYPES[kind][1])
             for lane, index in zip(part.numbers, (offsets // target.size).tolist(), strict=True):
                 old = memory[index]
                 memory[index] = _ATOMICS[name](old, *(registers[r.row, lane] for r in operands))

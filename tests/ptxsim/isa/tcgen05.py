@@ -11,7 +11,7 @@ from ..decode import Action, Decoder, decodes
 from ..errors import OutOfBounds, Unsupported
 from ..lanes import WARP_SIZE, Lanes
 from ..memory import check_aligned, span_footprint
-from ..races import LOADS_FENCED, STORES_FENCED, Access
+from ..races import LOADS_FENCED, LOADS_WAITED, STORES_FENCED, STORES_WAITED, Access, advanced
 from ..tensor_memory import Issue
 from ..vectorize import select_rows
 from ..warp import Wait
@@ -74,7 +74,8 @@ def _deallocate(d: Decoder) -> Action:
     def run(warp: Warp, lanes: Lanes) -> Wait:
         need_whole_warp(lanes)
         start = warp.uniform(address, lanes)
-        warp.cta.tensor_memory.free(range(start, start + warp.uniform(columns, lanes)), Issue(warp))
+        freed = range(start, start + warp.uniform(columns, lanes))
+        warp.cta.tensor_memory.free(freed, Issue(warp, needs_fences=False))
         return Wait(_meet_peer(warp, paired), lambda: "the peer CTA")
 
     return Action(run, d.whole_warp(), synchronises=True)
@@ -125,10 +126,11 @@ def _transfer(d: Decoder) -> Action:
 @decodes("tcgen05.wait::ld", "tcgen05.wait::st")
 def _wait(d: Decoder) -> Action:
     d.require("sync", "aligned")
-    row = STORES_FENCED if d.name == "tcgen05.wait::st" else LOADS_FENCED
+    row = STORES_WAITED if d.name == "tcgen05.wait::st" else LOADS_WAITED
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        warp.time.waited[row] = warp.time.epoch - 1  # every issue ends an epoch
+        time = warp.time
+        time.clock = advanced(time.clock, row, time.agent, time.epoch - 1)  # an issue ends an epoch
 
     return Action(run, d.whole_warp())
 
@@ -138,8 +140,7 @@ def _fence_before(d: Decoder) -> Action:
     def run(warp: Warp, lanes: Lanes) -> None:
         time = warp.time
         time.clock = time.clock.copy()
-        for row, epoch in time.waited.items():
-            time.clock[row, time.agent] = epoch
+        time.clock[[STORES_FENCED, LOADS_FENCED]] = time.clock[[STORES_WAITED, LOADS_WAITED]]
         time.fence()
 
     return Action(run)

@@ -110,7 +110,7 @@ class _Mma:
 
 
 def _note_modes(warp: Warp, shape: _Shape, ctas: int, **operands: Descriptor | int) -> None:
-    forms = warp.device.forms
+    forms = warp.device.modes
     forms.add(f"tcgen05.mma descriptor: {shape.kind}, M {shape.m}, cta_group::{ctas}")
     for name, transposed in (("A", shape.a_transposed), ("B", shape.b_transposed)):
         if isinstance(operand := operands[name], Descriptor):

@@ -104,7 +104,7 @@ class WgmmaQueue:
             return
         for part in step.parts:
             for position, chain in enumerate(self.in_flight):
-                uses_result = not chain.accumulators.isdisjoint(part.reads | part.writes)
+                uses_result = not chain.accumulators.isdisjoint(part.reads + part.writes)
                 if part.name == "mov":
                     for earlier in self.in_flight[: position + 1] if uses_result else ():
                         earlier.compute_now()

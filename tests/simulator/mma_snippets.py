@@ -1,0 +1,132 @@
+"""Small matrix products on both generations of tensor core, with small integers as values."""
+
+from typing import NamedTuple
+
+import numpy as np
+from ptx_snippets import aligned, expect, init, kernel, only, put, wait
+
+from ptxsim.numerics import narrow_bits
+
+OPERAND_BYTES = 16384  # the image of shared memory holds A, then B, from 1 KiB past `smem`
+
+
+class Product(NamedTuple):
+    launch: object
+    out: np.ndarray
+    expected: np.ndarray
+
+
+def lay_out(values, kind, swizzle, transposed):
+    """A (rows, 16) operand in a canonical layout of the manual, and its descriptor less address."""
+    image = np.zeros(OPERAND_BYTES // 2, np.uint16)
+    span = swizzle or 16
+    # Leading and stride byte offsets.
+    leading, stride = (16 * span if transposed else 16, 8 * span) if swizzle else (128, 256)
+    for (row, k), bits in np.ndenumerate(narrow_bits(values, kind)):
+        if not transposed:
+            offset = row // 8 * stride + row % 8 * span + k // 8 * leading + k % 8 * 2
+        elif swizzle:
+            offset = k // 8 * stride + k % 8 * span + 2 * row // span * leading + 2 * row % span
+        else:
+            offset = k // 8 * leading + k % 8 * 16 + row // 8 * stride + row % 8 * 2
+        image[(offset ^ offset // 128 % (span // 16) * 16) // 2] = bits
+    return image, leading >> 4 << 16 | stride >> 4 << 32 | [0, 128, 64, 32].index(swizzle) << 62
+
+
+def _operands(m, n):
+    generator = np.random.default_rng(0)
+    return (generator.integers(-4, 5, (rows, 16)).astype(np.float32) for rows in (m, n))
+
+
+def _load_image():
+    """Load this CTA's image, and add the operands' addresses to the descriptors `a` and `b`."""
+    size = 2 * OPERAND_BYTES
+    copy = f"""{expect("smem", size)} mad.wide.u32 %d0, cta, {size}, image;
+        cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
+            [smem+1024], [%d0], {size}, [smem];"""
+    return f"""{init("smem", 1)} {only("eq tid, 0", copy)} {wait("smem")}
+        and.b32 %r70, smem, 0x3FFFF; add.u32 %r70, %r70, 1024; shr.u32 %r70, %r70, 4;
+        cvt.u64.u32 %d1, %r70; add.u64 a, a, %d1; add.u64 b, b, %d1;
+        add.u64 b, b, {OPERAND_BYTES >> 4};"""
+
+
+def _registers(first, count):
+    return [f"%r{first + i}" for i in range(count)]
+
+
+def wgmma(kind="bf16", swizzle=128, a_from="K", b_transposed=False, n=64):
+    """Twice A @ B.T, by two instructions. `a_from` is K or M (its major axis), or registers."""
+    a, b = _operands(64, n)
+    a_image, a_descriptor = lay_out(a, kind, swizzle, a_from == "M")
+    b_image, b_descriptor = lay_out(b, kind, swizzle, b_transposed)
+    thread = np.arange(128)[:, None]
+
+    def fragment(matrix):
+        """A thread holds pairs of columns, in two rows eight apart, of each eight columns."""
+        i = np.arange(matrix.shape[1] // 2)
+        rows = thread // 32 * 16 + thread % 32 // 4 + i // 2 % 2 * 8
+        return matrix[rows, i // 4 * 8 + thread % 4 * 2 + i % 2]
+
+    d = _registers(0, n // 2)
+    left, flags = "a", f"{int(a_from == 'M')}, {int(b_transposed)}"
+    if a_from == "registers":
+        left, flags = "{%r60, %r61, %r62, %r63}", int(b_transposed)
+    mma = f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{{', '.join(d)}}}, {left}, b"
+    body = f"""{_load_image()}
+        mad.wide.u32 %d2, tid, 16, held; ld.global.v4.b32 {{%r60, %r61, %r62, %r63}}, [%d2];
+        wgmma.fence.sync.aligned;
+        {mma}, 0, 1, 1, {flags};
+        {mma}, 1, 1, 1, {flags};
+        wgmma.commit_group.sync.aligned;
+        wgmma.wait_group.sync.aligned 0;
+        {put(*d)}"""
+    out = np.zeros((128, n // 2), np.float32)
+    tensors = {
+        "image": aligned(np.concatenate([a_image, b_image])),
+        "held": aligned(narrow_bits(fragment(a), kind)),
+    }
+    launch = kernel(body, threads=128, a=a_descriptor, b=b_descriptor, out=out, **tensors)
+    return Product(launch, out, fragment(2 * a @ b.T))
+
+
+def tcgen05(ctas=1, a_from="K", b_transposed=False, swizzle=64):
+    """A @ B.T with every fence that the manual asks for, each on a line of its own."""
+    n, group = 64, f"cta_group::{ctas}"
+    a, b = _operands(128 * ctas, n)
+    images = []
+    for a_part, b_part in zip(np.split(a, ctas), np.split(b, ctas), strict=True):
+        a_image, a_descriptor = lay_out(a_part, "bf16", swizzle, a_from == "M")
+        b_image, b_descriptor = lay_out(b_part, "bf16", swizzle, b_transposed)
+        images.append(np.concatenate([a_image, b_image]))
+    shape = 1 << 4 | 1 << 7 | 1 << 10 | (a_from == "M") << 15 | b_transposed << 16
+    shape |= n >> 3 << 17 | 128 * ctas >> 4 << 24
+    d, held = _registers(0, n), ", ".join(_registers(0, 8))
+    multiply = f"""tcgen05.fence::after_thread_sync;
+        tcgen05.mma.{group}.kind::f16
+            [%r71], {"[%r71+64]" if a_from == "tensor memory" else "a"}, b, {shape}, 0;
+        mov.b16 %h0, {2**ctas - 1};
+        tcgen05.commit.{group}.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64
+            [smem+8], %h0;"""
+    allocate = f"tcgen05.alloc.{group}.sync.aligned.shared::cta.b32 [smem+16], 128;"
+    body = f"""{only("eq warp, 0", allocate)} {init("smem+8", 1)} {_load_image()}
+        ld.shared.b32 %r71, [smem+16]; mad.lo.u32 %r72, warp, {32 << 16}, %r71;
+        mad.lo.u32 %r73, cta, 128, tid; mad.wide.u32 %d2, %r73, 32, held;
+        ld.global.v4.b32 {{%r0, %r1, %r2, %r3}}, [%d2];
+        ld.global.v4.b32 {{%r4, %r5, %r6, %r7}}, [%d2+16];
+        tcgen05.st.sync.aligned.32x32b.x8.b32 [%r72+64], {{{held}}};
+        tcgen05.wait::st.sync.aligned;
+        tcgen05.fence::before_thread_sync;
+        barrier.cluster.arrive; barrier.cluster.wait;
+        {only("eq %r73, 0", multiply)}
+        {wait("smem+8")}
+        tcgen05.fence::after_thread_sync;
+        tcgen05.ld.sync.aligned.32x32b.x64.b32 {{{", ".join(d)}}}, [%r72];
+        tcgen05.wait::ld.sync.aligned;
+        {put(*d)}
+        barrier.cluster.arrive; barrier.cluster.wait;
+        {only("eq warp, 0", f"tcgen05.dealloc.{group}.sync.aligned.b32 %r71, 128;")}"""
+    out = np.zeros((128 * ctas, n), np.float32)
+    tensors = {"image": aligned(np.array(images)), "held": aligned(narrow_bits(a, "bf16"))}
+    descriptors = {"a": a_descriptor | 1 << 46, "b": b_descriptor | 1 << 46}
+    geometry = {"threads": 128, "grid": ctas, "cluster": ctas, "target": "sm_100a"}
+    return Product(kernel(body, out=out, **geometry, **descriptors, **tensors), out, a @ b.T)

@@ -1,0 +1,91 @@
+"""The simulator launches from a description; a GPU, from the host function. They must agree."""
+
+import dataclasses
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+from prefill_runs import PrefillRun
+
+from cute_core.record import leaves, rebuild
+from cute_core.spec import Pointer
+from cute_fmha_prefill.plan import ARCHITECTURES
+from ptxsim import TensorMap
+from ptxsim.hook import translate
+from ptxsim.host_ir import HostFunction
+from ptxsim.parse import parse
+
+# In a process of its own, because the DSL reads CUTE_DSL_KEEP when it is imported.
+DUMP_IR = """
+import json, pathlib, pickle, sys
+from cutlass import cute
+from cute_core.compiler import _host_function
+folder, dumps = pathlib.Path(sys.argv[1]), []
+for spec in pickle.load(sys.stdin.buffer):
+    host, arguments = _host_function(spec)
+    cute.compile(host, *arguments, options=f"--enable-tvm-ffi --gpu-arch {spec.arch}")
+    (dump,) = folder.glob("*.mlir")
+    dumps.append(dump.read_text())
+    dump.unlink()
+(folder / "dumps.json").write_text(json.dumps(dumps))
+"""
+KERNELS = [(arch, ragged) for arch in ARCHITECTURES for ragged in (False, True)]
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    """For each kernel, what the simulator was given and its host function."""
+    runs = [PrefillRun(arch, 64, ragged, (70, 9), (90, 33), heads=3) for arch, ragged in KERNELS]
+    folder = tmp_path_factory.mktemp("ir")
+    subprocess.run(
+        [sys.executable, "-c", DUMP_IR, str(folder)],
+        input=pickle.dumps([run.gpu.description.spec for run in runs]),
+        env=os.environ | {"CUTE_DSL_KEEP": "ir", "CUTE_DSL_DUMP_DIR": str(folder)},
+        check=True,
+    )
+    hosts = map(HostFunction, json.loads((folder / "dumps.json").read_text()))
+    return {k: (run.gpu, host) for k, run, host in zip(KERNELS, runs, hosts, strict=True)}
+
+
+def as_parameter(value, kind):
+    return value % (1 << int(kind[1:])) if kind in ("i32", "i64") else value
+
+
+@pytest.mark.parametrize(("arch", "ragged"), KERNELS)
+def test_the_host_function_launches_what_the_simulator_does(launches, arch, ragged):
+    gpu, host = launches[arch, ragged]
+    real, simulated = host.launch([*gpu.addresses, *gpu.description.words()]), gpu.launch
+    for name in ("grid", "block", "cluster", "shared_bytes"):
+        assert getattr(real, name) == getattr(simulated, name), name
+    assert any(isinstance(value, TensorMap) for value in real.arguments)
+    for got, wanted, kind in zip(simulated.arguments, real.arguments, real.types, strict=True):
+        assert as_parameter(got, kind) == as_parameter(wanted, kind)
+    sizes = [{"!cuda.tensor_map": 128, "i64": 8, "i32": 4, "f32": 4}[kind] for kind in real.types]
+    assert [parameter.size for parameter in parse(simulated.ptx).parameters] == sizes
+
+
+@pytest.mark.parametrize(("arch", "ragged"), KERNELS)
+def test_each_number_reaches_its_own_parameter(launches, arch, ragged):
+    """A real launch has many equal numbers, which could be swapped unseen. These all differ."""
+    gpu, host = launches[arch, ragged]
+    description = gpu.description
+    addresses = tuple((slot + 1) << 32 for slot in range(len(gpu.addresses)))
+    fresh = (16 * number for number in range(1, 1000))
+
+    def distinct(kind, value):
+        if isinstance(value, Pointer):
+            return value
+        if hasattr(value, "box"):
+            axes = {
+                n: tuple(next(fresh) for _ in getattr(value, n)) for n in ("dims", "strides", "box")
+            }
+            return value._replace(offset=next(fresh), **axes)
+        return float(next(fresh)) if kind == "f32" else next(fresh)
+
+    params = rebuild(description.params, (distinct(*leaf) for leaf in leaves(description.params)))
+    description = dataclasses.replace(description, params=params)
+    real = host.launch([*addresses, *description.words()])
+    assert real.arguments == translate(description, addresses).arguments

@@ -1,0 +1,30 @@
+"""WGMMA and tcgen05.mma in every operand layout."""
+
+import pytest
+from mma_snippets import tcgen05, wgmma
+
+
+@pytest.mark.parametrize("b_transposed", [False, True])
+@pytest.mark.parametrize("a_from", ["K", "M", "registers"])
+@pytest.mark.parametrize("swizzle", [0, 32, 64, 128])
+def test_wgmma_layouts(run, swizzle, a_from, b_transposed):
+    product = wgmma("bf16", swizzle, a_from, b_transposed)
+    run(product.launch)
+    assert (product.out == product.expected).all()
+
+
+@pytest.mark.parametrize("n", [8, 24, 80, 112])
+@pytest.mark.parametrize("b_transposed", [False, True])
+def test_wgmma_widths(run, n, b_transposed):
+    product = wgmma("f16", 128, "K", b_transposed, n)
+    run(product.launch)
+    assert (product.out == product.expected).all()
+
+
+@pytest.mark.parametrize("b_transposed", [False, True])
+@pytest.mark.parametrize("a_from", ["K", "M", "tensor memory"])
+@pytest.mark.parametrize("ctas", [1, 2])
+def test_tcgen05(run, ctas, a_from, b_transposed):
+    product = tcgen05(ctas, a_from, b_transposed)
+    run(product.launch)
+    assert (product.out == product.expected).all()
