@@ -11,7 +11,7 @@ from support.target import Target
 pytest.register_assert_rewrite("support.attention")
 
 GPU = get_device(0) if device_count() and get_device(0).arch in LIMITS else None
-SIMULATED = ["sm_90a"]
+SIMULATED = ["sm_90a", "sm_100a"]
 
 
 def pytest_addoption(parser):
@@ -28,13 +28,28 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
     for item in items:
-        if GPU is None and item.get_closest_marker("gpu"):
+        if GPU is None and is_for_gpu(item):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
-@pytest.fixture(params=[GPU.arch] if GPU else SIMULATED)
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("arch")
+        present = (
+            [GPU.arch] if GPU else SIMULATED[:1] if is_for_gpu(metafunc.definition) else SIMULATED
+        )
+        metafunc.parametrize("target", only.args if only else present, indirect=True)
+
+
+def is_for_gpu(node):
+    return node.get_closest_marker("gpu") is not None
+
+
+@pytest.fixture
 def target(request):
     """Where this test's kernels run: on the GPU if there is one, else in the simulator."""
+    if GPU and request.param != GPU.arch:
+        pytest.skip(f"is for {request.param}")
     if GPU:
         yield Target(GPU, is_gpu=True)
         return

@@ -35,7 +35,24 @@ def test(session: nox.Session) -> None:
     install(session, package, "test")
     folders = [f"packages/{package}"] if package else []
     session.env["OPENBLAS_NUM_THREADS"] = session.env["OMP_NUM_THREADS"] = "1"
-    session.run("pytest", "--numprocesses=auto", "--maxprocesses=8", *folders, *arguments)
+    session.run(
+        "pytest",
+        "--numprocesses=auto",
+        "--maxprocesses=8",
+        "--ignore=tests/calibration",
+        *folders,
+        *arguments,
+    )
+
+
+@nox.session
+def calibrate(session: nox.Session) -> None:
+    """Run FlashAttention-4's kernels, whole and broken, in the simulator."""
+    install(session, None, "test", exact=False)
+    session.install("--quiet", "--prerelease=allow", "flash-attn-4==4.0.0b43")
+    session.run(
+        "pytest", "tests/calibration", "-s", *session.posargs, env={"OPENBLAS_NUM_THREADS": "1"}
+    )
 
 
 @nox.session
@@ -59,8 +76,7 @@ def build(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Time the library beside its peers, or run one package's own benchmarks."""
     package, arguments = chosen(session)
-    # For the whole workspace, peers that were installed by hand stay.
-    install(session, package, "bench", exact=package is not None)
+    install(session, package, "bench", exact=False)  # peers that were installed by hand stay
     if package is None:
         session.run("python", "-m", "benchmarks", *arguments)
         return

@@ -38,7 +38,8 @@ def main() -> None:
         except WrongResultError as error:
             sys.exit(f"{name} is wrong, so it was not timed: {error}")
         print(report.row(results[-1]), flush=True)
-    report.write(results, machine, options.out)
+        report.write(results, machine, options.out)
+    report.plot(results, machine["gpu"], options.out / "results.png")
     print(f"\n{report.summary(results)}\n\nThe table, JSON and plot are in {options.out}.")
 
 

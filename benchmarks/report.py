@@ -73,7 +73,7 @@ def plot(results: list[Result], title: str, path: Path) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.01)
     axes.set(title=title, xlabel="speed relative to the fastest peer")
-    figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=5, frameon=False)
+    axes.legend(list(legend.values()), list(legend), loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(path, dpi=110)
 
 
@@ -84,4 +84,3 @@ def write(results: list[Result], machine: dict[str, str], folder: Path) -> None:
     (folder / "results.md").write_text(text, encoding="utf-8")
     cases = [asdict(result) | {"ratio": result.ratio} for result in results]
     (folder / "results.json").write_text(json.dumps({**machine, "cases": cases}, indent=1) + "\n")
-    plot(results, machine["gpu"], folder / "results.png")

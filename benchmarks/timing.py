@@ -54,6 +54,6 @@ def measure(case: Case) -> tuple[dict[str, float], dict[str, str]]:
             graphs[name] = _captured(calls[name])
         except ImportError:
             absent[name] = "not installed"
-        except RuntimeError as error:
-            absent[name] = f"refused: {str(error).splitlines()[0][:120]}"
+        except (RuntimeError, TypeError, AssertionError) as error:
+            absent[name] = f"refused: {repr(error)[:120]}"
     return _microseconds(graphs), absent

@@ -99,3 +99,26 @@ def test_float_functions_in_a_kernel(target):
     np.testing.assert_allclose(results[0], np.exp2(x.astype(float)), rtol=2**-22)
     np.testing.assert_allclose(results[1], np.tanh(x.astype(float) / 8), rtol=2**-11)
     np.testing.assert_allclose(results[2], np.log2(x.astype(float) ** 2 + 2), rtol=1e-6)
+
+
+@dataclass(frozen=True)
+class Polynomial(Spec):
+    block = Block(1024)
+
+    def example(self):
+        return Arrays(Pointer(0), Pointer(0), Pointer(1), Divisor.of(1))
+
+    def trace(self, params):
+        x, out, i = array(Float32, params.first), array(Float32, params.out), 2 * global_thread()
+        out[i], out[i + 1] = fm.exp2_pair_by_polynomial((x[i], x[i + 1]))
+
+
+@pytest.mark.arch("sm_100a")
+def test_polynomial_exp2_error_bound(target):
+    rng, spec = np.random.default_rng(0), Polynomial(target.arch)
+    edges = [-np.inf, -1e30, -127, 0, 8, -126, -1e-9, 127.5]
+    x = np.array([*edges, *np.linspace(-1, 1, 8184), *rng.uniform(-126, 127, 8192)], np.float32)
+    out = target.array(np.zeros_like(x))
+    target.launch(spec, 8, spec.example(), target.array(x), out)
+    assert out.numpy()[:5].tolist() == [0, 0, 0, 1, 256]
+    np.testing.assert_allclose(out.numpy()[3:], np.exp2(x[3:].astype(float)), rtol=9e-5)

@@ -1,6 +1,6 @@
 import pytest
 
-from cute_core.roles import Pipe, Role, Team
+from cute_core.roles import Columns, Pipe, Role, Team
 from cute_core.spec import Block
 
 LOAD, IDLE = Role("load", range(0, 1), 24), Role("idle", range(1, 4), 24)
@@ -12,21 +12,49 @@ def test_layout_and_arrivals_follow_from_the_declaration():
     mail = Pipe("mail", "load", ("idle", "math"), 3, 48, align=16)
     team = Team("sm_90a", (LOAD, IDLE, MATH), (mail, K))
     assert team.block == Block(384, 65536 + 3 * 48 + 5 * 16)
-    assert team.placements["k"][2:] == (0, 65680, 1, 8)
-    assert team.placements["mail"][2:] == (65536, 65712, 1, 11)
+    assert team.placements["k"][2:6] == (0, 65680, 1, 8)
+    assert team.placements["mail"][2:6] == (65536, 65712, 1, 11)
 
 
-def test_a_blackwell_team():
-    roles = (
-        Role("softmax", range(0, 8), 192),
-        Role("correction", range(8, 12), 80),
-        Role("mma", range(12, 13), 48),
-        Role("load", range(13, 16), 48),
-    )
-    scores = Pipe("scores", "mma", ("softmax",), 2, 0)  # barriers only: the data is in TMEM
-    assert Team("sm_100a", roles, (scores,), tmem_columns=512).block == Block(512, 32)
-    with pytest.raises(ValueError, match="544 columns of tensor memory"):
-        Team("sm_100a", roles, (scores,), tmem_columns=544)
+ROLES = (
+    Role("softmax", range(0, 8), 192, groups=2),
+    Role("correction", range(8, 12), 80),
+    Role("mma", range(12, 13), 48),
+    Role("load", range(13, 16), 48),
+)
+SCORES = Pipe("scores", "mma", ("softmax",), 2, 0, alternating=True, paired=True)
+TMEM = Columns("scores", 128, 2), Columns("output", 96, 2)
+
+
+def pair(pipes=(SCORES,), tmem=TMEM):
+    return Team("sm_100a", ROLES, pipes, tmem, cluster=2, leader="mma")
+
+
+def test_a_pairs_arrivals_cover_the_cluster():
+    keys = Pipe("k", "load", ("mma",), 2, 1024, paired=True)
+    team = pair((SCORES, keys))
+    assert team.block == Block(512, 2048 + 64, cluster=2)
+    assert team.placements["scores"][4:] == (1, 8, False, True)  # one group of 4, in 2 CTAs
+    assert team.placements["k"][4:] == (6, 1, True, False)
+
+
+def test_tensor_memory_layout():
+    assert [pair().column("scores", 1), pair().column("output", 1)] == [128, 352]
+    assert [pair(tmem=t).tmem_columns for t in (TMEM, (Columns("x", 8),), ())] == [512, 32, 0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tmem": (*TMEM, Columns("more", 96))}, "544 columns of tensor memory"),
+        ({"tmem": (TMEM[0], TMEM[0])}, "unique"),
+        ({"pipes": (SCORES._replace(producer="load"),)}, "one end must be the leader"),
+        ({"pipes": (SCORES._replace(stages=3),)}, "2 groups, which must divide"),
+    ],
+)
+def test_inconsistent_pair(changes, message):
+    with pytest.raises(ValueError, match=message):
+        pair(**changes)
 
 
 @pytest.mark.parametrize(

@@ -59,13 +59,13 @@ def test_host_tensors_are_refused():
 def test_bad_buffers(target, name, values, error, message):
     x = target.array(np.zeros((1, 1, 1, 64), np.float16))
     with pytest.raises(error, match=message):
-        attention(x, x, x, out=x, **{name: target.array(values)})
+        attention(x, x, x, out=target.array(x.host), **{name: target.array(values)})
 
 
 def test_importing_and_planning_load_no_framework_and_no_dsl():
     script = """
 import sys, cute_fmha_prefill
-cute_fmha_prefill.kernel_spec("sm_90a", "float16", 64, 64, True).example()
+cute_fmha_prefill.kernel_specs("sm_90a", dtype="float16", head_dim=64)[0].example()
 assert not {"cutlass", "torch"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from cute_core.compiler import build
-from cute_fmha_prefill import kernel_spec
-from cute_fmha_prefill.plan import HEAD_DIMS
+from cute_fmha_prefill.plan import HEAD_DIMS, kernel_spec
 
 USUAL = {(dim, dim) for dim in HEAD_DIMS} | {(192, 128)}
 

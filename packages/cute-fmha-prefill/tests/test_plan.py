@@ -5,8 +5,7 @@ import pytest
 from cute_core import UnsupportedDeviceError
 from cute_core.device import Device
 from cute_core.tensors import TensorInfo
-from cute_fmha_prefill import kernel_spec
-from cute_fmha_prefill.plan import HEAD_DIMS, plan
+from cute_fmha_prefill.plan import HEAD_DIMS, kernel_spec, plan
 from cute_fmha_prefill.problem import Problem, Tensors
 
 H100 = Device(0, "H100", "sm_90a", 132, 50 << 20)

@@ -12,11 +12,12 @@ from cutlass import Int32, cute
 
 import cute_schedulers as cs
 from cute_core import Address, Record, Sequences
+from cute_core.pipeline import shared_start
 from cute_core.spec import Block, Pointer, Spec
 from support.memory import array
 
 ORDERS = ["linear", "longest_first", "backward", "backward_descending", "ragged", "ragged_longest"]
-DISPATCHES = ["single", "strided", "atomic"]
+DISPATCHES = ["single", "strided", "atomic", "launch_control"]
 MOST_BLOCKS = 16
 
 
@@ -48,6 +49,7 @@ def make(order, dispatch, seed, memory=lambda slot, values: values, cluster=None
     ctas = rng.choice([1, 3, 4, 13])
     how = {
         "single": cs.Single(),
+        "launch_control": cs.LaunchControl(),
         "strided": cs.Strided(ctas),
         "atomic": cs.Atomic(ctas, memory(3, [0])),
     }
@@ -74,7 +76,7 @@ def test_each_tile_once(order, dispatch):
         scheduler, tiles = make(order, dispatch, seed)
         assert Counter(coordinates(tile) for _, tile in scheduler.play()) == Counter(tiles)
         assert scheduler.grid % scheduler.order.cluster == 0
-        if dispatch != "single":
+        if dispatch in ("strided", "atomic"):
             assert scheduler.grid <= max(scheduler.dispatch.ctas, scheduler.order.cluster)
 
 
@@ -115,6 +117,21 @@ def test_ragged_padding_covers_unused_tokens():
     order = cs.ragged(Sequences(1, 9, [1, 4], [0]), 1, 2, padding=True)
     requests = [tile.batch for _, tile in cs.Scheduler(order, cs.Single()).play()]
     assert requests == [0, 0, 1, 1, 1, 2]
+
+
+def test_ragged_padding_does_not_reach_back_into_requests():
+    queries = Sequences(3, 9, [0, 6, -1, 0])
+    scheduler = cs.Scheduler(cs.ragged(queries, 1, 3, padding=True), cs.Single())
+    tail = scheduler.first(2)
+    assert [tile.batch for _, tile in scheduler.play()] == [0, 0, 3]
+    assert queries.read(tail.tile.batch, tail.covered).offset == 6
+
+
+def test_sharers_get_the_same_tiles():
+    scheduler = cs.Scheduler(cs.linear(5, 1, 1), cs.Strided(5), sharers=2)
+    assert (scheduler.grid, scheduler.cluster) == (4, 2)
+    blocks = [[t.block for cta, t in scheduler.play() if cta == own] for own in range(4)]
+    assert blocks == [[0, 3, 4], [0, 3, 4], [1, 2], [1, 2]]
 
 
 def test_cluster_mates_share_a_head_in_every_round():
@@ -170,20 +187,26 @@ class CountVisits(Spec):
     order: str
     dispatch: str
     cluster: int
+    sharers: int
 
     @property
     def block(self):
-        return Block(32, cluster=self.cluster)
+        return Block(32, cs.Scheduler.SCRATCH_BYTES, self.cluster * self.sharers)
 
     def params(self, seed, memory=lambda slot, values: Pointer(slot)):
         scheduler, tiles = make(self.order, self.dispatch, seed, memory, self.cluster)
-        return Params(Pointer(0), scheduler), tiles
+        return Params(Pointer(0), scheduler.replace(sharers=self.sharers)), tiles
 
     def example(self):
         return self.params(0)[0]
 
     def trace(self, params):
-        count_visits(params)
+        scheduler = params.scheduler.opened(shared_start())
+        cute.arch.sync_threads()
+        if scheduler.cluster > 1:
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
+        count_visits(params.replace(scheduler=scheduler))
 
     @classmethod
     def sources(cls):
@@ -201,12 +224,31 @@ def count_visits(params):
         cursor = params.scheduler.next(cursor)
 
 
-@pytest.mark.parametrize("dispatch", DISPATCHES)
+@pytest.mark.parametrize("dispatch", DISPATCHES[:3])
 @pytest.mark.parametrize("order", ORDERS)
 def test_each_tile_once_in_a_kernel(target, order, dispatch):
-    spec = CountVisits(
-        target.arch, order, dispatch, 1 if "ragged" in order or dispatch == "atomic" else 2
-    )
+    cluster = 1 if "ragged" in order or dispatch == "atomic" else 2
+    sharers = 2 if order == "ragged" and dispatch != "atomic" else 1
+    check_visits(target, CountVisits(target.arch, order, dispatch, cluster, sharers))
+
+
+@pytest.mark.arch("sm_100a")
+@pytest.mark.parametrize(
+    ("order", "cluster", "sharers"),
+    [
+        ("linear", 1, 1),
+        ("backward", 2, 1),
+        ("longest_first", 1, 2),
+        ("ragged", 1, 1),
+        ("ragged_longest", 1, 2),
+    ],
+)
+def test_launch_control_in_a_kernel(target, order, cluster, sharers):
+    check_visits(target, CountVisits(target.arch, order, "launch_control", cluster, sharers))
+
+
+def check_visits(target, spec):
+    order, dispatch = spec.order, spec.dispatch
     for seed in range(30 if target.is_gpu else 3):
         arrays = {0: target.array(np.zeros((70, 5, 3, MOST_BLOCKS), np.int32))}
 
@@ -220,5 +262,5 @@ def test_each_tile_once_in_a_kernel(target, order, dispatch):
         run(), run()  # the second launch depends on the counter that the first leaves
         expected = np.zeros_like(arrays[0].host)
         for block, head, batch, split in tiles:
-            expected[batch, head, split, block] = 2
+            expected[batch, head, split, block] = 2 * spec.sharers
         np.testing.assert_array_equal(arrays[0].numpy(), expected)

@@ -48,16 +48,19 @@ def main() -> None:
     q, k = (torch.randn(4096, heads, 128, device="cuda", dtype=torch.bfloat16) for heads in (32, 8))
     starts = torch.tensor([0, 100, 1024], device="cuda", dtype=torch.int32)
     dense = q[None, :128], k[None, :128], k[None, :128]
-    lengths: dict[str, Any] = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "seqused_k": starts.diff()}
+    lengths: dict[str, Any] = {
+        "cu_seqlens_q": starts,
+        "cu_seqlens_k": starts,
+        "seqused_k": starts.diff(),
+    }
     ragged = partial(attention, q[:1024], k, k, causal=True, **lengths)
     heads_first: Any = [x.transpose(1, 2) for x in dense]
+    sdpa: Any = scaled_dot_product_attention
     repeated: dict[str, Callable[[], object]] = {
         "dense": partial(attention, *dense, causal=True),
         "ragged, with `out=`": partial(ragged, out=torch.empty_like(q[:1024])),
         "ragged, with the LSE": partial(ragged, return_lse=True),
-        "PyTorch's SDPA": partial(
-            scaled_dot_product_attention, *heads_first, is_causal=True, enable_gqa=True
-        ),
+        "PyTorch's SDPA": lambda: sdpa(*heads_first, is_causal=True, enable_gqa=True),
     }
     print(f"{torch.cuda.get_device_name()}\n| Call | Host time, µs |\n|---|---:|")
     for name, call in repeated.items():

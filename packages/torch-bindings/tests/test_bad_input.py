@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from cute_attention import attention
 
@@ -59,6 +60,7 @@ MEANINGLESS = [
 ]
 #: The reference takes these, but no kernel does.
 UNSUPPORTED = [
+    (lambda x: {"out": x}, ValueError, "out must not overlap k or v"),
     (each(torch.Tensor.float), TypeError, "q must be bfloat16 or float16, got float32"),
     (each(lambda x: x[..., :60]), NotImplementedError, "q must .* multiple of 8 up to 256, got 60"),
     (lambda x: {"v": x.repeat(1, 1, 1, 5)}, NotImplementedError, "v must .* up to 256, got 320"),
@@ -96,3 +98,17 @@ def test_for_the_reference(change, error, message):
 def test_validation_passes_good_lengths():
     out = call(lambda x: {"seqused_k": ints(x, 0, 4), "validate": True}, "cpu")
     assert out.flatten(1).mean(1).tolist() == [0, 1]
+
+
+def test_gradients_are_never_dropped(target):
+    x = torch.ones(1, 4, 2, 64, dtype=torch.bfloat16, device=target.torch_device)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="q requires a gradient"):
+        attention(forward_ad.make_dual(x, x), x, x)
+    rest = *[None] * 4, False, None, None, None, False
+    with pytest.raises(NotImplementedError, match="k requires a gradient"):
+        torch.ops.cute_attention.attention_out(x, x.clone().requires_grad_(), x, x.clone(), *rest)
+
+
+def test_meta_tensors_are_checked():
+    with pytest.raises(ValueError, match="k must have q's head dim"):
+        call(lambda x: {"k": x[..., :8]}, "meta")

@@ -8,7 +8,7 @@ import torch
 import cute_attention
 from cute_attention._cli import main
 from cute_core import cache
-from cute_fmha_prefill import kernel_spec
+from cute_fmha_prefill.plan import kernel_spec
 
 
 def output(capsys, *arguments):
@@ -29,7 +29,10 @@ def test_precompile_list_and_clear(capsys, monkeypatch, tmp_path):
     shape = "--head-dim", "40/24", "--dtype", "fp16", "--arch", "sm_90a", "--jobs", "1"
     assert "Compiled 2 kernels" in output(capsys, "precompile", *shape)
     assert all(cache.contains(kernel_spec("sm_90a", "float16", 64, 64, r)) for r in (False, True))
-    assert cute_attention.precompile(head_dims=[64], dtypes=[torch.float16]) == 0
+    assert (
+        cute_attention.precompile(head_dims=[64], dtypes=[torch.float16], architectures=["sm_90a"])
+        == 0
+    )
     assert output(capsys, "cache", "list").count("PrefillSm90-sm_90a") == 2
     assert "Removed 2 kernels" in output(capsys, "cache", "clear")
     assert "0 kernels" in output(capsys, "cache")

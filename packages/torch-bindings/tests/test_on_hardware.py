@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import cute_fmha_prefill
 from cute_attention import attention, reference
 from support.attention import assert_close, check, int32, make_qkv, offsets
 
@@ -54,13 +55,19 @@ def test_graphs_from_one_stream_replay_at_once_on_others(target):
         assert all(map(torch.equal, outs, expected))
 
 
-def test_side_stream_orders_the_call(target):
+def through_dlpack(q, k, v, **options):
+    cute_fmha_prefill.attention(q, k, v, out=(out := torch.empty_like(q)), **options)
+    return out
+
+
+@pytest.mark.parametrize("call", [attention, through_dlpack])
+def test_side_stream_orders_the_call(target, call):
     q, k, v = busy_inputs(target)
     expected, late = attention(q, k, v, causal=True), torch.zeros_like(q)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)
-        out = attention(late.copy_(q), k, v, causal=True)
+        out = call(late.copy_(q), k, v, causal=True)
     torch.cuda.synchronize()
     assert torch.equal(out, expected)
 
@@ -86,7 +93,8 @@ def test_threads(target, own_streams):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_device_that_is_not_current(target):
-    check(*(x.to("cuda:1") for x in busy_inputs(target)), causal=True)
+    qkv = [x.to("cuda:1") for x in busy_inputs(target)]
+    assert torch.equal(check(*qkv, causal=True)[0], through_dlpack(*qkv, causal=True))
     assert torch.cuda.current_device() == 0
 
 
@@ -94,13 +102,13 @@ def test_no_host_sync_and_no_memory_beyond_the_output(target):
     q, k, v = make_qkv(target, (8192,), (8192,), heads=(16, 2))
     lengths = offsets([5000, 3192], q)
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.cuda.set_sync_debug_mode("error")
     try:
         out = attention(q, k, v, causal=True, cu_seqlens_q=lengths, cu_seqlens_k=lengths)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + 1024
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == out.nbytes
 
 
 def test_offsets_past_2_to_the_31(target):

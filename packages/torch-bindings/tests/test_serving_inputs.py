@@ -55,6 +55,29 @@ def test_tokens_outside_all_requests_are_zero(target):
     assert (out[43:] == 0).all()
 
 
+@pytest.mark.parametrize("filler", [0, -1])
+def test_offsets_padded_with_a_constant(target, filler):
+    q, k, v = make_qkv(target, (200,), (200,))
+    starts = int32([0, 70, 150, filler, filler], q)
+    out, _ = check(q, k, v, causal=True, cu_seqlens_q=starts, cu_seqlens_k=starts)
+    assert out.any(-1).all(-1).tolist() == [True] * 150 + [False] * 50
+
+
+def test_rows_without_keys_are_zero_even_beside_infinite_values(target):
+    q, k, v = make_qkv(target, (1, 20), (1, 10))
+    v[:, 3] = math.inf
+    out = attention(q, k, v, causal=True, seqused_q=int32([15], q))
+    assert (out[:, :5] == 0).all()
+    assert (out[:, 15:] == 0).all()
+
+
+def test_output_in_place_of_the_queries(target):
+    q, k, v = make_qkv(target, (1, 200), (1, 200))
+    expected, version = attention(q, k, v, causal=True), q._version
+    assert torch.equal(attention(q, k, v, causal=True, out=q), expected)
+    assert q._version > version
+
+
 def test_no_keys(target):
     out, lse = check(*make_qkv(target, (2, 5), (2, 0)))
     assert (out == 0).all()
@@ -150,7 +173,7 @@ def test_new_shapes_and_options_reuse_the_kernel(target, monkeypatch):
     specs, plan = [], _eager.plan
     monkeypatch.setattr(_eager, "_plans", {})
     monkeypatch.setattr(_eager, "plan", lambda *a: specs.append((x := plan(*a)).spec) or x)
-    attention(*make_qkv(target, (1, 3), (1, 9)))
+    attention(*make_qkv(target, (1, 3), (1, 9)), window=(None, 2))
     attention(*head_major(*make_qkv(target, (2, 17), (2, 5), heads=(7, 1))), causal=True)
     q, k, v = make_qkv(target, (1, 4), (1, 30), dims=(104, 120))
     attention(q, k, v, window=(3, 4), scale=0.5, seqused_k=int32([8], q), return_lse=True)

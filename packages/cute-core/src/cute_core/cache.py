@@ -8,6 +8,7 @@ import ctypes
 import fcntl
 import hashlib
 import os
+import platform
 import threading
 import warnings
 import zlib
@@ -75,7 +76,7 @@ def _source_digest(root: Path) -> bytes:
 
 
 def path(spec: Spec) -> Path:
-    digest = hashlib.sha256(f"{spec!r} {dsl_version()}".encode())
+    digest = hashlib.sha256(f"{spec!r} {dsl_version()} {platform.machine()}".encode())
     for root in (Path(__file__).parent, *spec.sources()):
         digest.update(_source_digest(root))
     return folder() / f"{type(spec).__name__}-{spec.arch}-{digest.hexdigest()[:32]}{_SUFFIX}"

@@ -1,5 +1,6 @@
 """Turns a `Spec` into a shared library and its PTX. Importing this module imports the DSL."""
 
+import platform
 import shlex
 import tempfile
 import threading
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
+from cutlass._mlir import ir
 from cutlass.experimental import cuda
 
 from .ptx import TYPES
@@ -17,6 +19,7 @@ from .spec import Launch, Pointer, Spec, TensorMap
 from .toolchain import link, scratch_parent
 
 _tracing = threading.Lock()  # the DSL keeps its state in globals
+_BASELINE_CPUS = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
 
 
 class Built(NamedTuple):
@@ -77,10 +80,21 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     def host(addresses: tuple, words: tuple, stream: Any) -> None:
         unpack_and_launch(addresses, iter(words), stream)
 
-    slots = 1 + max(v.slot for _, v in fields if isinstance(v, (Pointer, TensorMap)))
-    words = Launch(spec, 0, example, ()).words()
+    launch = Launch(spec, 0, example, ())
+    slots, words = launch.slots, launch.words()
     fake_words = tuple(Float32(0) if isinstance(word, float) else Int64(0) for word in words)
     return host, ((Int64(0),) * slots, fake_words, cute.runtime.make_fake_stream())
+
+
+def _aim_at_any_cpu(module: Any) -> None:
+    """The export targets the building machine's CPU, but a cache may be copied to an older one."""
+    if baseline := _BASELINE_CPUS.get(platform.machine()):
+        with module.context:
+            features = ir.Attribute.parse(f'#llvm.target_features<["{baseline[1]}"]>')
+            for operation in (op.operation for op in module.body.operations):
+                if operation.name == "llvm.func":
+                    operation.attributes["target_cpu"] = ir.StringAttr.get(baseline[0])
+                    operation.attributes["target_features"] = features
 
 
 def build(spec: Spec) -> Built:
@@ -91,6 +105,7 @@ def build(spec: Spec) -> Built:
             host, arguments = _host_function(spec)
             options += f" --dump-dir {shlex.quote(scratch)}"
             compiled = cute.compile(host, *arguments, options=options)
+            _aim_at_any_cpu(compiled.ir_module)
             compiled.export_to_c(str(folder / "kernel.o"), function_name="kernel")
         link(folder / "kernel.o", folder / "kernel.so")
         outputs = (next(folder.glob(pattern)) for pattern in ("*.so", "*.ptx", "*.cubin"))

@@ -13,6 +13,26 @@ from typing import Any
 
 from .record import Record, Unsigned
 
+__all__ = [
+    "Divisor",
+    "ceil_div",
+    "clamp",
+    "count_leading_zeros",
+    "divide",
+    "exp2",
+    "exp2_pair_by_polynomial",
+    "floor_log2",
+    "log2",
+    "maximum",
+    "minimum",
+    "select",
+    "tanh",
+    "warp_max",
+    "warp_prefix_sum",
+    "warp_reduce",
+    "warp_sum",
+]
+
 WARP_SIZE = 32
 LOG2_E = math.log2(math.e)
 _NUMBERS = frozenset((bool, int, float))
@@ -116,6 +136,30 @@ def exp2(x: Any) -> Any:
     return 2.0**x if on_host(x) else _dsl().cute.math.exp2(x, fastmath=True)
 
 
+#: 1 + c1 f + c2 f**2 + c3 f**3 has the smallest largest relative error against 2**f on [0, 1].
+_EXP2_COEFFICIENTS = (0.69511663, 0.22764568, 0.07706641)
+_ROUNDER = float(3 << 22)  # adding it pushes a float32's fraction out of its mantissa
+
+
+def exp2_pair_by_polynomial(pair: tuple[Any, Any]) -> tuple[Any, Any]:
+    """`exp2` of two numbers under 128 on Blackwell's packed FMA units, which spares the exp unit.
+
+    For kernels only. The relative error is within 9e-5 down to 2**-126, and -inf gives exactly 0.
+    """
+    dsl, arch = _dsl(), _dsl().cute.arch
+    x = tuple(arch.fmax(value, -127.0, nan=True) for value in pair)
+    shifted = arch.add_packed_f32x2(x, (_ROUNDER, _ROUNDER), rnd="rm")  # floor(x) in its low bits
+    fraction = arch.sub_packed_f32x2(x, arch.sub_packed_f32x2(shifted, (_ROUNDER, _ROUNDER)))
+    power: Any = (_EXP2_COEFFICIENTS[2],) * 2
+    for coefficient in (*_EXP2_COEFFICIENTS[1::-1], 1.0):
+        power = arch.fma_packed_f32x2(power, fraction, (coefficient, coefficient))
+    low, high = (
+        ((floor.bitcast(dsl.Int32) << 23) + mantissa.bitcast(dsl.Int32)).bitcast(dsl.Float32)
+        for floor, mantissa in zip(shifted, power, strict=True)
+    )
+    return low, high
+
+
 def log2(x: Any) -> Any:
     """One instruction, for normal numbers."""
     return math.log2(x) if on_host(x) else _dsl().cute.math.log2(x, fastmath=True)
@@ -147,4 +191,6 @@ def warp_sum(value: Any, lanes: int = WARP_SIZE) -> Any:
 
 
 def warp_max(value: Any, lanes: int = WARP_SIZE) -> Any:
+    if lanes == WARP_SIZE and value.dtype is _dsl().Int32:
+        return _dsl().cute.arch.warp_redux_sync(value, "max")
     return warp_reduce(value, maximum if value.dtype.is_integer else _dsl().cute.arch.fmax, lanes)

@@ -1,5 +1,7 @@
 """Runs a `Launch`: on a GPU from the kernel cache, or through a test's hook."""
 
+import functools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -60,17 +62,28 @@ def launcher(launch: Launch, device: Device) -> Callable[[tuple[int, ...], int],
     import tvm_ffi
 
     require_driver()
+    if not launch.spec.proven:
+        _warn_once(launch.spec.arch)
     kernel, ordinal = cache.load(launch.spec), device.ordinal
-    words = tvm_ffi.convert(launch.words())
+    words, slots = tvm_ffi.convert(launch.words()), launch.slots
 
     def run(addresses: tuple[int, ...], stream: int) -> None:
         if is_current(ordinal):
-            kernel(addresses, words, stream)
+            kernel(addresses[:slots], words, stream)
         else:
             with made_current(ordinal):
-                kernel(addresses, words, stream)
+                kernel(addresses[:slots], words, stream)
 
     return run
+
+
+@functools.cache
+def _warn_once(arch: str) -> None:
+    warnings.warn(
+        f"the {arch} kernels are simulated only: their authors have never run them on this kind of "
+        "GPU. Check them with `cute-attention selftest`.",
+        stacklevel=2,
+    )
 
 
 def _run_hooked(launch: Launch) -> Callable[[tuple[int, ...], int], None]:

@@ -16,8 +16,25 @@ from .roles import BARRIER_BYTES, WARP_GROUP, Placement, Role, Team
 R = TypeVar("R", bound=Record)
 
 
-def _shared(dtype: Any, address: Value, align: int) -> Any:
+def shared_pointer(dtype: Any, address: Value, align: int) -> Any:
     return cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=align)
+
+
+def shared_start() -> Value:
+    return Int32(cute.arch.get_dyn_smem(Uint8, 1024).toint())
+
+
+def _target(barrier: Value, in_leader: bool) -> tuple[str, Value]:
+    """The state space and address of a barrier, in this CTA or in the cluster's first."""
+    if not in_leader:
+        return "shared::cta", barrier
+    text = "mapa.shared::cluster.u32 $0, $1, 0;"
+    return "shared::cluster", asm(text, barrier, returns=[Int32], pure=True)[0]
+
+
+def _arrive(barrier: Value, in_leader: bool, when: Value) -> None:
+    space, barrier = _target(barrier, in_leader)
+    asm(f"mbarrier.arrive.{space}.b64 _, [$0];", barrier, when=(cute.arch.lane_idx() == 0) & when)
 
 
 class Ring(Record):
@@ -30,21 +47,26 @@ class Ring(Record):
 
     def acquire(self, item: Value) -> None:
         """Producer: wait until the item's stage is free."""
-        cute.arch.mbarrier_wait(_shared(Int64, self._free(item), 8), self._phase(item) ^ 1)
+        cute.arch.mbarrier_wait(shared_pointer(Int64, self.free(item), 8), self._phase(item) ^ 1)
 
     def expect(self, item: Value, size: Value) -> Value:
         """Producer, one lane: the item is ready once `size` bytes reach the returned barrier."""
-        cute.arch.mbarrier_arrive_and_expect_tx(_shared(Int64, self._ready(item), 8), size)
-        return self._ready(item)
+        space, barrier = _target(self.ready(item), self.place.ready_in_leader)
+        asm(f"mbarrier.arrive.expect_tx.{space}.b64 _, [$0], $1;", barrier, size)
+        return barrier
+
+    def publish(self, item: Value) -> None:
+        """Producer: every lane of this warp has written its part of the item."""
+        cute.arch.sync_warp()
+        _arrive(self.ready(item), self.place.ready_in_leader, True)
 
     def wait(self, item: Value) -> None:
         """Consumer: wait until the item is ready."""
-        cute.arch.mbarrier_wait(_shared(Int64, self._ready(item), 8), self._phase(item))
+        cute.arch.mbarrier_wait(shared_pointer(Int64, self.ready(item), 8), self._phase(item))
 
     def release(self, item: Value, when: Value = True) -> None:
         """Consumer: this warp is done with the item."""
-        when = (cute.arch.lane_idx() == 0) & when
-        asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self._free(item), when=when)
+        _arrive(self.free(item), self.place.free_in_leader, when)
 
     def send(self, item: Value, record: Record) -> None:
         """Producer: pass a record of 32-bit integers and flags, the same in all lanes."""
@@ -56,7 +78,7 @@ class Ring(Record):
         with cute.arch.elect_one():
             for i, value in enumerate(values):
                 words[i] = value
-            cute.arch.mbarrier_arrive(_shared(Int64, self._ready(item), 8))
+            cute.arch.mbarrier_arrive(shared_pointer(Int64, self.ready(item), 8))
 
     def read(self, item: Value, like: R) -> R:
         """Consumer: the record that was sent, between `wait` and `done`. Unused fields are free."""
@@ -70,7 +92,7 @@ class Ring(Record):
 
     def _words(self, item: Value) -> Any:
         layout = cute.make_layout(self.place.stage_bytes // 4)
-        return cute.make_tensor(_shared(Int32, self.buffer(item), 16), layout)
+        return cute.make_tensor(shared_pointer(Int32, self.buffer(item), 16), layout)
 
     def _stage(self, item: Value) -> Value:
         return divide(item, self.place.stages)[1]
@@ -78,16 +100,16 @@ class Ring(Record):
     def _phase(self, item: Value) -> Value:
         return divide(item, self.place.stages)[0] & 1
 
-    def _ready(self, item: Value) -> Value:
+    def ready(self, item: Value) -> Value:
         return self.base + self.place.barriers + self._stage(item) * BARRIER_BYTES
 
-    def _free(self, item: Value) -> Value:
-        return self._ready(item) + self.place.stages * BARRIER_BYTES
+    def free(self, item: Value) -> Value:
+        return self.ready(item) + self.place.stages * BARRIER_BYTES
 
 
 def open_rings(team: Team) -> dict[str, Ring]:
     """Set up the team's pipes. Every thread of the CTA calls this, once, before the roles part."""
-    base = Int32(cute.arch.get_dyn_smem(Uint8, 1024).toint())
+    base = shared_start()
     first_thread = cute.arch.thread_idx()[0] == 0
     for place in team.placements.values():
         counts = [place.ready_arrivals] * place.stages + [place.free_arrivals] * place.stages
@@ -95,8 +117,16 @@ def open_rings(team: Team) -> dict[str, Ring]:
             barrier = base + place.barriers + i * BARRIER_BYTES
             asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", barrier, when=first_thread)
     cute.arch.mbarrier_init_fence()
-    cute.arch.sync_threads()
+    meet(team)
     return {name: Ring(base, place) for name, place in team.placements.items()}
+
+
+def meet(team: Team) -> None:
+    """Wait for every thread of the cluster. Memory accesses are ordered within each CTA."""
+    cute.arch.sync_threads()
+    if team.cluster > 1:
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
 
 
 def take_registers(team: Team, role: Role) -> None:

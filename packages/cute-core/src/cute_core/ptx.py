@@ -21,7 +21,7 @@ TYPES: dict[str, Any] = {
 }
 #: The PTX names of element types.
 SUFFIX = {"float16": "f16", "bfloat16": "bf16"}
-_CONSTRAINTS = {Boolean: "b", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
+_CONSTRAINTS = {Boolean: "b", cutlass.Int16: "h", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
 
 
 def asm(
@@ -62,6 +62,11 @@ def asm(
 def operands(first: int, count: int) -> str:
     """A braced list of consecutive operands."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def pin(values: Sequence[Value]) -> tuple[Value, ...]:
+    """The same values, but the compiler moves neither their making nor their use past here."""
+    return asm("", updates=values)
 
 
 def pack(low: Value, high: Value, dtype: str) -> Value:

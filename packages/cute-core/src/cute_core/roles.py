@@ -7,7 +7,7 @@ when it is made, long before a compiler sees it.
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .fast_math import WARP_SIZE
 from .spec import Block
@@ -30,6 +30,7 @@ class Role(NamedTuple):
     name: str
     warps: range
     registers: int  # per thread
+    groups: int = 1  # equal parts of the role, which take an alternating pipe's items in turn
 
 
 class Pipe(NamedTuple):
@@ -44,6 +45,16 @@ class Pipe(NamedTuple):
     stages: int
     stage_bytes: int
     align: int = 1024  # a 128-byte swizzle repeats after eight rows
+    alternating: bool = False
+    paired: bool = False  # joins the cluster's leading role to the other end in every CTA
+
+
+class Columns(NamedTuple):
+    """Buffers of equal width in tensor memory."""
+
+    name: str
+    width: int
+    buffers: int = 1
 
 
 class Placement(NamedTuple):
@@ -55,6 +66,8 @@ class Placement(NamedTuple):
     barriers: int  # all `ready` ones, then all `free` ones
     ready_arrivals: int
     free_arrivals: int
+    ready_in_leader: bool  # all CTAs arrive on the barriers of the cluster's first
+    free_in_leader: bool
 
 
 def _require(condition: object, message: str) -> None:
@@ -69,20 +82,21 @@ class Team:
     arch: str
     roles: tuple[Role, ...]
     pipes: tuple[Pipe, ...]
-    tmem_columns: int = 0
+    tmem: tuple[Columns, ...] = ()
+    cluster: int = 1
+    leader: str | None = None  # the role that, in a cluster's first CTA, works for them all
+    spare_bytes: int = 0  # of shared memory, after the barriers
 
     def __post_init__(self) -> None:
         _require(self.arch in LIMITS, f"arch must be one of {list(LIMITS)}, got {self.arch!r}")
         self._check_warps()
         self._check_registers()
         self._check_pipes()
-        for what, used, limit in zip(
-            ("bytes of shared memory", "columns of tensor memory"),
-            (self.block.shared_bytes, self.tmem_columns),
-            LIMITS[self.arch],
-            strict=True,
-        ):
-            _require(used <= limit, f"{used} {what} are needed, and {self.arch} has {limit}")
+        self._check_tmem()
+        used, limit = self.block.shared_bytes, LIMITS[self.arch].shared_bytes
+        _require(
+            used <= limit, f"{used} bytes of shared memory are needed, and {self.arch} has {limit}"
+        )
 
     def role(self, name: str) -> Role:
         return next(role for role in self.roles if role.name == name)
@@ -96,24 +110,51 @@ class Team:
         """What each thread starts with; roles then trade registers among themselves."""
         return min(_REGISTER_FILE // (self.warps * WARP_SIZE), 255) // 8 * 8
 
+    @property
+    def tmem_columns(self) -> int:
+        """What to allocate: a power of two, from 32 up."""
+        used = sum(columns.width * columns.buffers for columns in self.tmem)
+        return used and max(1 << (used - 1).bit_length(), 32)
+
+    def column(self, name: str, buffer: Any) -> Any:
+        """The first column of a buffer in tensor memory."""
+        index = [columns.name for columns in self.tmem].index(name)
+        before = sum(columns.width * columns.buffers for columns in self.tmem[:index])
+        return before + buffer * self.tmem[index].width
+
+    def _arrivals(self, pipe: Pipe, names: tuple[str, ...]) -> int:
+        roles = [self.role(name) for name in names]
+        warps = sum(len(role.warps) // (role.groups if pipe.alternating else 1) for role in roles)
+        return warps * self.cluster if pipe.paired and names != (self.leader,) else warps
+
     @cached_property
     def placements(self) -> dict[str, Placement]:
         placements, buffers = {}, 0
         barriers = sum(pipe.stages * pipe.stage_bytes for pipe in self.pipes)
         for pipe in sorted(self.pipes, key=lambda pipe: -pipe.align):
-            ready = len(self.role(pipe.producer).warps)
-            free = sum(len(self.role(name).warps) for name in pipe.consumers)
+            ends, remote = ((pipe.producer,), pipe.consumers), pipe.paired and self.cluster > 1
             placements[pipe.name] = Placement(
-                pipe.stages, pipe.stage_bytes, buffers, barriers, ready, free
+                pipe.stages,
+                pipe.stage_bytes,
+                buffers,
+                barriers,
+                ready_arrivals=self._arrivals(pipe, ends[0]),
+                free_arrivals=self._arrivals(pipe, ends[1]),
+                ready_in_leader=remote and ends[1] == (self.leader,),
+                free_in_leader=remote and ends[0] == (self.leader,),
             )
             buffers += pipe.stages * pipe.stage_bytes
             barriers += pipe.stages * 2 * BARRIER_BYTES
         return placements
 
     @property
+    def spare(self) -> int:
+        """Where the spare bytes start in shared memory."""
+        return sum(pipe.stages * (pipe.stage_bytes + 2 * BARRIER_BYTES) for pipe in self.pipes)
+
+    @property
     def block(self) -> Block:
-        shared = sum(pipe.stages * (pipe.stage_bytes + 2 * BARRIER_BYTES) for pipe in self.pipes)
-        return Block(self.warps * WARP_SIZE, shared)
+        return Block(self.warps * WARP_SIZE, self.spare + self.spare_bytes, self.cluster)
 
     def _check_warps(self) -> None:
         names = [role.name for role in self.roles]
@@ -161,3 +202,23 @@ class Team:
                 f"pipe {pipe.name} needs an alignment of 8, 16, 128 or 1024 that divides its "
                 f"{pipe.stage_bytes} bytes, got {pipe.align}",
             )
+            _require(
+                not pipe.paired or (self.leader,) in ((pipe.producer,), pipe.consumers),
+                f"pipe {pipe.name} is paired, so one end must be the leader, {self.leader}, alone",
+            )
+            for role in map(self.role, ends if pipe.alternating else ()):
+                _require(
+                    len(role.warps) % role.groups == pipe.stages % role.groups == 0,
+                    f"{role.name} has {role.groups} groups, which must divide its warps and the "
+                    f"{pipe.stages} stages of pipe {pipe.name}",
+                )
+
+    def _check_tmem(self) -> None:
+        names = [columns.name for columns in self.tmem]
+        _require(len(set(names)) == len(names), f"column names must be unique, got {names}")
+        used = sum(columns.width * columns.buffers for columns in self.tmem)
+        limit = LIMITS[self.arch].tmem_columns
+        _require(
+            used <= limit,
+            f"{used} columns of tensor memory are needed, and {self.arch} has {limit}",
+        )

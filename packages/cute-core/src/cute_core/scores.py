@@ -28,6 +28,11 @@ class ScoreTile(Record):
         )
         return self.replace(values=values)
 
+    def piece(self, start: int, stop: int) -> "ScoreTile":
+        """The thread's columns number `start` up to `stop`."""
+        values = tuple(row[start:stop] for row in self.values)
+        return self.replace(values=values, offsets=self.offsets[start:stop])
+
     def up_to(self, last_columns: list[Value]) -> "ScoreTile":
         limits = [last - self.column for last in last_columns]
         return self.map(lambda score, r, c: select(limits[r] >= c, score, -math.inf))

@@ -46,14 +46,18 @@ class Sequences(Record):
     def is_ragged(self) -> Any:
         return isinstance(self.cu_seqlens, Sequence) or self.cu_seqlens != 0
 
-    def read(self, request: Any) -> Span:
-        """Read a request's span from memory: do it once a tile."""
+    def read(self, request: Any, covered: Any = 0) -> Span:
+        """Read a request's span from memory: do it once a tile.
+
+        The last margin starts no earlier than `covered`, the end of the furthest request: some
+        servers pad the offsets with 0 or -1.
+        """
         ragged, real = self.is_ragged, request < self.batch
         start = _entry(self.cu_seqlens, request, request <= self.batch, 0)
         is_head = request == self.batch + 1
         unlisted_end = select(request < self.batch + select(ragged, 1, 0), self.tokens, 0)
         end = _entry(self.cu_seqlens, select(real, request + 1, 0), real | is_head, unlisted_end)
-        offset = clamp(start, 0, self.tokens)
+        offset = clamp(start, select(request == self.batch, covered, 0), self.tokens)
         room = clamp(end, offset, self.tokens) - offset
         length = clamp(_entry(self.seqused, request, real, select(real, room, 0)), 0, room)
         return Span(select(ragged, 0, select(real, request, 0)), offset, length, room)

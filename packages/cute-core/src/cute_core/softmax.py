@@ -9,11 +9,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import NamedTuple
 
 from cutlass import Boolean, Float32, cute
 
-from .fast_math import LOG2_E, exp2, log2, select, warp_max, warp_sum
+from .fast_math import LOG2_E, exp2, exp2_pair_by_polynomial, log2, select, warp_max, warp_sum
 from .ptx import Value
 from .record import Record, Static
 from .scores import ScoreTile
@@ -24,6 +24,8 @@ HEADROOM = 8.0
 #: rounding would show, and in the end overflow, so the reference is subtracted first.
 FOLD_LIMIT = 1024.0
 _CHAINS = 2
+
+Row = tuple[Value, ...]
 
 
 def _fold(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
@@ -42,32 +44,65 @@ class Rescale(Record):
     factors: tuple[float, ...]
 
 
+class Arithmetic(NamedTuple):
+    """How the weights are computed; the options need Blackwell."""
+
+    packed: bool = False  # two float32 operations in one instruction
+    by_polynomial: frozenset[int] = frozenset()  # column offsets whose pairs avoid the exp unit
+
+
+class Shifted(Record):
+    """Scores, and per row what is left to subtract from them once they are scaled."""
+
+    scores: ScoreTile
+    shifts: tuple[float, ...]
+
+    def piece(self, start: int, stop: int) -> "Shifted":
+        return Shifted(self.scores.piece(start, stop), self.shifts)
+
+
 class Softmax(Record):
+    """A block takes `advance`, or `start` if it is the first, then `weigh`, whole or in pieces."""
+
     references: tuple[float, ...]  # per row, an unscaled score; -inf until it has seen a key
     sums: tuple[float, ...]  # of this thread's weights only
     scale: float  # times log2(e); positive
     sharers: Static[int]
+    arithmetic: Static[Arithmetic] = Arithmetic()
 
     @classmethod
-    def start(cls, scores: ScoreTile, scale: Value) -> tuple["Softmax", ScoreTile]:
-        """The state after a tile's first block, and that block's weights."""
+    def empty(cls, rows: int, scale: Value, sharers: int, arithmetic: Arithmetic) -> "Softmax":
+        """The state before any key; with it, `advance` also serves for the first block."""
+        return cls((Float32(-math.inf),) * rows, (Float32(0.0),) * rows, scale, sharers, arithmetic)
+
+    @classmethod
+    def start(cls, scores: ScoreTile, scale: Value) -> tuple["Softmax", Shifted]:
         references = tuple(warp_max(peak, scores.sharers) for peak in _peaks(scores))
-        softmax = cls(references, (), scale, scores.sharers)
-        weights = softmax._weights(*softmax._shift(scores))
-        sums = tuple(_fold(operator.add, row) for row in weights.values)
-        return softmax.replace(sums=sums), weights
+        softmax = cls(references, (Float32(0.0),) * len(references), scale, scores.sharers)
+        return softmax, softmax._shift(scores)
 
     @cute.jit
-    def update(self, scores: ScoreTile) -> tuple["Softmax", ScoreTile, Rescale]:
-        """The state after one more block, that block's weights, and the output's rescaling."""
-        peaks, shifts, softmax = _peaks(scores), self._folded(), self
+    def advance(self, scores: ScoreTile) -> tuple["Softmax", Shifted, Rescale]:
+        """Move the references that this block outgrows."""
+        peaks, shifted, softmax = _peaks(scores), Shifted(scores, self._folded()), self
         factors = tuple([Float32(1.0) for peak in peaks])
         needed = _any_lane(self._outgrown(peaks) + self._too_large())
         if needed:
             softmax, factors = self._moved(peaks)
-            scores, shifts = softmax._shift(scores)
-        weights = softmax._weights(scores, shifts)
-        return softmax._added(weights), weights, Rescale(needed, factors)
+            shifted = softmax._shift(scores)
+        return softmax, shifted, Rescale(needed, factors)
+
+    def weigh(self, shifted: Shifted) -> tuple["Softmax", ScoreTile]:
+        """The scores' weights, and the state with them added to its sums."""
+        scores, weigh_row = (
+            shifted.scores,
+            self._packed_row if self.arithmetic.packed else self._row,
+        )
+        rows = zip(scores.values, shifted.shifts, self.sums, strict=True)
+        weights, sums = zip(
+            *(weigh_row(row, -s, t, scores.offsets) for row, s, t in rows), strict=True
+        )
+        return self.replace(sums=sums), scores.replace(values=weights)
 
     def finish(self) -> tuple[list[Value], list[Value]]:
         """Per row, the factor that normalises the output (0 if it saw no key), and the LSE."""
@@ -97,28 +132,32 @@ class Softmax(Record):
         return self.replace(references=references, sums=sums), factors
 
     @cute.jit
-    def _shift(self, scores: ScoreTile) -> tuple[ScoreTile, Any]:
-        """Scores, and what is left to subtract from them once they are scaled."""
-        shifts, large = self._folded(), self._too_large()
+    def _shift(self, scores: ScoreTile) -> Shifted:
+        shifted, large = Shifted(scores, self._folded()), self._too_large()
         if _any_lane(large):
-            scores, shifts = self._subtracted(scores, large)
-        return scores, shifts
+            shifted = self._subtracted(scores, large)
+        return shifted
 
-    def _subtracted(self, scores: ScoreTile, large: list[Value]) -> tuple[ScoreTile, Any]:
+    def _subtracted(self, scores: ScoreTile, large: list[Value]) -> Shifted:
         rows = list(zip(large, self.references, self._folded(), strict=True))
         first = [select(is_large & (ref > -math.inf), ref, 0.0) for is_large, ref, _ in rows]
         shifts = tuple(select(is_large, 0.0, shift) for is_large, _, shift in rows)
-        return scores.map(lambda score, row, _: score - first[row]), shifts
+        return Shifted(scores.map(lambda score, row, _: score - first[row]), shifts)
 
-    def _weights(self, scores: ScoreTile, shifts: Sequence[Value]) -> ScoreTile:
-        negated = [-shift for shift in shifts]
-        return scores.map(
-            lambda score, row, _: exp2(cute.math.fma(score, self.scale, negated[row]))
-        )
+    def _row(self, scores: Row, addend: Value, total: Value, offsets: Row) -> tuple[Row, Value]:
+        weights = tuple(exp2(cute.math.fma(score, self.scale, addend)) for score in scores)
+        return weights, _fold(operator.add, (total, *weights))
 
-    def _added(self, weights: ScoreTile) -> "Softmax":
-        rows = zip(self.sums, weights.values, strict=True)
-        return self.replace(sums=tuple(_fold(operator.add, (total, *row)) for total, row in rows))
+    def _packed_row(
+        self, scores: Row, addend: Value, total: Value, offsets: Row
+    ) -> tuple[Row, Value]:
+        pairs = []
+        for i in range(0, len(scores), 2):
+            x = cute.arch.fma_packed_f32x2(scores[i : i + 2], (self.scale,) * 2, (addend,) * 2)
+            polynomial = offsets[i] in self.arithmetic.by_polynomial
+            pairs.append(exp2_pair_by_polynomial(x) if polynomial else tuple(map(exp2, x)))
+        low, high = reduce(cute.arch.add_packed_f32x2, pairs)
+        return sum(pairs, ()), total + (low + high)
 
 
 def _peaks(scores: ScoreTile) -> list[Value]:

@@ -3,8 +3,9 @@
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from .record import Record, leaves
 from .tensors import TensorInfo
@@ -41,6 +42,9 @@ class Spec(ABC):
 
     arch: str
 
+    #: Whether the kernel has been tested on a real GPU.
+    proven: ClassVar[bool] = True
+
     @property
     @abstractmethod
     def block(self) -> Block: ...
@@ -64,6 +68,12 @@ def kernel_parameters(params: Record) -> list[tuple[str, Any]]:
     return sorted(leaves(params), key=lambda leaf: not isinstance(leaf[1], TensorMap))
 
 
+@cache
+def _slots(spec: Spec) -> int:
+    values = (value for _, value in leaves(spec.example()))
+    return 1 + max(value.slot for value in values if isinstance(value, (Pointer, TensorMap)))
+
+
 @dataclass(frozen=True)
 class Launch:
     """One launch of `spec`, less the addresses of its tensors."""
@@ -71,7 +81,12 @@ class Launch:
     spec: Spec
     grid: int
     params: Record
-    tensors: tuple[TensorInfo | None, ...]  # by slot, up to the last that `params` names
+    tensors: tuple[TensorInfo | None, ...]  # by slot
+
+    @property
+    def slots(self) -> int:
+        """How many addresses the compiled host function takes."""
+        return _slots(self.spec)
 
     def words(self) -> list[int | float]:
         """The numbers that the compiled host function takes; `compiler` reads them back."""

@@ -44,7 +44,8 @@ class _DLTensor(ctypes.Structure):
 class _ExchangeApi(ctypes.Structure):
     _fields_ = (
         ("version", c_int32 * 2),
-        ("unused", c_void_p * 5),
+        ("unused", c_void_p * 4),
+        ("describe", ctypes.PYFUNCTYPE(c_int32, ctypes.py_object, POINTER(_DLTensor))),
         ("current_stream", ctypes.PYFUNCTYPE(c_int32, c_int32, c_int32, POINTER(c_void_p))),
     )
 
@@ -54,13 +55,26 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 )
 
 
+def _exchange_api(tensor: Any) -> _ExchangeApi | None:
+    capsule = getattr(type(tensor), "__dlpack_c_exchange_api__", None)
+    api = capsule and _ExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    return api if api and api.version[0] == 1 else None
+
+
 def view(tensor: Any, name: str) -> View:
     """Describe `tensor`, which the caller keeps alive. `name` is for the error message."""
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"{name} must be a DLPack tensor, got {type(tensor).__name__}")
-    on_gpu = tensor.__dlpack_device__()[0] == CUDA
-    capsule = tensor.__dlpack__(stream=-1) if on_gpu else tensor.__dlpack__()  # -1: no sync
-    raw = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    if getattr(tensor, "requires_grad", False):
+        raise NotImplementedError(
+            f"{name} requires a gradient, and the kernels give none: detach it"
+        )
+    if (api := _exchange_api(tensor)) and api.describe:
+        api.describe(tensor, ctypes.byref(raw := _DLTensor()))  # works whichever GPU is current
+    else:
+        on_gpu = tensor.__dlpack_device__()[0] == CUDA
+        capsule = tensor.__dlpack__(stream=-1) if on_gpu else tensor.__dlpack__()  # -1: no sync
+        raw = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     dtype = f"{_TYPE_NAMES.get(raw.code, f'code{raw.code}_')}{raw.bits}"
     info = TensorInfo.contiguous(tuple(raw.shape[: raw.ndim]), dtype)
     if raw.strides:
@@ -70,12 +84,8 @@ def view(tensor: Any, name: str) -> View:
 
 def current_stream(tensor: Any, device: tuple[int, int]) -> int:
     """The stream that the tensor's framework is using, if it tells; else the default stream."""
-    capsule = getattr(type(tensor), "__dlpack_c_exchange_api__", None)
-    if capsule is None or device[0] != CUDA:
+    if device[0] != CUDA or not (api := _exchange_api(tensor)):
         return 0
-    api = _ExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
-    if api.version[0] != 1:
-        raise NotImplementedError(f"DLPack {api.version[0]} is not known; pass stream= explicitly")
     stream = c_void_p()
     api.current_stream(*device, ctypes.byref(stream))
     return stream.value or 0

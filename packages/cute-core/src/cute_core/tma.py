@@ -9,7 +9,7 @@ make up for it. The rows after `count` then fall off the short axis, and are nev
 
 from typing import Any
 
-from .record import Address, Record, Static
+from .record import Address, Record
 from .spec import TensorMap
 from .tensors import TensorInfo
 
@@ -30,11 +30,9 @@ class TokenTiles(Record):
     map: Address
     tokens: int
     heads: int
-    alt: Static[bool] = False
-    hint: Static[int] = 0
 
     @classmethod
-    def of(cls, slot: int, tensor: TensorInfo, tokens: int, heads: int = 1, alt=False, hint=0) -> "TokenTiles":
+    def of(cls, slot: int, tensor: TensorInfo, tokens: int, heads: int = 1) -> "TokenTiles":
         empty = 0 in tensor.shape
         shape = [max(size, 1) for size in tensor.shape]
         batch_stride, token_stride, head_stride = (
@@ -50,49 +48,8 @@ class TokenTiles(Record):
             strides=(head_stride, token_stride, token_stride, batch_stride),
             box=(CHUNK, heads, tokens, 1, 1),
         )
-        if alt:
-            tensor_map = tensor_map._replace(dims=(shape[3], tokens, shape[1] + 1, shape[2], shape[0]),strides=(token_stride, token_stride, head_stride, batch_stride), box=(CHUNK, tokens, 1, 1, 1))
-        return cls(tensor_map, tokens, heads, alt, hint)
+        return cls(tensor_map, tokens, heads)
 
     def corner(self, batch: Any, first: Any, count: Any, head: Any) -> tuple[Any, ...]:
-        """Coordinates, less the channel, of the tile with `count` tokens and then zeros."""
-        if self.alt:
-            return self.tokens - count, first + count, head, batch
+        """Coordinates, less the channel, of the tile that ends after `count` tokens."""
         return head, self.tokens - count, first + count, batch
-
-    def load(self, corner: tuple[Any, ...], channels: int, rows: int, ring: Any, item: Any) -> None:
-        """Load a tile, laid out for `rows` rows, as `item` of a ring. A whole warp calls this."""
-        from cutlass import cute
-
-        from .ptx import asm
-
-        starts = range(0, channels, CHUNK)
-        ring.acquire(item)
-        with cute.arch.elect_one():
-            ready = ring.expect(item, self.tokens * self.heads * (ROW_BYTES * len(starts)))
-            for channel in starts:
-                asm(
-                    "cp.async.bulk.tensor.5d.shared::cluster.global.tile"
-                    + (".mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$2, {$3, $4, $5, $6, $7}], [$1], %d;" % self.hint if self.hint else ".mbarrier::complete_tx::bytes [$0], [$2, {$3, $4, $5, $6, $7}], [$1];"),
-                    ring.buffer(item) + tile_bytes(rows, channel),
-                    ready,
-                    self.map,
-                    channel,
-                    *corner,
-                )
-
-    def prefetch(self, corner: tuple[Any, ...], channels: int) -> None:
-        """Bring a tile into L2. A whole warp calls this."""
-        from cutlass import cute
-
-        from .ptx import asm
-
-        with cute.arch.elect_one():
-            for channel in range(0, channels, CHUNK):
-                text = "cp.async.bulk.prefetch.tensor.5d.L2.global.tile [$0, {$1, $2, $3, $4, $5}];"
-                asm(text, self.map, channel, *corner)
-
-    def prefetch_map(self) -> None:
-        from .ptx import asm
-
-        asm("prefetch.tensormap [$0];", self.map)

@@ -1,6 +1,6 @@
 """Multi-head attention kernels in CuTe DSL. Importing this imports neither the DSL nor PyTorch."""
 
 from .api import attention
-from .plan import ARCHITECTURES, kernel_spec
+from .plan import ARCHITECTURES, kernel_specs
 
-__all__ = ["ARCHITECTURES", "attention", "kernel_spec"]
+__all__ = ["ARCHITECTURES", "attention", "kernel_specs"]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cute_core import Address, Long, Record, Sequences
-from cute_core.fast_math import Divisor, clamp, select
+from cute_core.fast_math import Divisor, clamp, minimum, select
 from cute_core.mask import KeyBlocks, Mask
 from cute_core.tma import TokenTiles
 from cute_schedulers import Cursor, Scheduler
@@ -41,6 +41,16 @@ class Tile(Record):
     key_offset: int
     key_head: int
 
+    def part(self, index: Any, tokens: Any) -> "Tile":
+        """The tile's `index`th run of `tokens` tokens. It keeps the whole tile's key blocks."""
+        skipped = index * tokens
+        return self.replace(
+            position=self.position + skipped,
+            token=self.token + minimum(skipped, self.room),
+            used=clamp(self.used - skipped, 0, tokens),
+            room=clamp(self.room - skipped, 0, tokens),
+        )
+
 
 #: The shape of a tile, for reading one from shared memory.
 ANY_TILE = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0)
@@ -50,7 +60,7 @@ class Params(Record):
     q: TokenTiles
     k: TokenTiles
     v: TokenTiles
-    out: Rows
+    out: Any  # `Rows`, or `TokenTiles` for a kernel that stores by TMA
     lse: Rows
     value_dim: int
     scale: float  # times log2(e)
@@ -61,12 +71,12 @@ class Params(Record):
     packs: Divisor  # tiles' worth of query heads for each key head
     scheduler: Scheduler
 
-    def tile(self, cursor: Cursor, block_keys: int) -> Tile:
-        work = cursor.tile
-        queries = self.queries.read(work.batch)
+    def tile(self, cursor: Cursor, block_keys: int, parts: int) -> Tile:
+        work, tokens = cursor.tile, parts * self.q.tokens
+        queries = self.queries.read(work.batch, cursor.covered)
         keys = self.mask.visible(queries, self.keys.read(work.batch))
-        first = work.block * self.q.tokens
-        room = select(work.valid, clamp(queries.room - first, 0, self.q.tokens), 0)
+        first = work.block * tokens
+        room = select(work.valid, clamp(queries.room - first, 0, tokens), 0)
         used = clamp(queries.length - first, 0, room)
         position = first + keys.length - queries.length
         return Tile(

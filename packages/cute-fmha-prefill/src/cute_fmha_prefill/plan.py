@@ -1,6 +1,7 @@
 """From a problem to a launch: the kernel, the packing of heads and the order of tiles."""
 
 from functools import cache
+from itertools import product
 
 from cute_core import Sequences, UnsupportedDeviceError
 from cute_core.device import Device
@@ -9,7 +10,7 @@ from cute_core.mask import UNBOUNDED, Mask
 from cute_core.spec import Launch, Pointer
 from cute_core.tensors import TensorInfo
 from cute_core.tma import ELEMENT_BYTES, TokenTiles
-from cute_schedulers import Atomic, Order, Scheduler, longest_first, ragged
+from cute_schedulers import Atomic, LaunchControl, Order, Scheduler, longest_first, ragged
 
 from .params import Params, Rows
 from .problem import (
@@ -20,9 +21,10 @@ from .problem import (
     check_kernel_limits,
 )
 from .sm90 import PrefillSm90
+from .sm100 import PrefillSm100
 from .spec import PrefillSpec
 
-_CHOOSERS = {"sm_90a": PrefillSm90.choose}
+_CHOOSERS = {"sm_90a": PrefillSm90.choose, "sm_100a": PrefillSm100.choose}
 ARCHITECTURES = tuple(_CHOOSERS)
 #: Kernels exist for these head dims; a smaller one runs in the next, its channels padded by TMA.
 HEAD_DIMS = (64, 96, 128, 192, 256)
@@ -35,21 +37,33 @@ _DEALT_ROUNDS = 2
 
 
 @cache
-def kernel_spec(arch: str, dtype: str, head_dim: int, value_dim: int, ragged: bool) -> PrefillSpec:
-    """The kernel that serves these head dims, for dense or ragged queries."""
+def kernel_spec(
+    arch: str, dtype: str, head_dim: int, value_dim: int, ragged: bool, masked: bool = True
+) -> PrefillSpec:
+    """The kernel for a call. Any would be right with or without a mask; some are faster without."""
     if arch not in _CHOOSERS:
         raise UnsupportedDeviceError(
-            f"attention has no kernel for {arch}; "
-            f"it runs on {', '.join(ARCHITECTURES)} (H100, H200)"
+            f"attention has no kernel for {arch}; it runs on sm_90a (H100, H200) and sm_100a (B200)"
         )
     check_dtype("q", dtype)
     check_head_dim("q", head_dim)
     check_head_dim("v", value_dim)
     qk_dim, v_dim = (min(d for d in HEAD_DIMS if d >= dim) for dim in (head_dim, value_dim))
-    return _CHOOSERS[arch](dtype, qk_dim, v_dim, ragged)
+    return _CHOOSERS[arch](dtype, qk_dim, v_dim, ragged, masked)
 
 
-def heads_per_tile(group: int, tile_rows: int, tokens: int, requests: int, ragged: bool) -> int:
+def kernel_specs(
+    arch: str, *, dtype: str, head_dim: int, value_dim: int | None = None
+) -> list[PrefillSpec]:
+    """Every kernel that calls with this dtype and these head dims can need."""
+    dims, choices = (
+        (head_dim, head_dim if value_dim is None else value_dim),
+        product((False, True), repeat=2),
+    )
+    return list(dict.fromkeys(kernel_spec(arch, dtype, *dims, *choice) for choice in choices))
+
+
+def heads_per_tile(spec: PrefillSpec, group: int, tokens: int, requests: int) -> int:
     """How many of a key head's `group` query heads share a tile.
 
     All of them, unless a divisor of `group` needs fewer tiles: 12 heads leave 8 of 128 rows idle,
@@ -57,12 +71,14 @@ def heads_per_tile(group: int, tile_rows: int, tokens: int, requests: int, ragge
     """
 
     def tiles(pack: int) -> int:
-        per_tile = tile_rows // pack
-        blocks = tokens // per_tile + requests if ragged else -(-tokens // per_tile)
+        per_tile = spec.slab_rows // pack * spec.parts
+        blocks = tokens // per_tile + requests if spec.ragged else -(-tokens // per_tile)
         return group // pack * blocks
 
     return min(
-        (p for p in range(min(group, tile_rows), 0, -1) if group % p == 0), key=tiles, default=1
+        (p for p in range(min(group, spec.slab_rows), 0, -1) if group % p == 0),
+        key=tiles,
+        default=1,
     )
 
 
@@ -95,8 +111,9 @@ def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -
     t = problem.tensors
     q, k, v, out = map(_batched, t[:4])
     (_, tokens, heads, dim), key_heads, value_dim = q.shape, k.shape[2], v.shape[3]
-    pack = heads_per_tile(heads // key_heads, spec.tile_rows, tokens, problem.batch, spec.ragged)
-    packs, tile_tokens = max(heads // key_heads // pack, 1), spec.tile_rows // pack
+    pack = heads_per_tile(spec, heads // key_heads, tokens, problem.batch)
+    packs, slab_tokens = max(heads // key_heads // pack, 1), spec.slab_rows // pack
+    tile_tokens = slab_tokens * spec.parts
     queries = Sequences(problem.batch, tokens, _SLOTS.cu_seqlens_q, _SLOTS.seqused_q)
     keys = Sequences(problem.batch, k.shape[1], _SLOTS.cu_seqlens_k, _SLOTS.seqused_k)
     mask = Mask.of(problem.causal, problem.window)
@@ -104,11 +121,14 @@ def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -
     l2_bytes = int(l2_bytes * _L2_SHARE)
     order = _order(spec, queries, keys, heads // pack, tile_tokens, mask, key_bytes, l2_bytes)
     lse_strides = _batched(t.lse, 3).strides if t.lse else (0, 0, 0)
+    dispatch = LaunchControl() if spec.ctas > 1 else Atomic(sm_count, _SLOTS.counter)
     return Params(
-        q=TokenTiles.of(_SLOTS.q.slot, q, tile_tokens, pack, hint=spec.hints and 0x12F0000000000000),
-        k=TokenTiles.of(_SLOTS.k.slot, k, spec.block_keys, alt=spec.alt, hint=spec.hints>1 and 0x14F0000000000000),
-        v=TokenTiles.of(_SLOTS.v.slot, v, spec.block_keys, alt=spec.alt, hint=spec.hints>1 and 0x14F0000000000000),
-        out=Rows(_SLOTS.out, *(stride * ELEMENT_BYTES for stride in out.strides[:3])),
+        q=TokenTiles.of(_SLOTS.q.slot, q, slab_tokens, pack),
+        k=TokenTiles.of(_SLOTS.k.slot, k, spec.block_keys // spec.ctas),
+        v=TokenTiles.of(_SLOTS.v.slot, v, spec.block_keys),
+        out=TokenTiles.of(_SLOTS.out.slot, out, slab_tokens, pack)
+        if spec.stores_by_tma
+        else Rows(_SLOTS.out, *(stride * ELEMENT_BYTES for stride in out.strides[:3])),
         lse=Rows(_SLOTS.lse, *(stride * 4 for stride in lse_strides)),
         value_dim=value_dim,
         scale=(dim**-0.5 if problem.scale is None else problem.scale) * LOG2_E,
@@ -117,7 +137,7 @@ def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -
         keys=keys,
         pack=Divisor.of(pack),
         packs=Divisor.of(packs),
-        scheduler=Scheduler(order, Atomic(sm_count, _SLOTS.counter)),
+        scheduler=Scheduler(order, dispatch, sharers=spec.ctas),
     )
 
 
@@ -130,8 +150,11 @@ def plan(problem: Problem, device: Device) -> Launch:
     """The launch for a problem that includes `out` and has passed `check_shapes`."""
     t = problem.tensors
     check_kernel_limits(problem)
-    is_ragged = t.cu_seqlens_q is not None
-    spec = kernel_spec(device.arch, t.q.dtype, t.q.shape[-1], t.v.shape[-1], is_ragged)
+    is_ragged, masked = (
+        t.cu_seqlens_q is not None,
+        Mask.of(problem.causal, problem.window) != Mask(),
+    )
+    spec = kernel_spec(device.arch, t.q.dtype, t.q.shape[-1], t.v.shape[-1], is_ragged, masked)
     params = _params(spec, problem, device.sm_count, device.l2_bytes)
     return Launch(spec, 0 if 0 in t.out.shape else params.scheduler.grid, params, t)
 
@@ -140,6 +163,8 @@ def wants_counter(launch: Launch) -> bool:
     """Whether tiles differ enough in length for a counter to balance them better than dealing."""
     params, t = launch.params, Tensors(*launch.tensors)
     assert isinstance(params, Params)
+    if not isinstance(params.scheduler.dispatch, Atomic):
+        return False
     if any(x is not None for x in (t.cu_seqlens_q, t.cu_seqlens_k, t.seqused_q, t.seqused_k)):
         return params.scheduler.order.size > launch.grid
     return params.mask != Mask() and params.scheduler.order.size > _DEALT_ROUNDS * launch.grid

@@ -11,7 +11,8 @@ DTYPES = ("bfloat16", "float16")
 MAX_HEAD_DIM = 256
 ALIGN_BYTES = 16
 _ALIGN = ALIGN_BYTES // 2  # elements
-_MAX_STRIDE = 1 << 39  # elements; TMA takes 40 bits of bytes
+# In elements. TMA takes 40 bits of bytes, and a map's origin lies a tile before its tensor.
+_MAX_STRIDE, _MAX_TOKEN_STRIDE = 1 << 39, 1 << 31
 
 Window = tuple[int | None, int | None]
 
@@ -56,8 +57,12 @@ def _expect(
         raise error(f"{name} must {wanted}, got {got}")
 
 
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, Integral) or type(value).__name__ in ("bool", "bool_")  # NumPy's
+
+
 def check_options(causal: Any, window: Any, scale: Any) -> None:
-    _expect(isinstance(causal, Integral), "causal", "be a bool", repr(causal), TypeError)
+    _expect(_is_flag(causal), "causal", "be a bool", repr(causal), TypeError)
     if window is not None:
         is_pair = isinstance(window, (tuple, list)) and len(window) == 2
         bounds: list[Any] = [bound for bound in window if bound is not None] if is_pair else [None]
@@ -136,6 +141,8 @@ def check_kernel_limits(problem: Problem) -> None:
         x = getattr(t, name)
         check_head_dim(name, x.shape[-1])
         _expect(x.shape[-3] < UNBOUNDED, name, f"have under {UNBOUNDED} tokens", x.shape[-3])
+        wanted, stride = f"have a token stride under {_MAX_TOKEN_STRIDE}", x.strides[-3]
+        _expect(x.shape[-3] < 2 or stride < _MAX_TOKEN_STRIDE, name, wanted, stride)
         outer = [stride for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size > 1]
         usable = x.strides[-1] == 1 and all(0 <= s < _MAX_STRIDE and s % _ALIGN == 0 for s in outer)
         wanted = f"have a last stride of 1 and others that are non-negative multiples of {_ALIGN}"
@@ -151,6 +158,8 @@ def check_kernel_limits(problem: Problem) -> None:
 
 
 def check_addresses(addresses: tuple[int, ...]) -> None:
+    if addresses[3] and addresses[3] in addresses[1:3]:
+        raise ValueError("out must not overlap k or v, got the same address")
     if (addresses[0] | addresses[1] | addresses[2] | addresses[3]) % ALIGN_BYTES:
         for name, address in zip(Tensors._fields[:4], addresses, strict=False):
             wanted = f"start at a multiple of {ALIGN_BYTES} bytes"

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import cute_schedulers
 from cute_core import Record
@@ -12,14 +13,24 @@ from cute_core.spec import Block, Spec
 
 @dataclass(frozen=True)
 class PrefillSpec(Spec):
-    """Masks, lengths, head counts and the exact head dims are all run-time values."""
+    """Mask bounds, lengths, head counts and the exact head dims are all run-time values."""
 
     dtype: str
     qk_dim: int  # the head dims, rounded up
     v_dim: int
     ragged: bool  # the queries; keys can be ragged in any kernel
-    tile_rows: int
+    slab_rows: int  # query rows that are loaded together
     block_keys: int
+    q_stages: int
+    kv_stages: int
+    slabs: int = 1  # in each CTA's share of a tile
+    ctas: int = 1  # that share a tile, each loading its part of the keys and values
+
+    stores_by_tma: ClassVar[bool] = False
+
+    @property
+    def parts(self) -> int:
+        return self.ctas * self.slabs
 
     @property
     @abstractmethod

@@ -1,6 +1,7 @@
 """Which CTA takes which tile, for CuTe DSL kernels. Importing this does not import the DSL."""
 
 from .dispatch import Atomic, Dispatch, Single, Strided
+from .launch_control import LaunchControl
 from .orders import Order, backward, linear, longest_first
 from .ragged import ragged
 from .scheduler import Scheduler
@@ -10,6 +11,7 @@ __all__ = [
     "Atomic",
     "Cursor",
     "Dispatch",
+    "LaunchControl",
     "Order",
     "Scheduler",
     "Single",

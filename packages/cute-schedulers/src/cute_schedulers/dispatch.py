@@ -11,13 +11,23 @@ from .tiles import START, Cursor
 
 
 class Dispatch(Record, ABC):
+    """For annotations. Only a `Scheduler` calls its methods, and they may change."""
+
     @abstractmethod
     def grid(self, order: Order) -> Any:
         """How many CTAs to launch."""
 
     @abstractmethod
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
-        """The CTA's cursor in round `cursor.round`, which is not its first."""
+        """The CTA's cursor in round `cursor._round`, which is not its first."""
+
+    def shared(self, sharers: int) -> "Dispatch":
+        """This dispatch, for groups of `sharers` CTAs in place of single ones."""
+        return self
+
+    def opened(self, scratch: Any, cluster: int) -> "Dispatch":
+        """This dispatch, set up in a kernel; see `Scheduler.opened`."""
+        return self
 
 
 class Single(Dispatch):
@@ -41,12 +51,15 @@ class Strided(Dispatch):
     def __post_init__(self) -> None:
         check_counts(1, ctas=self.ctas)
 
+    def shared(self, sharers: int) -> "Dispatch":
+        return self.replace(ctas=divide(self.ctas, sharers)[0])
+
     def grid(self, order: Order) -> Any:
         clusters = maximum(divide(self.ctas, order.cluster)[0], 1)
         return minimum(clusters * order.cluster, order.size)
 
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
-        return order.locate(self._dealt(order, cta, cursor.round), cursor)
+        return order.locate(self._dealt(order, cta, cursor._round), cursor)
 
     def _dealt(self, order: Order, cta: Any, round: Any) -> Any:
         grid, rank = self.grid(order), divide(cta, order.cluster)[1]
@@ -64,6 +77,11 @@ class Atomic(Strided):
 
     counter: Address
 
+    def shared(self, sharers: int) -> "Dispatch":
+        if sharers > 1:
+            raise ValueError(f"Atomic takes sharers=1, got {sharers}")
+        return self
+
     def grid(self, order: Order) -> Any:
         if order.cluster > 1:
             raise ValueError(f"Atomic takes orders with cluster=1, got {order.cluster}")
@@ -72,10 +90,10 @@ class Atomic(Strided):
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
         if on_host(self.counter) and self.counter == 0:
             return super().advance(order, cta, cursor)
-        ticket, dealt = _draw(self.counter), self._dealt(order, cta, cursor.round)
+        ticket, dealt = _draw(self.counter), self._dealt(order, cta, cursor._round)
         cursor = order.locate(select(self.counter != 0, self.grid(order) + ticket, dealt), cursor)
         # Each tile is followed by one ticket, so whoever drew ticket `tiles - 1` drew the last.
-        _reset(self.counter, when=select(cursor.active, False, ticket == cursor.passed - 1))
+        _reset(self.counter, when=select(cursor.active, False, ticket == cursor._passed - 1))
         return cursor
 
 

@@ -13,6 +13,8 @@ MAX_TILES = (1 << 31) - (1 << 16)
 
 
 class Order(Record, ABC):
+    """For annotations. Only a `Scheduler` calls its methods, and they may change."""
+
     size: int  # at least the number of indices
     cluster: Static[int]  # this many consecutive indices are adjacent blocks of one head
 
@@ -60,7 +62,7 @@ class GroupedOrder(Order):
         batch, head = self.heads.divide(batch_head)
         active = index < self.size
         tile = WorkTile(block, head, batch, split, active & (block < self.blocks))
-        return cursor.replace(tile=tile, active=active, passed=select(active, 0, self.size))
+        return cursor.replace(tile=tile, active=active, _passed=select(active, 0, self.size))
 
 
 def _grouped(

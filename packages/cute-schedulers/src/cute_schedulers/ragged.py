@@ -21,30 +21,35 @@ class RaggedOrder(Order):
     descending: Static[bool]
     padding: Static[bool]
 
-    def blocks(self, request: Any) -> Any:
+    def blocks(self, request: Any, covered: Any) -> Any:
         """Zero past the last request."""
-        span = self.queries.read(request)
+        span = self.queries.read(request, covered)
         # Whole blocks' worth of tokens first, so that tokens x pack cannot overflow.
         whole, rest = self.block_rows.divide(span.room if self.padding else span.length)
         rest_blocks = self.block_rows.divide(rest * self.pack + self.block_rows.value - 1)[0]
         return whole * self.pack + rest_blocks
 
-    def tiles(self, request: Any) -> Any:
-        return self.blocks(request) * self.heads * self.splits.value
+    def tiles(self, request: Any, covered: Any) -> Any:
+        return self.blocks(request, covered) * self.heads * self.splits.value
+
+    def end(self, request: Any) -> Any:
+        """The token after a real request's room, else 0."""
+        span = self.queries.read(request)
+        return select(request < self.queries.batch, span.offset + span.room, 0)
 
     def locate(self, index: Any, cursor: Cursor) -> Cursor:
-        request, passed = cursor.request, cursor.passed
+        request, passed, covered = cursor._request, cursor._passed, cursor.covered
         if on_host(index):
-            while request < self.requests and passed + self.tiles(request) <= index:
-                request, passed = request + 1, passed + self.tiles(request)
+            while request < self.requests and passed + (n := self.tiles(request, covered)) <= index:
+                request, passed, covered = request + 1, passed + n, max(covered, self.end(request))
         else:
             from .warp_search import find_request
 
-            request, passed = find_request(self, index, request, passed)
+            request, passed, covered = find_request(self, index, request, passed, covered)
         # Overlapping requests could add up to more than `size`; the order ends there all the same.
         active = (request < self.requests) & (index < self.size)
         passed = select((request < self.requests) & (index >= self.size), self.size, passed)
-        blocks, splits = self.blocks(request), self.splits.value
+        blocks, splits = self.blocks(request, covered), self.splits.value
         fitting = divide(self.l2_keys, maximum(self.keys.read(request).length, 1))[0]
         group = group_size(self.heads, fitting) * splits
         step, column = block_and_head(index - passed, blocks, self.heads * splits, group)
@@ -53,7 +58,7 @@ class RaggedOrder(Order):
         inside = (index >= passed) & (step < blocks) & (head < self.heads)
         block = blocks - 1 - step if self.descending else step
         tile = WorkTile(block, head, select(active, request, 0), split, active & inside)
-        return cursor.replace(tile=tile, active=active, request=request, passed=passed)
+        return Cursor(tile, active, cursor._round, request, passed, covered)
 
 
 def ragged(

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cute_core import Record
+from cute_core import Record, Static
+from cute_core.fast_math import divide
 
 from .dispatch import Dispatch
-from .orders import Order
+from .orders import Order, check_counts
 from .tiles import START, Cursor, WorkTile
 
 
@@ -17,26 +18,47 @@ def _this_cta() -> Any:
 
 
 class Scheduler(Record):
-    """Hands a CTA its tiles. Launch `grid` CTAs along x, in clusters of `order.cluster`.
+    """Hands a CTA its tiles. Launch `grid` CTAs along x, in clusters of `cluster`.
 
     In a kernel, all lanes of a warp call `first` and `next` together, until the cursor is no longer
-    active. With `Atomic`, just one warp of each CTA does, and tells the others. On the host, pass
-    `cta` to play that CTA on Python ints.
+    active. With `Atomic` or `LaunchControl`, just one warp of each CTA does, and tells the others.
+    On the host, pass `cta` to play that CTA on Python ints.
     """
 
     order: Order
     dispatch: Dispatch
+    sharers: Static[int] = 1  # this many adjacent CTAs get the same tiles, to divide as they like
+
+    #: Of shared memory, for `opened`.
+    SCRATCH_BYTES = 32
+
+    def __post_init__(self) -> None:
+        check_counts(1, sharers=self.sharers)
 
     @property
     def grid(self) -> Any:
-        return self.dispatch.grid(self.order)
+        return self.dispatch.shared(self.sharers).grid(self.order) * self.sharers
+
+    @property
+    def cluster(self) -> int:
+        return self.order.cluster * self.sharers
+
+    def opened(self, scratch: Any) -> "Scheduler":
+        """Set up on `SCRATCH_BYTES` at a 16-byte aligned shared address, as `LaunchControl` needs.
+
+        Every thread calls this, and the cluster must synchronise before the first `next`.
+        """
+        return self.replace(dispatch=self.dispatch.opened(scratch, self.cluster))
 
     def first(self, cta: Any = None) -> Cursor:
-        return self.order.locate(_this_cta() if cta is None else cta, START)
+        return self.order.locate(self._group(cta), START)
 
     def next(self, cursor: Cursor, cta: Any = None) -> Cursor:
-        cursor = cursor.replace(round=cursor.round + 1)
-        return self.dispatch.advance(self.order, _this_cta() if cta is None else cta, cursor)
+        cursor = cursor.replace(_round=cursor._round + 1)
+        return self.dispatch.shared(self.sharers).advance(self.order, self._group(cta), cursor)
+
+    def _group(self, cta: Any) -> Any:
+        return divide(_this_cta() if cta is None else cta, self.sharers)[0]
 
     def play(self) -> Iterator[tuple[int, WorkTile]]:
         """On the host: every (CTA, valid tile), with the CTAs taking one tile each in turn."""

@@ -1,9 +1,10 @@
 """The public `attention`: chooses between the kernel, the registered op and the reference."""
 
-from typing import Any
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from cute_core.launch import runs_host_tensors
 from cute_core.mask import UNBOUNDED
@@ -11,9 +12,38 @@ from cute_fmha_prefill.problem import Tensors, Window
 
 from . import _eager, reference
 from ._arguments import check_values, describe
-from ._ops import NO_GRADIENT
+from ._ops import refuse_gradients
 
 
+class _Options(TypedDict, total=False):
+    causal: bool
+    window: Window | None
+    scale: float | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    seqused_q: Tensor | None
+    seqused_k: Tensor | None
+    out: Tensor | None
+    validate: bool
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[_Options]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[_Options]
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention(
     q: Tensor,
     k: Tensor,
@@ -47,7 +77,7 @@ def attention(
         seqused_q: int32 `(batch,)`: how many of a request's queries are in use.
         seqused_k: The same for keys. Those not in use may hold anything.
         return_lse: Also return the natural log of each row's softmax denominator.
-        out: Written in place and returned. It must not overlap the inputs.
+        out: Written in place and returned. It must not overlap k or v, nor q unless it is q.
         validate: Raise for an offset or length that is out of range, in place of clamping it.
             This waits for the GPU.
 
@@ -57,18 +87,18 @@ def attention(
         an LSE of `-inf`.
     """
     tensors = (q, k, v, out, None, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    if validate:
+    compiling = torch.compiler.is_compiling()
+    if validate or (not compiling and getattr(q, "is_meta", False)):
         describe(Tensors(*tensors), causal, window, scale)
+    if validate:
         check_values(Tensors(*tensors))
-    if torch.compiler.is_compiling() or _is_traced(q, k, v):
-        _refuse_gradients(tensors)
+    if compiling or _is_traced(q, k, v):
+        refuse_gradients(tensors)
         result, lse = _through_op(tensors, causal, window, scale, return_lse)
     elif getattr(q, "is_cuda", False) or runs_host_tensors():
-        _refuse_gradients(tensors)
+        refuse_gradients(tensors)
         window = tuple(window) if type(window) is list else window
         result, lse = _eager.attention(tensors, causal, window, scale, return_lse)
-        if out is not None:
-            torch.autograd.graph.increment_version(out)
     else:
         if isinstance(q, Tensor) and not q.is_cpu:
             raise NotImplementedError(f"q must be on a CUDA device or the CPU, got {q.device}")
@@ -85,13 +115,6 @@ def _is_traced(q: Any, k: Any, v: Any) -> bool:
     return all(isinstance(x, Tensor) for x in (q, k, v)) and not all(
         type(x) in (Tensor, torch.nn.Parameter) for x in (q, k, v)
     )
-
-
-def _refuse_gradients(tensors: tuple[Any, ...]) -> None:
-    if torch.is_grad_enabled():
-        for name, x in zip(("q", "k", "v", "out"), tensors, strict=False):
-            if getattr(x, "requires_grad", False):
-                raise NotImplementedError(NO_GRADIENT.format(name))
 
 
 def _through_op(

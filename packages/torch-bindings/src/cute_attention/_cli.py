@@ -16,6 +16,7 @@ from cute_fmha_prefill import ARCHITECTURES
 
 from ._demo import demo
 from ._precompile import HeadDim, precompile
+from ._selftest import SelftestError, selftest
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _DISTRIBUTIONS = ("torch-bindings", "torch", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
@@ -52,6 +53,11 @@ def _info(_: argparse.Namespace) -> None:
         print(f"{name:30}{value}")
 
 
+def _selftest(options: argparse.Namespace) -> None:
+    _info(options)
+    selftest(timeout=options.timeout, quick=options.quick)
+
+
 def _precompile(options: argparse.Namespace) -> None:
     built = precompile(
         head_dims=options.head_dim or [128],
@@ -84,6 +90,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("info", help="show versions, GPUs and settings").set_defaults(run=_info)
 
+    command = add("selftest", help="check every kernel on this GPU, and print a report")
+    command.set_defaults(run=_selftest)
+    command.add_argument(
+        "--timeout", type=float, default=60, help="seconds before a kernel counts as hung"
+    )
+    command.add_argument("--quick", action="store_true", help="only bf16 and the usual head dims")
+
     command = add("precompile", help="fill the kernel cache; needs no GPU")
     command.set_defaults(run=_precompile)
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -108,7 +121,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         options.run(options)
-    except (CompileError, NotImplementedError, ValueError, OSError) as error:
+    except (CompileError, SelftestError, NotImplementedError, ValueError, OSError) as error:
         print(f"cute-attention: {error}", file=sys.stderr)
         return 1
     return 0

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cute_core.counters import stream_counter
 from cute_core.launch import device_of, launcher
 from cute_core.tensors import CPU, CUDA, TensorInfo
 from cute_fmha_prefill.plan import plan, wants_counter
@@ -30,7 +31,6 @@ class _Plan(NamedTuple):
 
 
 _plans: dict[tuple[Any, ...], _Plan] = {}
-_counters: dict[tuple[int, int], Tensor] = {}
 
 
 def _make_plan(
@@ -43,20 +43,6 @@ def _make_plan(
     device = device_of(CUDA if q.is_cuda else CPU, q.get_device())
     launch = plan(problem._replace(tensors=infos), device)
     return _Plan(launcher(launch, device), out[:2], lse[:2], q.device, wants_counter(launch))
-
-
-def _counter(device: torch.device, stream: int, keep: bool) -> Tensor:
-    """A zero that no overlapping launch uses.
-
-    A stream's launches run in turn and leave it zero, so they share one. A graph may be replayed
-    on any stream, so each captured call has its own, from the graph's memory.
-    """
-    if not keep or _is_capturing(device):
-        return torch.zeros(1, dtype=torch.int32, device=device)
-    if (counter := _counters.get((device.index, stream))) is None:
-        fresh = torch.zeros(1, dtype=torch.int32, device=device)
-        counter = _counters.setdefault((device.index, stream), fresh)
-    return counter
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -72,12 +58,8 @@ def attention(
     window: Window | None,
     scale: float | None,
     return_lse: bool,
-    keep_memory: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
-    """`tensors` are in the order of `Tensors`, without an LSE or a counter.
-
-    Without `keep_memory`, nothing that is allocated here outlives the call but its results.
-    """
+    """`tensors` are in the order of `Tensors`, without an LSE or a counter."""
     key: tuple[Any, ...] | None
     try:
         key = (causal, window, scale, return_lse, *[
@@ -97,13 +79,24 @@ def attention(
     device, on_gpu = found.device, q.is_cuda
     if out is None:
         out = torch.empty_strided(*found.out, dtype=q.dtype, device=device)
+    else:
+        torch.autograd.graph.increment_version(out)
     lse = (
         torch.empty_strided(*found.lse, dtype=torch.float32, device=device) if return_lse else None
     )
     stream = torch._C._cuda_getCurrentRawStream(device.index) if on_gpu else 0
-    counter = _counter(device, stream, keep_memory and on_gpu) if found.wants_counter else None
-    addresses = tuple(
-        [0 if x is None else x.data_ptr() for x in (q, k, v, out, lse, *lengths, counter)]
+    counter = 0
+    if found.wants_counter:
+        # A stream's launches run in turn and share a counter. A graph may be replayed on any
+        # stream, so each captured call has its own, from the graph's memory.
+        if on_gpu and not _is_capturing(device):
+            counter = stream_counter(device.index, stream)
+        else:
+            own_counter = torch.zeros(1, dtype=torch.int32, device=device)
+            counter = own_counter.data_ptr()
+    addresses = (
+        *[0 if x is None else x.data_ptr() for x in (q, k, v, out, lse, *lengths)],
+        counter,
     )
     check_addresses(addresses)
     found.run(addresses, stream)

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from cute_core.launch import runs_host_tensors
 
 from . import _eager, reference
 
-NO_GRADIENT = (
+_NO_GRADIENT = (
     "attention has no backward pass on CUDA or under torch.compile, and {} requires a gradient: "
     "use torch.no_grad(), or detach it"
 )
@@ -26,15 +27,29 @@ _library.define(
 )
 
 
+def refuse_gradients(tensors: tuple[Any, ...]) -> None:
+    """`tensors` start with q, k, v and out."""
+    backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
+    for name, x in (
+        zip(("q", "k", "v", "out"), tensors, strict=False) if backward or forward else ()
+    ):
+        if isinstance(x, Tensor) and (
+            (backward and x.requires_grad)
+            or (forward and forward_ad.unpack_dual(x).tangent is not None)
+        ):
+            raise NotImplementedError(_NO_GRADIENT.format(name))
+
+
 def _run(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     *lengths, causal, left, right, scale, return_lse = rest
     if q.is_cuda or runs_host_tensors():
-        # Inductor's CUDA graphs reject memory that an op allocates and keeps.
         tensors = (q, k, v, out, None, *lengths)
-        out, lse = _eager.attention(tensors, causal, (left, right), scale, return_lse, False)
+        out, lse = _eager.attention(tensors, causal, (left, right), scale, return_lse)
     else:
         names = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
-        options: dict[str, Any] = dict(zip(names, lengths, strict=True), window=(left, right), scale=scale)
+        options: dict[str, Any] = dict(
+            zip(names, lengths, strict=True), window=(left, right), scale=scale
+        )
         out, lse = reference.attention(q, k, v, causal=causal, return_lse=True, out=out, **options)
     return out, lse if lse is not None and return_lse else _new_lse(q, False)
 
@@ -49,6 +64,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Ten
 
 
 def _attention_out(*arguments: Any) -> Tensor:
+    refuse_gradients(arguments)
     return _run(*arguments)[1]
 
 
@@ -61,7 +77,7 @@ def _fake_out(q: Tensor, *rest: Any) -> Tensor:
 
 
 def _backward(context: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError(NO_GRADIENT.format("an input"))
+    raise NotImplementedError(_NO_GRADIENT.format("an input"))
 
 
 for _name, _real, _abstract in (

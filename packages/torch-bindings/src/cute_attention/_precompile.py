@@ -6,7 +6,7 @@ import torch
 
 import cute_core
 from cute_core.device import device_count, get_device
-from cute_fmha_prefill import ARCHITECTURES, kernel_spec
+from cute_fmha_prefill import ARCHITECTURES, kernel_specs
 from cute_fmha_prefill.spec import PrefillSpec
 
 from ._arguments import dtype_name
@@ -26,11 +26,11 @@ def specs(
     pairs = [(dim, dim) if isinstance(dim, int) else dim for dim in head_dims]
     names = [dtype_name(dtype) for dtype in dtypes]
     found = (
-        kernel_spec(arch, name, *pair, ragged)
+        spec
         for arch in (default_architectures() if architectures is None else architectures)
         for name in names
         for pair in pairs
-        for ragged in (False, True)
+        for spec in kernel_specs(arch, dtype=name, head_dim=pair[0], value_dim=pair[1])
     )
     return list(dict.fromkeys(found))
 

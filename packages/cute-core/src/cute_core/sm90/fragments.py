@@ -5,6 +5,7 @@ two from `2 * (l % 4)`. Register `4 * g + 2 * r + c` is row `r`, column `c` of c
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from cutlass import Int32, Int64, cute
 
@@ -59,6 +60,15 @@ def load_operand(tile: Value, rows: int, warp: Value, channels: int) -> tuple[Va
 
 def scale_rows(accumulator: Sequence[Value], factors: Sequence[Value]) -> tuple[Value, ...]:
     return tuple(value * factors[i >> 1 & 1] for i, value in enumerate(accumulator))
+
+
+@cute.jit
+def normalise_rows(accumulator: Any, factors: Any) -> tuple[Value, ...]:
+    """`scale_rows`, but a factor of zero also clears NaN."""
+    scaled = scale_rows(accumulator, factors)
+    if cute.arch.vote_any_sync((factors[0] == 0.0) | (factors[1] == 0.0)):
+        scaled = tuple([select(factors[i >> 1 & 1] == 0.0, 0.0, x) for i, x in enumerate(scaled)])
+    return scaled
 
 
 def _trade(keep_odd: Value, even: Value, odd: Value, distance: int) -> list[Value]:

@@ -7,23 +7,10 @@ from collections.abc import Sequence
 
 from cutlass import Float32
 
-from ..ptx import SUFFIX, Value, asm, operands
-from ..tma import CHUNK, ELEMENT_BYTES, ROW_BYTES, tile_bytes
+from ..descriptors import DEPTH, along_channels, along_rows
+from ..ptx import SUFFIX, Value, asm, operands, pin
 
 ROWS = 64
-_DEPTH = 16  # elements that one instruction sums over
-# The descriptor's upper word: 128-byte swizzle, and eight rows from one core matrix to the next.
-_UPPER_WORD = 1 << 30 | 8 * ROW_BYTES >> 4
-
-
-def _descriptor(name: str, operand: int, offset: int, chunk_bytes: int = 16) -> str:
-    """PTX that describes the tile `offset` bytes after the one that operand `operand` names."""
-    lower = (chunk_bytes >> 4 << 16) + (offset >> 4)
-    return f"add.s32 low, ${operand}, {lower}; mov.b64 {name}, {{low, {_UPPER_WORD}}};"
-
-
-def _along_channels(rows: int, channel: int) -> int:
-    return tile_bytes(rows, channel // CHUNK * CHUNK) + channel % CHUNK * ELEMENT_BYTES
 
 
 def _group(lines: Sequence[str]) -> str:
@@ -44,12 +31,12 @@ def times_transposed(
     """
     count, in_registers = b_rows // 2, isinstance(a, tuple)
     lines = []
-    for step, channel in enumerate(range(0, channels, _DEPTH)):
-        lines.append(_descriptor("b", count, _along_channels(b_rows, channel)))
+    for step, channel in enumerate(range(0, channels, DEPTH)):
+        lines.append(along_channels("b", count, b_rows, channel))
         if in_registers:
             rest = f"{operands(count + 1 + 4 * step, 4)}, b, {int(step > 0)}, 1, 1, 0"
         else:
-            lines.append(_descriptor("a", count + 1, _along_channels(a_rows, channel)))
+            lines.append(along_channels("a", count + 1, a_rows, channel))
             rest = f"a, b, {int(step > 0)}, 1, 1, 0, 0"
         lines.append(f"{_mnemonic(b_rows, dtype)} {operands(0, count)}, {rest};")
     inputs = a if in_registers else (a >> 4,)
@@ -62,8 +49,8 @@ def add_product(
     """Start `total + A @ B`, for A in registers and a tile B that has a row per column of A."""
     count, b_rows = len(total), len(a) * 4
     lines = []
-    for step, row in enumerate(range(0, b_rows, _DEPTH)):
-        lines.append(_descriptor("b", count, row * ROW_BYTES, tile_bytes(b_rows, CHUNK)))
+    for step, row in enumerate(range(0, b_rows, DEPTH)):
+        lines.append(along_rows("b", count, b_rows, row))
         rest = f"{operands(count + 1 + 4 * step, 4)}, b, 1, 1, 1, 1"
         lines.append(f"{_mnemonic(2 * count, dtype)} {operands(0, count)}, {rest};")
     return asm(_group(lines), b >> 4, *a, updates=total)
@@ -73,8 +60,3 @@ def wait(result: Sequence[Value], *, later: int = 0) -> tuple[Value, ...]:
     """`result`, once every product but the `later` most recent ones has finished."""
     asm(f"wgmma.wait_group.sync.aligned {later};")
     return pin(result)
-
-
-def pin(values: Sequence[Value]) -> tuple[Value, ...]:
-    """The same values, but the compiler moves neither their making nor their use past here."""
-    return asm("", updates=values)

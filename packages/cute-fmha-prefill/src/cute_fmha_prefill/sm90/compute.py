@@ -11,21 +11,24 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
+from cute_core import Static
 from cute_core.fast_math import select
 from cute_core.pipeline import Turns
-from cute_core.ptx import Value, store_global
+from cute_core.ptx import Value, pin, store_global
 from cute_core.scores import ScoreTile, apply_mask
 from cute_core.sm90 import fragments, wgmma
-from cute_core.softmax import Softmax
+from cute_core.softmax import Shifted, Softmax
 from cute_core.tma import ROW_BYTES
 
 from ..params import ANY_TILE, Tile
-from .worker import Worker
+from ..worker import Worker
+from .spec import PrefillSm90
 
 Registers = tuple[Value, ...]
 
 
 class Compute(Worker):
+    spec: Static[PrefillSm90]
     warp: int  # among the compute warps
 
     @cute.jit
@@ -38,10 +41,11 @@ class Compute(Worker):
             self.turns().take()
             scores = self.start_scores(q, step)
             self.turns().pass_on()
-            softmax, weights = Softmax.start(
+            softmax, shifted = Softmax.start(
                 self.masked(wgmma.wait(scores), tile, number, tile.blocks.last, step),
                 self.params.scale,
             )
+            softmax, weights = softmax.weigh(shifted)
             p = fragments.as_operand(weights, self.spec.dtype)
             while tile.active:
                 out = tuple([Float32(0.0) for i in range(self.spec.v_dim // 2)])
@@ -49,8 +53,8 @@ class Compute(Worker):
                 while block >= tile.blocks.first:
                     scores, out = self.start_both(q, p, out, step)
                     masked = self.masked(scores, tile, number, block, step + 1)
-                    softmax, weights, rescale = softmax.update(masked)
-                    softmax, p, out = self.finish_both(softmax, weights, out, step)
+                    softmax, shifted, rescale = softmax.advance(masked)
+                    softmax, p, out = self.finish_both(softmax, shifted, out, step)
                     if rescale.needed:
                         out = fragments.scale_rows(out, rescale.factors)
                     block, step = block - 1, step + 1
@@ -60,8 +64,8 @@ class Compute(Worker):
                     q = self.queries(number + 1)
                     scores, out = self.start_both(q, p, out, step)
                     masked = self.masked(scores, tile, number + 1, tile.blocks.last, step + 1)
-                    softmax, weights = Softmax.start(masked, self.params.scale)
-                    softmax, p, out = self.finish_both(softmax, weights, out, step)
+                    softmax, shifted = Softmax.start(masked, self.params.scale)
+                    softmax, p, out = self.finish_both(softmax, shifted, out, step)
                 else:
                     out = wgmma.wait(self.start_output(p, out, step))
                 self.store(out, finished, number)
@@ -77,7 +81,7 @@ class Compute(Worker):
         if not self.spec.q_in_registers:
             return self.q.buffer(number) + (self.warp >> 2) * (wgmma.ROWS * ROW_BYTES)
         q = fragments.load_operand(
-            self.q.buffer(number), self.spec.tile_rows, self.warp, self.spec.qk_dim
+            self.q.buffer(number), self.spec.slab_rows, self.warp, self.spec.qk_dim
         )
         self.q.done(number)
         return q
@@ -86,7 +90,7 @@ class Compute(Worker):
         spec = self.spec
         self.k.wait(step)
         return wgmma.times_transposed(
-            q, spec.tile_rows, self.k.buffer(step), spec.block_keys, spec.qk_dim, spec.dtype
+            q, spec.slab_rows, self.k.buffer(step), spec.block_keys, spec.qk_dim, spec.dtype
         )
 
     def start_output(self, p: Registers, out: Registers, step: Value) -> Registers:
@@ -96,11 +100,11 @@ class Compute(Worker):
     def start_both(self, q: Any, p: Registers, out: Registers, step: Value) -> tuple[Any, Any]:
         """The next block's scores, and the output, which is still being computed."""
         spec = self.spec
-        out = wgmma.pin(out)
+        out = pin(out)
         self.k.wait(step + 1)
         self.turns().take()
         scores = wgmma.times_transposed(
-            q, spec.tile_rows, self.k.buffer(step + 1), spec.block_keys, spec.qk_dim, spec.dtype
+            q, spec.slab_rows, self.k.buffer(step + 1), spec.block_keys, spec.qk_dim, spec.dtype
         )
         out = self.start_output(p, out, step)
         self.turns().pass_on()
@@ -124,17 +128,18 @@ class Compute(Worker):
         )
 
     def finish_both(
-        self, softmax: Softmax, weights: ScoreTile, out: Registers, step: Value
+        self, softmax: Softmax, shifted: Shifted, out: Registers, step: Value
     ) -> tuple[Softmax, Registers, Registers]:
         """The next block's weights as an operand, and the finished output."""
-        weights = weights.replace(values=tuple(map(wgmma.pin, weights.values)))
-        softmax = softmax.replace(sums=wgmma.pin(softmax.sums))
+        softmax, weights = softmax.weigh(shifted)
+        weights = weights.replace(values=tuple(map(pin, weights.values)))
+        softmax = softmax.replace(sums=pin(softmax.sums))
         if self.spec.late:
             self.v.wait(step)
         out = wgmma.wait(out)
         self.v.release(step)
-        weights = weights.replace(values=tuple(map(wgmma.pin, weights.values)))
-        return softmax, wgmma.pin(fragments.as_operand(weights, self.spec.dtype)), out
+        weights = weights.replace(values=tuple(map(pin, weights.values)))
+        return softmax, pin(fragments.as_operand(weights, self.spec.dtype)), out
 
     def rows(self) -> list[tuple[Value, Value]]:
         """The (token, head) of the thread's rows, within a tile."""
@@ -154,7 +159,7 @@ class Compute(Worker):
             wanted.append(token < tile.room)
             has_lse = wanted[-1] & fragments.leads_row() & (params.lse.start != 0)
             store_global(params.lse.address(*where), [select(used, lse, -math.inf)], has_lse)
-        out = fragments.scale_rows(out, factors)
+        out = fragments.normalise_rows(out, factors)
         fragments.store_rows(
             out, addresses, wanted, params.value_dim, self.spec.dtype, self.spec.store_width
         )

@@ -18,16 +18,17 @@ from cutlass import cute
 from cute_core.pipeline import open_rings, take_registers
 from cute_core.ptx import Value
 from cute_core.roles import Team
+from cute_core.transfers import prefetch_map
 
+from ..load import Loader
 from ..params import Params
 from .compute import Compute
-from .load import Loader
 from .spec import PrefillSm90
 
 
 def run(spec: PrefillSm90, params: Params) -> None:
     for tiles in (params.q, params.k, params.v):
-        tiles.prefetch_map()
+        prefetch_map(tiles)
     rings = open_rings(spec.team)
     warp = cute.arch.warp_idx()
     team, first = spec.team, spec.team.role("compute").warps.start
@@ -46,6 +47,6 @@ def _part(team: Team, warp: Value, loader: Loader, compute: Compute) -> None:
         if warp == team.role("keys").warps.start:
             loader.schedule_and_load_keys()
         elif warp == team.role("values").warps.start:
-            loader.load_values()
+            loader.follow(queries=False, values=True)
         elif warp == team.role("queries").warps.start:
-            loader.load_queries()
+            loader.follow(queries=True, values=False)

@@ -16,25 +16,23 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 @dataclass(frozen=True)
 class PrefillSm90(PrefillSpec):
-    q_stages: int = 2
-    kv_stages: int = 2
     q_in_registers: bool = False
     turns: bool = True
     store_width: int = 4
     late: bool = True
-    alt: bool = False
-    hints: int = 0
 
     @classmethod
-    def choose(cls, dtype: str, qk_dim: int, v_dim: int, ragged: bool) -> "PrefillSm90":
+    def choose(
+        cls, dtype: str, qk_dim: int, v_dim: int, ragged: bool, masked: bool
+    ) -> "PrefillSm90":
         rows = 192 if max(qk_dim, v_dim) <= 64 else 128
         keys = 80 if max(qk_dim, v_dim) > 192 else 96 if v_dim > 128 else 128
         q_stages = 2 if qk_dim <= 128 else 1
-        return cls("sm_90a", dtype, qk_dim, v_dim, ragged, rows, keys, q_stages)
+        return cls("sm_90a", dtype, qk_dim, v_dim, ragged, rows, keys, q_stages, kv_stages=2)
 
     @property
     def groups(self) -> int:
-        return self.tile_rows // GROUP_ROWS
+        return self.slab_rows // GROUP_ROWS
 
     @cached_property
     def team(self) -> Team:
@@ -49,7 +47,7 @@ class PrefillSm90(PrefillSpec):
         compute = ("compute",)
         pipes = (
             Pipe("tiles", "keys", ("values", "queries", "compute"), 4, 64, align=16),
-            Pipe("q", "queries", compute, self.q_stages, tile_bytes(self.tile_rows, self.qk_dim)),
+            Pipe("q", "queries", compute, self.q_stages, tile_bytes(self.slab_rows, self.qk_dim)),
             Pipe("k", "keys", compute, self.kv_stages, tile_bytes(self.block_keys, self.qk_dim)),
             Pipe("v", "values", compute, self.kv_stages, tile_bytes(self.block_keys, self.v_dim)),
         )

@@ -1,0 +1,1 @@
+"""Blackwell's matrix instructions and tensor memory."""

@@ -1,0 +1,73 @@
+"""Moves `tma.TokenTiles` between global memory and rings. Whole warps make these calls."""
+
+import cutlass
+from cutlass import cute
+
+from .fast_math import WARP_SIZE
+from .pipeline import Ring
+from .ptx import Value, asm
+from .tma import CHUNK, ROW_BYTES, TokenTiles, tile_bytes
+
+Corner = tuple[Value, ...]
+
+
+def prefetch_map(tiles: TokenTiles) -> None:
+    asm("prefetch.tensormap [$0];", tiles.map)
+
+
+def prefetch(tiles: TokenTiles, corner: Corner, channels: int) -> None:
+    """Bring a tile into L2."""
+    with cute.arch.elect_one():
+        for channel in range(0, channels, CHUNK):
+            text = "cp.async.bulk.prefetch.tensor.5d.L2.global.tile [$0, {$1, $2, $3, $4, $5}];"
+            asm(text, tiles.map, channel, *corner)
+
+
+def load(
+    tiles: TokenTiles,
+    corner: Corner,
+    channels: int,
+    ring: Ring,
+    item: Value,
+    first_channel: Value = 0,
+) -> None:
+    """Wait for the item's stage, and start to fill it. Its chunks are spread evenly over it."""
+    starts = range(0, channels, CHUNK)
+    text = (
+        "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+        + (".cta_group::2" if ring.place.ready_in_leader else "")
+        + " [$0], [$2, {$3, $4, $5, $6, $7}], [$1];"
+    )
+    ring.acquire(item)
+    with cute.arch.elect_one():
+        ready = ring.expect(item, tile_bytes(tiles.tokens * tiles.heads, channels))
+        for i, channel in enumerate(starts):
+            chunk = ring.buffer(item) + i * (ring.place.stage_bytes // len(starts))
+            asm(text, chunk, ready, tiles.map, first_channel + channel, *corner)
+
+
+def store(tiles: TokenTiles, corner: Corner, channel: int, ring: Ring, item: Value) -> None:
+    """Wait for the item, which is one chunk of a tile, write it out and free its stage."""
+    ring.wait(item)
+    with cute.arch.elect_one():
+        text = "cp.async.bulk.tensor.5d.global.shared::cta.tile.bulk_group"
+        text += " [$1, {$2, $3, $4, $5, $6}], [$0];"
+        asm(text, ring.buffer(item), tiles.map, channel, *corner)
+        cute.arch.cp_async_bulk_commit_group()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+    ring.done(item)
+
+
+@cute.jit
+def clear_spare_rows(tiles: TokenTiles, rows: int, ring: Ring) -> None:
+    """Zero the rows of every `rows`-row chunk that a smaller box leaves alone.
+
+    Their results are never stored, but large leftovers would keep the softmax on its slow path.
+    """
+    chunk_bytes, lane_bytes = tile_bytes(rows, CHUNK), ROW_BYTES // WARP_SIZE
+    for chunk in cutlass.range(ring.place.stages * ring.place.stage_bytes // chunk_bytes, unroll=1):
+        start = ring.buffer(0) + chunk * chunk_bytes + cute.arch.lane_idx() * lane_bytes
+        for row in cutlass.range(tiles.tokens * tiles.heads, rows, unroll=1):
+            asm("st.shared.b32 [$0], 0;", start + row * ROW_BYTES)
+    cute.arch.fence_proxy("async.shared", space="cta")
+    cute.arch.sync_warp()

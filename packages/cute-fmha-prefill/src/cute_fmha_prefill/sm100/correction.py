@@ -1,0 +1,88 @@
+"""The correction warp group: rescales outputs in tensor memory, and normalises finished ones."""
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from cute_core.fast_math import select
+from cute_core.ptx import Value, asm, operands, pack
+from cute_core.sm100 import tmem
+from cute_core.sm100.tcgen05 import fence_after_sync, fence_before_sync
+from cute_core.tma import CHUNK, ROW_BYTES
+
+from .worker import TensorWorker
+
+_PIECE = 32  # channels in registers at a time
+
+
+def _scaled(address: Value, factor: Value) -> list[Value]:
+    values = tmem.load(address, _PIECE)
+    pairs = (values[i : i + 2] for i in range(0, _PIECE, 2))
+    return [x for pair in pairs for x in cute.arch.mul_packed_f32x2(pair, (factor, factor))]
+
+
+class Correction(TensorWorker):
+    @cute.jit
+    def run(self) -> None:
+        slabs = self.spec.slabs
+        number, item, chunk = Int32(0), Int32(0), Int32(0)
+        tile = self.receive(number)
+        while tile.active:
+            self.tiles.done(number)
+            for _earlier in cutlass.range((tile.blocks.last - tile.blocks.first) * slabs, unroll=1):
+                factor = self.take_factor(item)
+                if cute.arch.vote_any_sync(factor != 1.0):
+                    self.rescale(item, factor)
+                self.output.release(item)
+                item += 1
+            for _last in cutlass.range(slabs, unroll=1):
+                chunk = self.stage(item, self.take_factor(item), chunk)
+                item += 1
+            number += 1
+            tile = self.receive(number)
+
+    def take_factor(self, item: Value) -> Value:
+        """The row's factor, once the output that it applies to is complete."""
+        self.factors.wait(item)
+        address = self.factors.buffer(item) + 4 * self.row()
+        (factor,) = asm("ld.shared.b32 $0, [$1];", address, returns=[Float32])
+        self.factors.done(item)
+        self.output.wait(item)
+        fence_after_sync()
+        return factor
+
+    def own_output(self, item: Value) -> Value:
+        return self.own_lanes(self.output_at(item & (self.spec.slabs - 1)))
+
+    def rescale(self, item: Value, factor: Value) -> None:
+        for channel in range(0, self.spec.v_dim, _PIECE):
+            address = self.own_output(item) + channel
+            tmem.store(address, _scaled(address, factor))
+        tmem.finish_stores()
+        cute.arch.sync_warp()
+
+    def stage(self, item: Value, factor: Value, chunk: Value) -> Value:
+        """Pass a finished output to the epilogue chunk by chunk; returns the next chunk's number."""
+        row, dim = self.row(), self.spec.v_dim
+        for first in range(0, dim, CHUNK):
+            self.staging.acquire(chunk)
+            for channel in range(first, min(first + CHUNK, dim), _PIECE):
+                values = _scaled(self.own_output(item) + channel, factor)
+                if channel + _PIECE == dim:
+                    fence_before_sync()
+                    self.output.done(item)
+                words = [
+                    pack(values[i], values[i + 1], self.spec.dtype) for i in range(0, _PIECE, 2)
+                ]
+                words = [select(factor == 0.0, 0, word) for word in words]  # even NaN
+                for i in range(_PIECE // 8):
+                    swizzled = ((channel - first) // 8 + i) ^ (row & 7)
+                    address = self.staging.buffer(chunk) + row * ROW_BYTES + swizzled * 16
+                    asm(
+                        f"st.shared.v4.b32 [$0], {operands(1, 4)};",
+                        address,
+                        *words[4 * i : 4 * i + 4],
+                    )
+            cute.arch.fence_proxy("async.shared", space="cta")
+            self.staging.publish(chunk)
+            chunk += 1
+        return chunk

@@ -1,0 +1,92 @@
+"""The Blackwell prefill kernel: persistent CTAs, alone or in pairs, with two slabs of 128 rows.
+
+    Role        Warps  Registers  Waits for                     Signals
+    softmax     0-7    192        scores                        factors, early and late weights
+    correction  8-11   80         factors, output ready         output free, staging ready
+    mma         12     48         q, k, v, weights, output free scores, output ready; q, k, v free
+    keys        13     48         k free                        tiles, k ready
+    values      14     48         q and v free                  q and v ready
+    epilogue    15     48         staging ready                 staging free
+
+    Tensor memory at dim 128: 2 x (scores 128 + output 128) = 512 columns.
+    Shared memory: 2 x (Q 32 + K 32 + V 32 + staging 16) = 224 KiB of 227.
+
+While one slab's scores are in its softmax, the tensor cores work on the other slab. Wider values
+leave room for one slab, whose key blocks then alternate between the two score buffers. In a pair,
+the first CTA's `mma` warp works for both.
+"""
+
+from cutlass import Int32, cute
+
+from cute_core.pipeline import meet, open_rings, shared_start, take_registers
+from cute_core.ptx import Value, asm
+from cute_core.roles import Team
+from cute_core.sm100 import tmem
+from cute_core.sm100.tcgen05 import fence_after_sync, fence_before_sync
+from cute_core.transfers import prefetch_map
+from cute_schedulers import Scheduler
+
+from ..load import Loader
+from ..params import Params
+from .correction import Correction
+from .epilogue import Epilogue
+from .mma import Mma
+from .softmax import SoftmaxWarps
+from .spec import PrefillSm100
+
+
+def run(spec: PrefillSm100, params: Params) -> None:
+    team, warp = spec.team, cute.arch.warp_idx()
+    for tiles in (params.q, params.k, params.v, params.out):
+        prefetch_map(tiles)
+    scratch = shared_start() + team.spare
+    params = params.replace(scheduler=params.scheduler.opened(scratch))
+    rings = open_rings(team)
+
+    slot, allocates = scratch + Scheduler.SCRATCH_BYTES, warp == team.role("mma").warps.start
+    tmem.allocate(team, slot, allocates)
+    fence_before_sync()
+    meet(team)
+    fence_after_sync()
+    (start,) = asm("ld.shared.b32 $0, [$1];", slot, returns=[Int32])
+
+    loader = Loader(spec, params, *(rings[name] for name in ("tiles", "q", "k", "v")))
+    roles = (
+        role(spec, params, **rings, tmem=start)
+        for role in (SoftmaxWarps, Correction, Mma, Epilogue)
+    )
+    _part(team, warp, loader, *roles)
+
+    # Neither CTA of a pair may free its memory, or exit, while the other can still reach into it.
+    fence_before_sync()
+    meet(team)
+    fence_after_sync()
+    tmem.free(team, start, allocates)
+
+
+@cute.jit
+def _part(
+    team: Team,
+    warp: Value,
+    loader: Loader,
+    softmax: SoftmaxWarps,
+    correction: Correction,
+    mma: Mma,
+    epilogue: Epilogue,
+) -> None:
+    if warp < team.role("softmax").warps.stop:
+        take_registers(team, team.role("softmax"))
+        softmax.run()
+    elif warp < team.role("correction").warps.stop:
+        take_registers(team, team.role("correction"))
+        correction.run()
+    else:
+        take_registers(team, team.role("mma"))
+        if warp == team.role("mma").warps.start:
+            mma.run()
+        elif warp == team.role("keys").warps.start:
+            loader.schedule_and_load_keys()
+        elif warp == team.role("values").warps.start:
+            loader.follow(queries=True, values=True)
+        else:
+            epilogue.run()

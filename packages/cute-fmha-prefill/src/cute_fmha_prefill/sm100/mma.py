@@ -1,0 +1,83 @@
+"""The warp that issues every matrix product: each item's scores, then the item before's output.
+
+Products run in the order of issue. That is why an item's scores may overwrite the weights of the
+item two before it without a barrier. The order runs on across tiles.
+"""
+
+import cutlass
+from cutlass import Boolean, Int32, const_expr, cute, range_constexpr
+
+from cute_core.ptx import Value
+from cute_core.sm100.tcgen05 import TensorCores, fence_after_sync
+
+from ..params import Tile
+from .spec import EARLY_KEYS, KEYS
+from .worker import TensorWorker
+
+
+class Mma(TensorWorker):
+    @cute.jit
+    def run(self) -> None:
+        number, step, accumulating = Int32(0), Int32(0), Boolean(False)
+        tile = self.receive(number)
+        while tile.active:
+            self.tiles.done(number)
+            if self.rank() == 0:
+                for block in cutlass.range(tile.blocks.last, tile.blocks.first - 1, -1, unroll=1):
+                    self.k.wait(step)
+                    self.multiply_scores(tile, number, block, step, 0)
+                    if step > 0:
+                        self.multiply_output(step - 1, self.spec.slabs - 1, accumulating)
+                    # A tile's first product must not add to what the last tile left.
+                    accumulating = block != tile.blocks.last
+                    for slab in range_constexpr(1, self.spec.slabs):
+                        self.multiply_scores(tile, number, block, step, slab)
+                        self.multiply_output(step, slab - 1, accumulating)
+                    step += 1
+            number += 1
+            tile = self.receive(number)
+        if step > 0:
+            self.multiply_output(step - 1, self.spec.slabs - 1, accumulating)
+
+    def cores(self) -> TensorCores:
+        return TensorCores(self.spec.dtype, self.spec.ctas)
+
+    @cute.jit
+    def multiply_scores(
+        self, tile: Tile, number: Value, block: Value, step: Value, slab: int
+    ) -> None:
+        cores, item = self.cores(), step * self.spec.slabs + slab
+        queries = number * self.spec.slabs + slab
+        if block == tile.blocks.last:
+            self.q.wait(queries)
+        fence_after_sync()
+        q, k = self.q.buffer(queries), self.k.buffer(step)
+        cores.times_transposed(self.scores_at(item), q, k, KEYS, self.spec.qk_dim)
+        cores.signal(self.scores.ready(item))
+        if const_expr(slab == self.spec.slabs - 1):
+            cores.signal(self.k.free(step))
+        if block == tile.blocks.first:
+            cores.signal(self.q.free(queries))
+
+    def multiply_output(self, step: Value, slab: int, accumulating: Value) -> None:
+        cores, item = self.cores(), step * self.spec.slabs + slab
+        if slab == 0:
+            self.v.wait(step)
+        self.output.acquire(item)
+        operands = (
+            self.output_at(slab),
+            self.scores_at(item),
+            self.v.buffer(step),
+            KEYS,
+            self.spec.v_dim,
+        )
+        self.early_weights.wait(item)
+        fence_after_sync()
+        cores.add_product(*operands, range(EARLY_KEYS), accumulating)
+        self.late_weights.wait(item)
+        fence_after_sync()
+        cores.add_product(*operands, range(EARLY_KEYS, KEYS), True)
+        if slab == self.spec.slabs - 1:
+            cores.signal(self.v.free(step))
+        # Last, since this is the signal that both CTAs wait for before they exit.
+        cores.signal(self.output.ready(item))

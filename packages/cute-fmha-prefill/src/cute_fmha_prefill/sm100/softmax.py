@@ -1,0 +1,80 @@
+"""The softmax warp groups, one for each slab. A thread owns a whole row, so nothing is shuffled."""
+
+import math
+
+import cutlass
+from cutlass import Int32, cute
+
+from cute_core.fast_math import select
+from cute_core.ptx import Value, asm, pack, store_global
+from cute_core.scores import ScoreTile, apply_mask
+from cute_core.sm100 import tmem
+from cute_core.sm100.tcgen05 import fence_after_sync
+from cute_core.softmax import Arithmetic, Shifted, Softmax
+
+from ..params import ANY_TILE
+from .spec import EARLY_KEYS, KEYS
+from .worker import TensorWorker
+
+_PIECE = 32  # keys whose weights are stored together
+# Exp takes as long as both products at dim 128, so the FMA units get a quarter of it. They get none
+# of the last piece, which the tensor cores are waiting for.
+_ARITHMETIC = Arithmetic(packed=True, by_polynomial=frozenset(range(0, EARLY_KEYS, 8)))
+
+
+class SoftmaxWarps(TensorWorker):
+    @cute.jit
+    def run(self) -> None:
+        slab, slabs = cute.arch.warp_idx() >> 2, self.spec.slabs
+        number, item = Int32(0), slab
+        tile = self.receive(number)
+        while tile.active:
+            position = self.slab_of(tile, slab).position + self.params.pack.divide(self.row())[0]
+            softmax = Softmax.empty(1, self.params.scale, 1, _ARITHMETIC)
+            for block in cutlass.range(tile.blocks.last, tile.blocks.first - 1, -1, unroll=1):
+                scores = self.read_scores(item)
+                scores = apply_mask(scores, self.params.mask, [position], tile.blocks, block, KEYS)
+                softmax, shifted, rescale = softmax.advance(scores)
+                if block != tile.blocks.last:
+                    self.send_factor(item - slabs, rescale.factors[0])
+                softmax = self.write_weights(softmax, shifted, item)
+                item += slabs
+            self.finish(softmax, number, slab, item - slabs)
+            number += 1
+            tile = self.receive(number)
+
+    def read_scores(self, item: Value) -> ScoreTile:
+        self.scores.wait(item)
+        fence_after_sync()
+        values = tmem.load(self.own_lanes(self.scores_at(item)), KEYS)
+        return ScoreTile((values,), Int32(0), tuple(range(KEYS)), sharers=1)
+
+    def send_factor(self, item: Value, factor: Value) -> None:
+        self.factors.acquire(item)
+        asm("st.shared.b32 [$0], $1;", self.factors.buffer(item) + 4 * self.row(), factor)
+        self.factors.publish(item)
+
+    def write_weights(self, softmax: Softmax, shifted: Shifted, item: Value) -> Softmax:
+        rings = {EARLY_KEYS: self.early_weights, KEYS: self.late_weights}
+        for start in range(0, KEYS, _PIECE):
+            softmax, weights = softmax.weigh(shifted.piece(start, start + _PIECE))
+            (row,) = weights.values
+            words = [pack(row[i], row[i + 1], self.spec.dtype) for i in range(0, _PIECE, 2)]
+            tmem.store(self.own_lanes(self.scores_at(item)) + start // 2, words)
+            if ring := rings.get(start + _PIECE):
+                tmem.finish_stores()
+                ring.publish(item)
+        return softmax
+
+    def finish(self, softmax: Softmax, number: Value, slab: Value, item: Value) -> None:
+        """The factor of a tile's last item normalises the output."""
+        tile = self.slab_of(self.tiles.read(number, ANY_TILE), slab)
+        self.tiles.done(number)
+        (inverse,), (lse,) = softmax.finish()
+        token, head = self.params.pack.divide(self.row())
+        used, lses = token < tile.used, self.params.lse
+        self.send_factor(item, select(used, inverse, 0.0))
+        address = lses.address(tile.batch, tile.token + token, tile.head + head)
+        store_global(
+            address, [select(used, lse, -math.inf)], (token < tile.room) & (lses.start != 0)
+        )

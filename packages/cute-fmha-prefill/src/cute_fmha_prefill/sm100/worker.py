@@ -1,0 +1,41 @@
+"""What the roles around Blackwell's tensor cores hold."""
+
+from cutlass import cute
+
+from cute_core.fast_math import WARP_SIZE
+from cute_core.pipeline import Ring
+from cute_core.ptx import Value
+
+from ..worker import Worker
+from .spec import ROWS
+
+
+class TensorWorker(Worker):
+    """An *item* is one slab's work on one key block: number `step * slabs + slab`.
+
+    Every ring here but `staging`, which counts chunks of output, counts items. An item's factor is
+    what the output must be multiplied by once that item has been added to it.
+    """
+
+    scores: Ring
+    early_weights: Ring
+    late_weights: Ring
+    output: Ring
+    factors: Ring
+    staging: Ring
+    tmem: int
+
+    def scores_at(self, item: Value) -> Value:
+        """The item's scores in tensor memory; its weights then replace their first half."""
+        return self.tmem + self.spec.team.column("scores", item & 1)
+
+    def output_at(self, slab: Value) -> Value:
+        return self.tmem + self.spec.team.column("output", slab)
+
+    def row(self) -> Value:
+        """The row of a slab that a softmax or correction thread owns."""
+        return cute.arch.thread_idx()[0] & (ROWS - 1)
+
+    def own_lanes(self, address: Value) -> Value:
+        """`address` in the lanes of tensor memory that this warp can reach."""
+        return address + ((cute.arch.warp_idx() & 3) * WARP_SIZE << 16)
