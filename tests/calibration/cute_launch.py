@@ -8,6 +8,7 @@ import math
 import operator
 import re
 import struct
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -69,17 +70,22 @@ def _element_bytes(operation):
 
 
 def _tma_atom(operation, tensor):
-    """`tma_gbasis` lists the map's axes: the box's size, and the tensor's mode."""
-    box, modes = re.findall(r'tma_gbasis = <"\((.*?)\):\((.*?)\)">', operation.text)[0]
-    modes = [int(mode.removeprefix("1@")) for mode in modes.split(",")]
+    """`tma_gbasis` lists the map's axes: the box's size, and the tensor's mode.
+
+    A mode such as `1@1@0` reads from the right: the second part of the first mode.
+    """
+    basis = re.findall(r'tma_gbasis = <"(.*?)">', operation.text)[0]
+    box, modes = (re.findall(r"[^(),]+", half) for half in basis.split(":"))
+    paths = [[int(index) for index in mode.split("@")[:0:-1]] for mode in modes]
+    sizes, strides = ([reduce(operator.getitem, p, tree) for p in paths] for tree in tensor.layout)
     size = _element_bytes(operation)
     swizzle_bits = int(re.findall(r"S<(\d),4,3>", operation.text)[0])
     layout = TensorMap(
         tensor.address,
         size,
-        sizes=tuple(tensor.layout.shape[mode] for mode in modes),
-        strides=tuple(tensor.layout.stride[mode] * size for mode in modes[1:]),
-        box=tuple(map(int, box.split(","))),
+        sizes=tuple(sizes),
+        strides=tuple(stride * size for stride in strides[1:]),
+        box=tuple(map(int, box)),
         swizzle=16 << swizzle_bits if swizzle_bits else 0,
     )
     return [layout, Tensor(0, Layout(tensor.layout.shape, ()))]

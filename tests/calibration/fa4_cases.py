@@ -28,6 +28,8 @@ class Case(NamedTuple):
     ctas: int = 1  # that share an MMA
     page: int | None = None  # a page size that TMA cannot load makes the kernel use cp.async
     heads: int = 2
+    group: int = 1  # query heads for each key head; packing them gives tensor maps five axes
+    launch_control: bool = False  # where it is not the default
 
     def __str__(self):
         return f"{self.arch}-{self.name}"
@@ -54,6 +56,9 @@ CASES = [
     Case("dim96-fp16", "sm_100a", (300,), (450,), dim=96, dtype="float16"),
     Case("paged", "sm_100a", (130,), (400,), page=16),
     Case("pair", "sm_100a", (600,), (900,), ctas=2),
+    Case("pair-persistent", "sm_100a", (600,), (400,), ctas=2, launch_control=True),
+    Case("grouped", "sm_100a", (50, 50), (400, 400), heads=8, group=4),
+    Case("pair-grouped", "sm_100a", (200,), (400,), ctas=2, heads=8, group=4),
     Case("pair-causal-fp16", "sm_100a", (300,), (530,), 256, "float16", causal=True, ctas=2),
     Case("pair-ragged", "sm_100a", dim=256, ctas=2, **RAGGED),
 ]
@@ -68,6 +73,8 @@ def _compile(case):
         # Two of the schedulers ask the driver for the SM count, so others stand in.
         chosen = config.select_fwd_config(inputs)
         assert chosen.use_2cta_instrs == (case.ctas == 2), chosen
+        if case.launch_control:
+            return config.with_clc_scheduler(chosen, inputs, True)
         if chosen.is_static_persistent or chosen.use_dynamic_varlen:
             changes = {"is_static_persistent": False, "use_dynamic_varlen": False}
             return config.derive_fwd_config(chosen, inputs, **changes)
@@ -79,8 +86,9 @@ def _compile(case):
     interface.select_fwd_config = select
     with FakeTensorMode():
         queries, keys = case.shapes()
-        q, kv = empty(*queries, case.heads, case.dim), empty(*keys, case.heads, case.dim)
-        options = {"causal": case.causal, "return_lse": True}
+        q = empty(*queries, case.heads, case.dim)
+        kv = empty(*keys, case.heads // case.group, case.dim)
+        options = {"causal": case.causal, "return_lse": True, "pack_gqa": case.group > 1}
         if case.ragged:
             offsets = empty(len(case.keys) + 1, dtype="int32")
             options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}

@@ -25,16 +25,16 @@ class Problem:
         self.kind = {"bfloat16": "bf16", "float16": "f16"}[case.dtype]
         random = np.random.default_rng(0)
         q_axes, k_axes = case.shapes()
-        row = (case.heads, case.dim)
+        row, key_row = (case.heads, case.dim), (case.heads // case.group, case.dim)
         q = random.standard_normal((sum(case.queries), *row))
-        k, v = random.standard_normal((2, sum(case.keys), *row))
+        k, v = random.standard_normal((2, sum(case.keys), *key_row))
         # Keys grow and shrink enough for the running maximum to pass any rescaling threshold.
         k *= 3.2 + 3 * np.cos(np.arange(len(k)) / 60)[:, None, None]
         self.q, self.k, self.v = (narrow_bits(x.astype(np.float32), self.kind) for x in (q, k, v))
         self.out = _aligned(np.empty((*q_axes, *row), np.uint16))
         self.lse = _aligned(np.empty((*q_axes[:-1], case.heads, q_axes[-1]), np.float32))
 
-        stored = [x.reshape(*k_axes, *row) for x in (self.k, self.v)]
+        stored = [x.reshape(*k_axes, *key_row) for x in (self.k, self.v)]
         extras = []
         if case.ragged:
             extras = [np.cumsum([0, *x], dtype=np.int32) for x in (case.queries, case.keys)]
@@ -66,6 +66,7 @@ class Problem:
             for x, lengths in ((self.q, case.queries), (self.k, case.keys), (self.v, case.keys))
         )
         for queries, keys, values in zip(q, k, v, strict=True):
+            keys, values = (x.repeat(case.group, axis=1) for x in (keys, values))
             scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * case.dim**-0.5
             if case.causal:
                 visible = np.tri(len(queries), len(keys), len(keys) - len(queries), bool)

@@ -9,8 +9,8 @@ from ptxsim.mutation import harmless, mutants, summary, verdict
 
 # On one SM, so that a persistent CTA takes every tile; with more key blocks than stages.
 SHAPES = {
-    "sm_90a-causal": {"queries": (200,), "keys": (770,), "heads": 1},
-    "sm_100a-causal": {"queries": (256,), "keys": (400,), "heads": 3},
+    "sm_90a-causal": {},
+    "sm_100a-causal": {"queries": (140,), "keys": (420,), "heads": 3},
 }
 
 DRAIN = "it only drains a pipeline just before the warp exits: no access depends on it"
@@ -24,7 +24,11 @@ EXPLAINED = {
     },
     "sm_100a-causal": {
         (212,): "a second barrier follows before any mbarrier is used",
-        (860, 873, 891, 920, 930, 6108, 7579): DRAIN,
+        (860, 873, 891, 909, 920, 930, 6108, 7579): DRAIN,
+        (
+            554,
+            592,
+        ): "the wait before this one is for a commit that follows the last MMA with this Q",
         (1908, 3280, 4816): (
             "softmax next writes its statistics after new scores, whose MMA follows one that waits "
             "for the correction warps, which by then have read the old statistics"
@@ -38,7 +42,7 @@ def test_mutants_are_caught_or_explained(fa4_kernels, case):
     problem = Problem(case._replace(**SHAPES[str(case)]), fa4_kernels(case.arch))
     healthy = simulate(problem.launch, sms=1, strict=False)
     problem.check()
-    options = {"sms": 1, "tolerated": healthy.warnings}
+    options = {"sms": 1, "seeds": range(4), "tolerated": healthy.warnings}
     verdicts = {
         mutant: verdict(mutant, problem.poison_outputs, problem.check, **options)
         for mutant in mutants(problem.launch, healthy)

@@ -20,13 +20,14 @@ CHECKED_FORMS = Path(__file__).parents[1] / "calibration" / "checked_forms"
 
 _WATCHED = re.compile(r"tcgen05|tensormap|bulk|cluster|^mapa|^getctarank|^st\.async|^red\.async")
 # A cache hint changes no result, and a repeat count only how often the same pattern is applied.
-_IGNORED = re.compile(r"\.L2::cache_hint|\.x\d+")
-# These move no data, so no result can confirm them. The simulator demands them as the manual does.
-_ONLY_ORDER = ("tcgen05.fence", "tcgen05.wait")
+# The number of a tensor map's axes is noted with the map's other modes, as a form of its own.
+_IGNORED = re.compile(r"\.L2::cache_hint|\.x\d+|\.[1-5]d")
+# No result can confirm these. The simulator demands the fences and waits as the manual does.
+_MOVE_NO_DATA = ("tcgen05.fence", "tcgen05.wait", "prefetch", "cp.async.bulk.prefetch")
 
 
 def instruction_form(instruction: Instruction) -> str | None:
-    if not _WATCHED.search(instruction.opcode) or instruction.opcode.startswith(_ONLY_ORDER):
+    if not _WATCHED.search(instruction.opcode) or instruction.opcode.startswith(_MOVE_NO_DATA):
         return None
     form = _IGNORED.sub("", instruction.opcode)
     if form.startswith("tcgen05.mma"):

@@ -208,7 +208,9 @@ class HostFunction:
                 results = self._run(taken[0], values, out) if taken else []
             elif operation.name == "scf.for" and not unknown:
                 results = given[5::2]
-                for values[operation.operands[0]] in range(*given[1:4]):
+                # Operands: counter, start, stop, step, then (carried name, first value) pairs.
+                for counter in range(*given[1:4]):
+                    values[operation.operands[0]] = counter
                     values.update(zip(operation.operands[4::2], results, strict=True))
                     results = self._run(operation.regions[0], values, out)
             elif operation.name in self._rules and not unknown:

@@ -119,11 +119,11 @@ def verdict(
 
 
 def harmless(mutant: Mutant, healthy: Report) -> str | None:
-    """Why a mutant is as right as the kernel, for the reasons that hold in any kernel."""
+    """Why a mutant runs as well as the kernel, if for a reason that any kernel can have."""
     if mutant.instruction is None:
         return None
     if mutant.change == "drop wait" and mutant.instruction.line in healthy.idle_waits:
-        return "the phase has always completed, and the warp knows: a first use, or a second wait"
+        return "in the healthy run, earlier synchronisation had always covered this phase"
     if "mbarrier_init" in mutant.instruction.opcode and math.prod(mutant.launch.cluster) == 1:
         return "without a cluster, the bar.sync that follows publishes the mbarriers too"
     return None

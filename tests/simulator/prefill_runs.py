@@ -18,9 +18,11 @@ class RecordingGpu(SimulatedGpu):
 
 
 class PrefillRun:
-    """A causal call on one SM, with more tiles and more key blocks than any ring has stages."""
+    """A call on one SM, so that a single CTA takes every tile."""
 
-    def __init__(self, arch, dim, ragged=False, queries=(200, 60), keys=(400, 190), heads=2):
+    def __init__(
+        self, arch, dim, ragged=False, queries=(200, 60), keys=(400, 190), heads=2, causal=True
+    ):
         generator = np.random.default_rng(0)
 
         def tensor(lengths, heads):
@@ -29,7 +31,7 @@ class PrefillRun:
 
         q, k, v = tensor(queries, heads), 2 * tensor(keys, 1), tensor(keys, 1)
         self.out, self.counter = np.empty_like(q), np.zeros(1, np.int32)
-        options = {"out": self.out, "causal": True, "counter": self.counter}
+        options = {"out": self.out, "causal": causal, "counter": self.counter}
         if ragged:
             options["cu_seqlens_q"] = np.cumsum([0, *queries], dtype=np.int32)
             options["cu_seqlens_k"] = np.cumsum([0, *keys], dtype=np.int32)

@@ -17,7 +17,8 @@ def explain(mutant, healthy):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_prefill_mutants_are_caught_or_explained(arch):
-    run = PrefillRun(arch, 128, queries=(260,))
+    # Tiles of three key blocks down to one: some signals matter only between short tiles.
+    run = PrefillRun(arch, 128, queries=(270,), keys=(270,), heads=4)
     (healthy,) = run.gpu.reports
     broken = mutants(run.gpu.launch, healthy)
     verdicts = {mutant: verdict(mutant, run.reset, run.check, sms=1) for mutant in broken}

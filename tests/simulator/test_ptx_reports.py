@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from mma_snippets import tcgen05, wgmma
-from ptx_snippets import expect, init, kernel, only, wait, words
+from ptx_snippets import aligned, expect, init, kernel, only, wait, words
 
 from ptxsim import (
     BadLaunch,
@@ -25,6 +25,7 @@ LOAD = (
     "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [smem+16], [data], 16, [smem];"
 )
 STORE = "cp.async.bulk.global.shared::cta.bulk_group [data], [smem+16], 16;"
+SPIN_ON_DATA = "spin: ld.volatile.b32 %r0, [data]; setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;"
 DRAIN = "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
 
 
@@ -82,7 +83,7 @@ def test_a_deadlock_says_who_waits_on_what():
     ("body", "phrase"),
     [
         (
-            "spin: ld.volatile.b32 %r0, [data]; setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;",
+            SPIN_ON_DATA,
             "a change",
         ),
         ("spin: add.u32 %r0, %r0, 1; bra spin;", "does not end"),
@@ -113,7 +114,8 @@ def test_out_of_bounds(text, phrase):
 
 def test_a_tensor_map_that_overstates_its_tensor():
     data = words(4, 4)
-    load = """mov.u32 %r0, 0; cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes
+    load = """mov.u32 %r0, 0;
+        cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes
         [smem+128], [map, {%r0, %r0}], [smem];"""
     layout = TensorMap(data.ctypes.data, 4, (4, 5), (16,), (4, 8))
     report(kernel(init("smem", 1) + load, map=layout, tensors=[data]), OutOfBounds, "global memory")
@@ -182,6 +184,27 @@ def test_the_proxy_fence(fenced_by):
     else:
         lines = line_of(launch, STORE), line_of(launch, "st.shared")
         report(launch, MissingFence, "fence.proxy.async", *lines)
+
+
+@pytest.mark.parametrize("dropped", ["release", "acquire", None])
+def test_an_edited_tensor_map_needs_both_fences(dropped):
+    old, new = words(4), words(4)
+    new[:] = 5
+    layout = TensorMap(old.ctypes.data, 4, (4,), (), (4,))
+    fences = {"release": "release.gpu;", "acquire": "acquire.gpu [map], 128;"}
+    body = f"""tensormap.replace.tile.global_address.global.b1024.b64 [map], new;
+        {"".join(f"fence.proxy.tensormap::generic.{v}" for k, v in fences.items() if k != dropped)}
+        {expect("smem", 16)} mov.u32 %r0, 0;
+        cp.async.bulk.tensor.1d.shared::cta.global.mbarrier::complete_tx::bytes
+            [smem+128], [map, {{%r0}}], [smem];
+        {wait("smem")} ld.shared.b32 %r1, [smem+128]; st.global.b32 [old], %r1;"""
+    stored = aligned(np.frombuffer(layout.pack(), np.uint8))
+    launch = kernel(init("smem", 1) + only("eq tid, 0", body), map=stored, old=old, new=new)
+    if dropped:
+        report(launch, MissingFence, "fence.proxy.tensormap")
+    else:
+        simulate(launch)
+        assert old[0] == 5
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ class _Box:
 
 
 def _note_mode(warp: Warp, direction: str, layout: TensorMap) -> None:
+    warp.device.modes.add(f"tensor map: {direction} with {len(layout.sizes)} axes")
     warp.device.modes.add(
         f"tensor map: {direction} of {layout.element_bytes}-byte elements, swizzle {layout.swizzle}"
     )

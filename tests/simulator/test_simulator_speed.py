@@ -1,0 +1,23 @@
+"""The test suite stays usable only while the simulator stays quick."""
+
+import time
+
+import pytest
+from prefill_runs import PrefillRun
+
+from cute_fmha_prefill.plan import ARCHITECTURES
+from ptxsim import simulate
+from ptxsim.program import load
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_a_256_by_256_case_takes_under_two_seconds(arch):
+    run = PrefillRun(arch, 128, queries=(256,), keys=(256,), heads=1, causal=False)
+    run.reset()
+    load.cache_clear()  # decoding counts
+    start = time.thread_time()
+    simulate(run.gpu.launch)
+    seconds = time.thread_time() - start
+    print(f"{arch}: {seconds:.2f} s")
+    run.check()
+    assert seconds < 2
