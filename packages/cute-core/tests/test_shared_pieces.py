@@ -56,7 +56,7 @@ def masked_block(params, mail, item, row):
     mail.done(item)
     first = message.block * WIDTH
     values = tuple(array(Float32, params.scores)[row * KEYS + first + c] for c in range(WIDTH))
-    scores = ScoreTile((values,), Int32(0), tuple(range(WIDTH)), sharers=1)
+    scores = ScoreTile((values,), Int32(0), sharers=1)
     position = [row + KEYS - ROWS]
     return apply_mask(scores, params.mask, position, message.blocks, message.block, WIDTH), first
 

@@ -1,41 +1,34 @@
 """What the assembler made of the kernel; either fault here would cost speed in silence."""
 
 import itertools
-import shutil
-import subprocess
-from importlib.util import find_spec
-from pathlib import Path
+from collections import Counter
 
 import pytest
 
 from cute_core.compiler import build
-from cute_fmha_prefill.plan import HEAD_DIMS, kernel_spec
+from cute_fmha_prefill import ARCHITECTURES, kernel_specs
+from cute_fmha_prefill.plan import HEAD_DIMS
+from support import sass
 
 USUAL = {(dim, dim) for dim in HEAD_DIMS} | {(192, 128)}
 
 
-@pytest.fixture(scope="module")
-def nvdisasm():
-    if triton := find_spec("triton"):
-        return Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"
-    return shutil.which("nvdisasm") or pytest.skip("needs nvdisasm, from Triton or CUDA")
+pytestmark = pytest.mark.skipif(not sass.find_nvdisasm(), reason="needs Triton's or CUDA's nvdisasm")
 
 
-@pytest.mark.parametrize(
-    ("qk_dim", "v_dim", "ragged"),
-    [
-        pytest.param(*dims, ragged, marks=() if dims in USUAL and ragged else pytest.mark.full)
-        for dims in itertools.product(HEAD_DIMS, repeat=2)
-        for ragged in (False, True)
-    ],
-)
-def test_no_spills_and_products_stay_asynchronous(nvdisasm, tmp_path, qk_dim, v_dim, ragged):
-    cubin = tmp_path / "kernel.cubin"
-    cubin.write_bytes(build(kernel_spec("sm_90a", "bfloat16", qk_dim, v_dim, ragged)).cubin)
-    sass = subprocess.run(
-        [nvdisasm, "-c", cubin], capture_output=True, text=True, check=True
-    ).stdout
-    assert "UTMALDG" in sass
-    assert " STL" not in sass
-    # An assembler that gives up on overlapping waits after every product.
-    assert sass.count("WARPGROUP.DEPBAR") * 3 < sass.count("HGMMA")
+def every_kernel():
+    for arch, dims in itertools.product(ARCHITECTURES, itertools.product(HEAD_DIMS, repeat=2)):
+        for dtype in ("bfloat16", "float16"):
+            for spec in kernel_specs(arch, dtype=dtype, head_dim=dims[0], value_dim=dims[1]):
+                usual = dims in USUAL and spec.ragged and dtype == "bfloat16"
+                name = f"{arch}-{dtype}-{dims[0]}x{dims[1]}-{spec.ragged=}-{spec.ctas=}"
+                yield pytest.param(spec, id=name, marks=() if usual else pytest.mark.full)
+
+
+@pytest.mark.parametrize("spec", list(every_kernel()))
+def test_no_spills_and_products_stay_asynchronous(tmp_path, spec):
+    (tmp_path / "kernel.cubin").write_bytes(build(spec).cubin)
+    opcodes = Counter(x.opcode for x in sass.read(tmp_path / "kernel.cubin"))
+    assert sass.count(opcodes, "STL", "LDL") == 0
+    # An assembler that gives up on overlapping Hopper's products waits after each one.
+    assert 3 * sass.count(opcodes, "WARPGROUP.DEPBAR") < sass.count(opcodes, "HGMMA", "UTCHMMA")

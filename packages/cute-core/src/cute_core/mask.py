@@ -44,6 +44,11 @@ class Mask(Record):
     def last_key(self, position: Any, end: Any) -> Any:
         return minimum(position + self.right, end - 1)
 
+    def columns(self, position: Any, end: Any, first: Any) -> tuple[Any, Any]:
+        """The query's keys as a range of columns, if column 0 is key `first`."""
+        start, stop = self.first_key(position), self.last_key(position, end) + 1
+        return maximum(start, first) - first, maximum(stop, first) - first
+
     def blocks(self, position: Any, queries: Any, keys: Any, block_size: int) -> KeyBlocks:
         """For `queries` consecutive queries from `position` on, in a request of `keys` keys."""
         final = position + queries - 1

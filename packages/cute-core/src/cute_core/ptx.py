@@ -69,11 +69,10 @@ def pin(values: Sequence[Value]) -> tuple[Value, ...]:
     return asm("", updates=values)
 
 
-def pack(low: Value, high: Value, dtype: str) -> Value:
-    """Two float32 values rounded to a 16-bit type, in one register."""
-    return asm(f"cvt.rn.{SUFFIX[dtype]}x2.f32 $0, $1, $2;", high, low, returns=[Int32], pure=True)[
-        0
-    ]
+def pack_all(values: Sequence[Value], dtype: str) -> list[Value]:
+    """Float32 values rounded to a 16-bit type, two to a register."""
+    text, pairs = f"cvt.rn.{SUFFIX[dtype]}x2.f32 $0, $2, $1;", range(0, len(values), 2)
+    return [asm(text, *values[i : i + 2], returns=[Int32], pure=True)[0] for i in pairs]
 
 
 def store_global(address: Value, values: Sequence[Value], when: Value) -> None:

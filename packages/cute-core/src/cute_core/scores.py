@@ -1,45 +1,54 @@
 """A thread's share of a tile of scores, free of any accumulator layout."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from cutlass import cute
+from cutlass import Int32, cute
 
-from .fast_math import select
+from .fast_math import divide, maximum, minimum, select
 from .mask import KeyBlocks, Mask
-from .ptx import Value
+from .ptx import Value, asm
 from .record import Record, Static
 
 
+def _bits_from(bit: Value) -> Value:
+    """PTX shifts saturate, so this is zero from 32 on."""
+    return asm("shl.b32 $0, $1, $2;", -1, maximum(bit, 0), returns=[Int32], pure=True)[0]
+
+
 class ScoreTile(Record):
-    """`values[r][c]` is the score of the thread's row `r` at tile column `column + offsets[c]`."""
+    """For each of the thread's rows, `run` adjacent columns in every `period`, from `column` on."""
 
     values: tuple[tuple[float, ...], ...]
     column: int
-    offsets: Static[tuple[int, ...]]
     sharers: Static[int]  # adjacent lanes that hold the rest of the same rows
+    run: Static[int] = 1
+    period: Static[int] = 1
 
     def map(self, function: Callable[[Value, int, int], Value]) -> "ScoreTile":
-        """Apply `function(score, row, column offset)` to every score."""
+        """Apply `function(score, row, index in the row)` to every score."""
         values = tuple(
-            tuple(function(score, r, c) for score, c in zip(row, self.offsets, strict=True))
+            tuple(function(score, r, i) for i, score in enumerate(row))
             for r, row in enumerate(self.values)
         )
         return self.replace(values=values)
 
-    def piece(self, start: int, stop: int) -> "ScoreTile":
-        """The thread's columns number `start` up to `stop`."""
-        values = tuple(row[start:stop] for row in self.values)
-        return self.replace(values=values, offsets=self.offsets[start:stop])
+    def keep(self, columns: Sequence[tuple[Value, Value]]) -> "ScoreTile":
+        """Set to -inf all but each row's `(start, stop)` range of columns.
 
-    def up_to(self, last_columns: list[Value]) -> "ScoreTile":
-        limits = [last - self.column for last in last_columns]
-        return self.map(lambda score, r, c: select(limits[r] >= c, score, -math.inf))
+        As bit masks, which the assembler moves into predicates seven at a time.
+        """
+        words = []
+        for row, bounds in zip(self.values, columns, strict=True):
+            start, stop = map(self._held_before, bounds)
+            firsts = range(0, len(row), 32)
+            words.append([_bits_from(start - i) & ~_bits_from(stop - i) for i in firsts])
+        return self.map(lambda s, r, i: select(words[r][i // 32] >> i % 32 & 1 != 0, s, -math.inf))
 
-    def from_on(self, first_columns: list[Value]) -> "ScoreTile":
-        limits = [first - self.column for first in first_columns]
-        return self.map(lambda score, r, c: select(limits[r] <= c, score, -math.inf))
+    def _held_before(self, column: Value) -> Value:
+        periods, rest = divide(maximum(column - self.column, 0), self.period)
+        return periods * self.run + minimum(rest, self.run)
 
 
 @cute.jit
@@ -47,8 +56,6 @@ def apply_mask(
     scores: ScoreTile, mask: Mask, positions: Any, blocks: KeyBlocks, block: Value, size: int
 ) -> ScoreTile:
     """Mask key block `block`; `positions` are the key positions of the thread's rows."""
-    if block > blocks.last_whole:
-        scores = scores.up_to([mask.last_key(p, blocks.end) - block * size for p in positions])
-    if block < blocks.first_whole:
-        scores = scores.from_on([mask.first_key(p) - block * size for p in positions])
+    if (block > blocks.last_whole) | (block < blocks.first_whole):
+        scores = scores.keep([mask.columns(p, blocks.end, block * size) for p in positions])
     return scores

@@ -48,7 +48,7 @@ class Arithmetic(NamedTuple):
     """How the weights are computed; the options need Blackwell."""
 
     packed: bool = False  # two float32 operations in one instruction
-    by_polynomial: frozenset[int] = frozenset()  # column offsets whose pairs avoid the exp unit
+    by_polynomial: frozenset[int] = frozenset()  # indices in a row whose pairs avoid the exp unit
 
 
 class Shifted(Record):
@@ -56,9 +56,6 @@ class Shifted(Record):
 
     scores: ScoreTile
     shifts: tuple[float, ...]
-
-    def piece(self, start: int, stop: int) -> "Shifted":
-        return Shifted(self.scores.piece(start, stop), self.shifts)
 
 
 class Softmax(Record):
@@ -92,16 +89,12 @@ class Softmax(Record):
             shifted = softmax._shift(scores)
         return softmax, shifted, Rescale(needed, factors)
 
-    def weigh(self, shifted: Shifted) -> tuple["Softmax", ScoreTile]:
-        """The scores' weights, and the state with them added to its sums."""
-        scores, weigh_row = (
-            shifted.scores,
-            self._packed_row if self.arithmetic.packed else self._row,
-        )
+    def weigh(self, shifted: Shifted, piece: range | None = None) -> tuple["Softmax", ScoreTile]:
+        """The weights of all of each row or of a piece, and the state with them in its sums."""
+        scores, piece = shifted.scores, piece or range(len(shifted.scores.values[0]))
+        weigh_row = self._packed_row if self.arithmetic.packed else self._row
         rows = zip(scores.values, shifted.shifts, self.sums, strict=True)
-        weights, sums = zip(
-            *(weigh_row(row, -s, t, scores.offsets) for row, s, t in rows), strict=True
-        )
+        weights, sums = zip(*(weigh_row(row, piece, -s, t) for row, s, t in rows), strict=True)
         return self.replace(sums=sums), scores.replace(values=weights)
 
     def finish(self) -> tuple[list[Value], list[Value]]:
@@ -144,17 +137,15 @@ class Softmax(Record):
         shifts = tuple(select(is_large, 0.0, shift) for is_large, _, shift in rows)
         return Shifted(scores.map(lambda score, row, _: score - first[row]), shifts)
 
-    def _row(self, scores: Row, addend: Value, total: Value, offsets: Row) -> tuple[Row, Value]:
-        weights = tuple(exp2(cute.math.fma(score, self.scale, addend)) for score in scores)
+    def _row(self, scores: Row, piece: range, addend: Value, total: Value) -> tuple[Row, Value]:
+        weights = tuple(exp2(cute.math.fma(scores[i], self.scale, addend)) for i in piece)
         return weights, _fold(operator.add, (total, *weights))
 
-    def _packed_row(
-        self, scores: Row, addend: Value, total: Value, offsets: Row
-    ) -> tuple[Row, Value]:
+    def _packed_row(self, scores: Row, piece: range, addend: Value, total: Value) -> tuple[Row, Value]:
         pairs = []
-        for i in range(0, len(scores), 2):
+        for i in piece[::2]:
             x = cute.arch.fma_packed_f32x2(scores[i : i + 2], (self.scale,) * 2, (addend,) * 2)
-            polynomial = offsets[i] in self.arithmetic.by_polynomial
+            polynomial = i in self.arithmetic.by_polynomial
             pairs.append(exp2_pair_by_polynomial(x) if polynomial else tuple(map(exp2, x)))
         low, high = reduce(cute.arch.add_packed_f32x2, pairs)
         return sum(pairs, ()), total + (low + high)

@@ -33,11 +33,9 @@ def load(
 ) -> None:
     """Wait for the item's stage, and start to fill it. Its chunks are spread evenly over it."""
     starts = range(0, channels, CHUNK)
-    text = (
-        "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-        + (".cta_group::2" if ring.place.ready_in_leader else "")
-        + " [$0], [$2, {$3, $4, $5, $6, $7}], [$1];"
-    )
+    space, pair = ("cluster", ".cta_group::2") if ring.place.ready_in_leader else ("cta", "")
+    text = f"cp.async.bulk.tensor.5d.shared::{space}.global.tile.mbarrier::complete_tx::bytes{pair}"
+    text += " [$0], [$2, {$3, $4, $5, $6, $7}], [$1];"
     ring.acquire(item)
     with cute.arch.elect_one():
         ready = ring.expect(item, tile_bytes(tiles.tokens * tiles.heads, channels))

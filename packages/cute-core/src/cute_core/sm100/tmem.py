@@ -8,7 +8,7 @@ from ..ptx import Value, asm, operands, pin
 from ..roles import Team
 from .tcgen05 import fence_before_sync
 
-_PIECE = 32  # columns in one load
+_LOADED, _STORED = 32, 16  # columns in one instruction
 
 
 @cute.jit
@@ -29,17 +29,17 @@ def free(team: Team, start: Value, when: Value) -> None:
 
 def load(address: Value, columns: int) -> tuple[Value, ...]:
     values: tuple[Value, ...] = ()
-    for column in range(0, columns, _PIECE):
-        text = f"tcgen05.ld.sync.aligned.32x32b.x{_PIECE}.b32 {operands(0, _PIECE)}, [${_PIECE}];"
-        values += asm(text, address + column, returns=[Float32] * _PIECE)
+    for column in range(0, columns, _LOADED):
+        text = f"tcgen05.ld.sync.aligned.32x32b.x{_LOADED}.b32 {operands(0, _LOADED)}, [${_LOADED}];"
+        values += asm(text, address + column, returns=[Float32] * _LOADED)
     asm("tcgen05.wait::ld.sync.aligned;")
     return pin(values)
 
 
 def store(address: Value, words: Sequence[Value]) -> None:
-    """Start to store a power of two of 32-bit values."""
-    text = f"tcgen05.st.sync.aligned.32x32b.x{len(words)}.b32 [$0], {operands(1, len(words))};"
-    asm(text, address, *words)
+    for i in range(0, len(words), _STORED):
+        text = f"tcgen05.st.sync.aligned.32x32b.x{_STORED}.b32 [$0], {operands(1, _STORED)};"
+        asm(text, address + i, *words[i : i + _STORED])
 
 
 def finish_stores() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from cutlass import Int32, Int64, cute
 
 from ..fast_math import select
-from ..ptx import Value, asm, pack, store_global
+from ..ptx import Value, asm, pack_all, store_global
 from ..scores import ScoreTile
 from ..tma import CHUNK, ELEMENT_BYTES, ROW_BYTES, tile_bytes
 
@@ -34,15 +34,14 @@ def _row(accumulator: Sequence[Value], row: int) -> tuple[Value, ...]:
 
 
 def as_scores(accumulator: Sequence[Value]) -> ScoreTile:
-    offsets = tuple(8 * group + c for group in range(len(accumulator) // 4) for c in (0, 1))
     column = 2 * (cute.arch.lane_idx() & 3)
-    return ScoreTile((_row(accumulator, 0), _row(accumulator, 1)), column, offsets, SHARERS)
+    return ScoreTile((_row(accumulator, 0), _row(accumulator, 1)), column, SHARERS, run=2, period=8)
 
 
 def as_operand(weights: ScoreTile, dtype: str) -> tuple[Value, ...]:
     """Round weights into the registers that WGMMA takes as its left operand."""
-    pairs = range(0, len(weights.offsets), 2)
-    return tuple(pack(row[i], row[i + 1], dtype) for i in pairs for row in weights.values)
+    rows = [pack_all(row, dtype) for row in weights.values]
+    return tuple(word for words in zip(*rows, strict=True) for word in words)
 
 
 def load_operand(tile: Value, rows: int, warp: Value, channels: int) -> tuple[Value, ...]:
@@ -94,8 +93,7 @@ def store_rows(
     odd, upper = lane & 1 == 1, lane & 2 == 2
     column = {1: 2 * (lane & 3), 2: 8 * (lane & 1) + 2 * (lane & 2), 4: 8 * (lane & 3)}[width]
     for row, address in enumerate(addresses):
-        values = _row(accumulator, row)
-        words = [pack(values[i], values[i + 1], dtype) for i in range(0, len(values), 2)]
+        words = pack_all(_row(accumulator, row), dtype)
         start = address + Int64(column * ELEMENT_BYTES)
         for group in range(0, len(words), width):
             out = words[group : group + width]

@@ -4,14 +4,14 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from cute_core.fast_math import select
-from cute_core.ptx import Value, asm, operands, pack
+from cute_core.ptx import Value, asm, operands, pack_all
 from cute_core.sm100 import tmem
 from cute_core.sm100.tcgen05 import fence_after_sync, fence_before_sync
 from cute_core.tma import CHUNK, ROW_BYTES
 
 from .worker import TensorWorker
 
-_PIECE = 32  # channels in registers at a time
+_PIECE = 32  # channels in registers at a time; unrolled, the loops over them would spill
 
 
 def _scaled(address: Value, factor: Value) -> list[Value]:
@@ -53,36 +53,35 @@ class Correction(TensorWorker):
     def own_output(self, item: Value) -> Value:
         return self.own_lanes(self.output_at(item & (self.spec.slabs - 1)))
 
+    @cute.jit
     def rescale(self, item: Value, factor: Value) -> None:
-        for channel in range(0, self.spec.v_dim, _PIECE):
+        for channel in cutlass.range(0, self.spec.v_dim, _PIECE, unroll=1):
             address = self.own_output(item) + channel
             tmem.store(address, _scaled(address, factor))
         tmem.finish_stores()
         cute.arch.sync_warp()
 
+    @cute.jit
     def stage(self, item: Value, factor: Value, chunk: Value) -> Value:
-        """Pass a finished output to the epilogue chunk by chunk; returns the next chunk's number."""
-        row, dim = self.row(), self.spec.v_dim
-        for first in range(0, dim, CHUNK):
-            self.staging.acquire(chunk)
-            for channel in range(first, min(first + CHUNK, dim), _PIECE):
-                values = _scaled(self.own_output(item) + channel, factor)
-                if channel + _PIECE == dim:
-                    fence_before_sync()
-                    self.output.done(item)
-                words = [
-                    pack(values[i], values[i + 1], self.spec.dtype) for i in range(0, _PIECE, 2)
-                ]
-                words = [select(factor == 0.0, 0, word) for word in words]  # even NaN
-                for i in range(_PIECE // 8):
-                    swizzled = ((channel - first) // 8 + i) ^ (row & 7)
-                    address = self.staging.buffer(chunk) + row * ROW_BYTES + swizzled * 16
-                    asm(
-                        f"st.shared.v4.b32 [$0], {operands(1, 4)};",
-                        address,
-                        *words[4 * i : 4 * i + 4],
-                    )
-            cute.arch.fence_proxy("async.shared", space="cta")
-            self.staging.publish(chunk)
-            chunk += 1
+        """Pass a finished output to the epilogue in chunks; returns the next chunk's number."""
+        for channel in cutlass.range(0, self.spec.v_dim, _PIECE, unroll=1):
+            values = _scaled(self.own_output(item) + channel, factor)
+            within, is_last = channel & (CHUNK - 1), channel + _PIECE == self.spec.v_dim
+            if is_last:
+                fence_before_sync()
+                self.output.done(item)
+            if within == 0:
+                self.staging.acquire(chunk)
+            self.write(values, factor == 0.0, self.staging.buffer(chunk), within)
+            if is_last | (within + _PIECE == CHUNK):
+                cute.arch.fence_proxy("async.shared", space="cta")
+                self.staging.publish(chunk)
+                chunk += 1
         return chunk
+
+    def write(self, values: list[Value], clear: Value, chunk: Value, channel: Value) -> None:
+        """Round the row's values into a swizzled chunk. Times zero, NaN would have stayed NaN."""
+        row, words = self.row(), [select(clear, 0, w) for w in pack_all(values, self.spec.dtype)]
+        for i in range(_PIECE // 8):
+            address = chunk + row * ROW_BYTES + (((channel >> 3) + i) ^ (row & 7)) * 16
+            asm(f"st.shared.v4.b32 [$0], {operands(1, 4)};", address, *words[4 * i : 4 * i + 4])

@@ -1,8 +1,8 @@
 """The Blackwell prefill kernel: persistent CTAs, alone or in pairs, with two slabs of 128 rows.
 
     Role        Warps  Registers  Waits for                     Signals
-    softmax     0-7    192        scores                        factors, early and late weights
-    correction  8-11   80         factors, output ready         output free, staging ready
+    softmax     0-7    200        scores                        factors, early and late weights
+    correction  8-11   64         factors, output ready         output free, staging ready
     mma         12     48         q, k, v, weights, output free scores, output ready; q, k, v free
     keys        13     48         k free                        tiles, k ready
     values      14     48         q and v free                  q and v ready
@@ -45,9 +45,7 @@ def run(spec: PrefillSm100, params: Params) -> None:
 
     slot, allocates = scratch + Scheduler.SCRATCH_BYTES, warp == team.role("mma").warps.start
     tmem.allocate(team, slot, allocates)
-    fence_before_sync()
-    meet(team)
-    fence_after_sync()
+    _meet_in_tensor_memory(team)
     (start,) = asm("ld.shared.b32 $0, [$1];", slot, returns=[Int32])
 
     loader = Loader(spec, params, *(rings[name] for name in ("tiles", "q", "k", "v")))
@@ -57,11 +55,11 @@ def run(spec: PrefillSm100, params: Params) -> None:
     )
     _part(team, warp, loader, *roles)
 
-    # Neither CTA of a pair may free its memory, or exit, while the other can still reach into it.
+
+def _meet_in_tensor_memory(team: Team) -> None:
     fence_before_sync()
     meet(team)
     fence_after_sync()
-    tmem.free(team, start, allocates)
 
 
 @cute.jit
@@ -74,12 +72,18 @@ def _part(
     mma: Mma,
     epilogue: Epilogue,
 ) -> None:
+    """All roles meet at the end: a CTA may not free memory or exit while its partner can reach it.
+
+    Each branch has its own meeting, since code that they share makes the assembler spill.
+    """
     if warp < team.role("softmax").warps.stop:
         take_registers(team, team.role("softmax"))
         softmax.run()
+        _meet_in_tensor_memory(team)
     elif warp < team.role("correction").warps.stop:
         take_registers(team, team.role("correction"))
         correction.run()
+        _meet_in_tensor_memory(team)
     else:
         take_registers(team, team.role("mma"))
         if warp == team.role("mma").warps.start:
@@ -90,3 +94,5 @@ def _part(
             loader.follow(queries=True, values=True)
         else:
             epilogue.run()
+        _meet_in_tensor_memory(team)
+        tmem.free(team, mma.tmem, warp == team.role("mma").warps.start)

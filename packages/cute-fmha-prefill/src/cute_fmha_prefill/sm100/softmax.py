@@ -2,11 +2,11 @@
 
 import math
 
-import cutlass
 from cutlass import Int32, cute
 
 from cute_core.fast_math import select
-from cute_core.ptx import Value, asm, pack, store_global
+from cute_core.pipeline import Ring
+from cute_core.ptx import Value, asm, pack_all, pin, store_global
 from cute_core.scores import ScoreTile, apply_mask
 from cute_core.sm100 import tmem
 from cute_core.sm100.tcgen05 import fence_after_sync
@@ -16,10 +16,9 @@ from ..params import ANY_TILE
 from .spec import EARLY_KEYS, KEYS
 from .worker import TensorWorker
 
-_PIECE = 32  # keys whose weights are stored together
-# Exp takes as long as both products at dim 128, so the FMA units get a quarter of it. They get none
-# of the last piece, which the tensor cores are waiting for.
-_ARITHMETIC = Arithmetic(packed=True, by_polynomial=frozenset(range(0, EARLY_KEYS, 8)))
+# At dim 128, exp would take as long as both products, so 20 of a block's 128 go to the FMA units:
+# none from the late weights, which the tensor cores are waiting for.
+_ARITHMETIC = Arithmetic(packed=True, by_polynomial=frozenset(range(0, 80, 8)))
 
 
 class SoftmaxWarps(TensorWorker):
@@ -31,14 +30,15 @@ class SoftmaxWarps(TensorWorker):
         while tile.active:
             position = self.slab_of(tile, slab).position + self.params.pack.divide(self.row())[0]
             softmax = Softmax.empty(1, self.params.scale, 1, _ARITHMETIC)
-            for block in cutlass.range(tile.blocks.last, tile.blocks.first - 1, -1, unroll=1):
+            block = tile.blocks.last
+            while block >= tile.blocks.first:
                 scores = self.read_scores(item)
                 scores = apply_mask(scores, self.params.mask, [position], tile.blocks, block, KEYS)
                 softmax, shifted, rescale = softmax.advance(scores)
                 if block != tile.blocks.last:
                     self.send_factor(item - slabs, rescale.factors[0])
                 softmax = self.write_weights(softmax, shifted, item)
-                item += slabs
+                block, item = block - 1, item + slabs
             self.finish(softmax, number, slab, item - slabs)
             number += 1
             tile = self.receive(number)
@@ -47,7 +47,7 @@ class SoftmaxWarps(TensorWorker):
         self.scores.wait(item)
         fence_after_sync()
         values = tmem.load(self.own_lanes(self.scores_at(item)), KEYS)
-        return ScoreTile((values,), Int32(0), tuple(range(KEYS)), sharers=1)
+        return ScoreTile((values,), Int32(0), sharers=1)
 
     def send_factor(self, item: Value, factor: Value) -> None:
         self.factors.acquire(item)
@@ -55,16 +55,19 @@ class SoftmaxWarps(TensorWorker):
         self.factors.publish(item)
 
     def write_weights(self, softmax: Softmax, shifted: Shifted, item: Value) -> Softmax:
-        rings = {EARLY_KEYS: self.early_weights, KEYS: self.late_weights}
-        for start in range(0, KEYS, _PIECE):
-            softmax, weights = softmax.weigh(shifted.piece(start, start + _PIECE))
-            (row,) = weights.values
-            words = [pack(row[i], row[i + 1], self.spec.dtype) for i in range(0, _PIECE, 2)]
-            tmem.store(self.own_lanes(self.scores_at(item)) + start // 2, words)
-            if ring := rings.get(start + _PIECE):
-                tmem.finish_stores()
-                ring.publish(item)
-        return softmax
+        softmax = self.write_piece(softmax, shifted, item, range(EARLY_KEYS), self.early_weights)
+        # This passes at once, but the assembler moves no later exponential above a wait.
+        self.scores.wait(item)
+        shifted = shifted.replace(shifts=pin(shifted.shifts))
+        return self.write_piece(softmax, shifted, item, range(EARLY_KEYS, KEYS), self.late_weights)
+
+    def write_piece(self, softmax: Softmax, shifted: Shifted, item: Value, keys: range, ring: Ring) -> Softmax:
+        softmax, weights = softmax.weigh(shifted, keys)
+        words = pack_all(weights.values[0], self.spec.dtype)
+        tmem.store(self.own_lanes(self.scores_at(item)) + keys.start // 2, words)
+        tmem.finish_stores()
+        ring.publish(item)
+        return softmax.replace(sums=pin(softmax.sums))
 
     def finish(self, softmax: Softmax, number: Value, slab: Value, item: Value) -> None:
         """The factor of a tile's last item normalises the output."""

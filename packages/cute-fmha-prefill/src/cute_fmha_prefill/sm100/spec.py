@@ -14,7 +14,7 @@ ROWS = KEYS = 128
 #: The output product starts on the weights of this many keys, while the softmax finishes the rest.
 EARLY_KEYS = 96
 #: Slabs -> registers of a (softmax, correction, other) thread.
-_REGISTERS = {1: (240, 160, 96), 2: (192, 80, 48)}
+_REGISTERS = {1: (240, 160, 96), 2: (200, 64, 48)}
 _STAGING_STAGES = 2
 _TILE_BYTES = 224 << 10  # the rest of shared memory is for small things
 
