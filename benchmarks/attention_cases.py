@@ -30,6 +30,12 @@ def _fa3(function: str, *arguments: Any, **options: Any) -> Callable[[], Call]:
     return make
 
 
+def _fa4(function: str, *arguments: Any, **options: Any) -> Callable[[], Call]:
+    return lambda: partial(
+        getattr(import_module("flash_attn.cute"), function), *arguments, **options
+    )
+
+
 def _sdpa(backend: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(_BACKENDS[backend]):
@@ -62,6 +68,8 @@ def dense(
     if fp8:
         q, k, v = (x.to(FP8) for x in (q, k, v))
     peers = {"fa3": _fa3("flash_attn_func", q, k, v, causal=causal, num_splits=0)}
+    if not fp8:
+        peers["fa4"] = _fa4("flash_attn_func", q, k, v, causal=causal)
     if not fp8 and (queries == keys or not causal):  # SDPA's causal mask starts at the first key
         for backend in ("cudnn", "fa2") if dims[0] == dims[1] else ("cudnn",):
             peers[backend] = partial(partial, _sdpa, backend, q, k, v, causal)
@@ -77,6 +85,9 @@ def ragged(queries: list[int], keys: list[int]) -> Case:
     fa3 = partial(_fa3, "flash_attn_varlen_func", *arguments, causal=True)
     flops = 4 * 32 * 128 * sum(map(causal_scores, queries, keys))
     case = Case(flops, size(q, q, k, v), {"fa3": fa3(), "fa3-split": fa3(num_splits=0)})
+    longest = {"max_seqlen_q": max(queries), "max_seqlen_k": max(keys)}
+    starts = {"cu_seqlens_q": q_starts, "cu_seqlens_k": k_starts}
+    case.peers["fa4"] = _fa4("flash_attn_varlen_func", q, k, v, causal=True, **starts, **longest)
     return _with_ours(case, q, k, v, causal=True, cu_seqlens_q=q_starts, cu_seqlens_k=k_starts)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-OURS = "ours"
+OURS, MISSING = "ours", "not installed"
 FP8 = torch.float8_e4m3fn
 Call = Callable[[], Any]
 

@@ -5,9 +5,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
-from .case import OURS
+from .case import MISSING, OURS
 
-_COLOURS = {OURS: "#1b7837", "fa3": "#5e81ac", "fa3-split": "#88c0d0", "cudnn": "#d08770"}
+_COLOURS = {
+    OURS: "#1b7837",
+    "fa3": "#5e81ac",
+    "fa3-split": "#88c0d0",
+    "fa4": "#b48ead",
+    "cudnn": "#d08770",
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ def row(result: Result) -> str:
     if us := result.us.get(OURS):
         cells = [f"{us:.1f}", f"{result.flops / us / 1e6:.0f}", f"{result.bytes / us / 1e3:.0f}"]
     peers = [f"{name} {us:.1f}" for name, us in result.us.items() if name != OURS]
-    peers += [f"{name} {reason}" for name, reason in result.absent.items()]
+    peers += [f"{name} {reason}" for name, reason in result.absent.items() if reason != MISSING]
     ratio = f"{result.ratio:.2f}" if result.ratio else ""
     return f"| {' | '.join([result.case, *cells, ', '.join(peers), ratio])} |"
 
@@ -47,10 +53,12 @@ def summary(results: list[Result]) -> str:
     for result in results:
         if result.ratio:
             groups.setdefault(result.case.split("/")[0], []).append(result.ratio)
-    return "\n".join(
+    lines = [
         f"- `{group}/*`: geometric mean {geometric_mean(ratios):.2f}, worst {min(ratios):.2f}"
         for group, ratios in groups.items()
-    )
+    ]
+    missing = sorted({name for r in results for name, why in r.absent.items() if why == MISSING})
+    return "\n".join(lines + [f"- Not installed: {', '.join(missing)}"] * bool(missing))
 
 
 def plot(results: list[Result], title: str, path: Path) -> None:

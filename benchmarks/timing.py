@@ -4,7 +4,7 @@ from statistics import median
 
 import torch
 
-from .case import OURS, Call, Case
+from .case import MISSING, OURS, Call, Case
 
 ROUNDS = 30
 _EVICTING_FLOATS = 1 << 26
@@ -53,7 +53,7 @@ def measure(case: Case) -> tuple[dict[str, float], dict[str, str]]:
             calls[name] = make()
             graphs[name] = _captured(calls[name])
         except ImportError:
-            absent[name] = "not installed"
+            absent[name] = MISSING
         except (RuntimeError, TypeError, AssertionError) as error:
             absent[name] = f"refused: {repr(error)[:120]}"
     return _microseconds(graphs), absent

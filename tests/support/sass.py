@@ -25,7 +25,9 @@ def find_nvdisasm():
 
 
 def read(cubin):
-    text = subprocess.run([find_nvdisasm(), "-c", cubin], capture_output=True, text=True, check=True)
+    text = subprocess.run(
+        [find_nvdisasm(), "-c", cubin], capture_output=True, text=True, check=True
+    )
     lines, labels = [], {}
     for line in text.stdout.splitlines():
         if label := re.match(r"(\.L_x_\d+):", line):

@@ -13,7 +13,9 @@ from support import sass
 USUAL = {(dim, dim) for dim in HEAD_DIMS} | {(192, 128)}
 
 
-pytestmark = pytest.mark.skipif(not sass.find_nvdisasm(), reason="needs Triton's or CUDA's nvdisasm")
+pytestmark = pytest.mark.skipif(
+    not sass.find_nvdisasm(), reason="needs Triton's or CUDA's nvdisasm"
+)
 
 
 def every_kernel():

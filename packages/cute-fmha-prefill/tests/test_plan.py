@@ -2,10 +2,11 @@ import itertools
 
 import pytest
 
-from cute_core import UnsupportedDeviceError
+from cute_core import UnsupportedDeviceError, launch
 from cute_core.device import Device
 from cute_core.tensors import TensorInfo
-from cute_fmha_prefill.plan import HEAD_DIMS, kernel_spec, plan
+from cute_fmha_prefill import ARCHITECTURES, kernel_specs
+from cute_fmha_prefill.plan import HEAD_DIMS, plan
 from cute_fmha_prefill.problem import Problem, Tensors
 
 H100 = Device(0, "H100", "sm_90a", 132, 50 << 20)
@@ -30,11 +31,28 @@ def test_at_most_one_cta_for_each_sm():
     assert launch_for(4096, 32).grid == 132
 
 
-def test_every_pair_of_head_dims_fits_the_budgets():
-    for dims in itertools.product(HEAD_DIMS, repeat=2):
-        assert kernel_spec("sm_90a", "float16", *dims, False).block.shared_bytes <= 227 << 10
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_pair_of_head_dims_fits_the_budgets(arch):
+    for qk_dim, v_dim in itertools.product(HEAD_DIMS, repeat=2):
+        for spec in kernel_specs(arch, dtype="float16", head_dim=qk_dim, value_dim=v_dim):
+            assert spec.block.shared_bytes <= 227 << 10
+            assert spec.kv_stages >= 2
+            assert spec.q_stages >= spec.slabs
 
 
 def test_unsupported_gpu():
     with pytest.raises(UnsupportedDeviceError, match="no kernel for sm_80; it runs on sm_90a"):
         launch_for(1, 1, H100._replace(arch="sm_80"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_first_use_on_blackwell_warns_once(monkeypatch):
+    monkeypatch.setattr(launch, "require_driver", lambda: None)
+    monkeypatch.setattr(launch.cache, "load", lambda spec: None)
+    launch._warn_once.cache_clear()
+    b200 = H100._replace(arch="sm_100a")
+    launch.launcher(launch_for(1, 1), H100)
+    with pytest.warns(UserWarning, match="simulated only.*cute-attention selftest") as caught:
+        for tokens in (1, 2):
+            launch.launcher(launch_for(tokens, 1, b200), b200)
+    assert len(caught) == 1

@@ -161,3 +161,29 @@ def test_random_batches_with_many_tiles_for_each_sm(target, seed):
         q, k, v = make_qkv(target, *shapes, heads, dims, seed=seed)
     out, _ = check(q, k, v, **options)
     assert all(torch.equal(attention(q, k, v, **options), out) for _ in range(5))
+
+
+#: On Blackwell: one CTA with two slabs, a pair with two slabs each, and a pair with one each.
+LAYOUTS = [(64, 64), (192, 128), (256, 256)]
+
+
+@pytest.mark.parametrize("dims", LAYOUTS, ids=name)
+def test_one_key_block_for_tile_after_tile(target, dims):
+    """No tile's output may start from the accumulator that the tile before left."""
+    check(*make_qkv(target, (5, 20), (5, 90), heads=(2, 2), dims=dims))
+
+
+@pytest.mark.parametrize("dims", LAYOUTS, ids=name)
+@pytest.mark.parametrize(
+    "options", [{"causal": True}, {"window": (200, 33)}], ids=["causal", "window"]
+)
+def test_band_shifted_across_extra_blocks(target, dims, options):
+    check(*make_qkv(target, (1, 530), (1, 530 + 191), heads=(1, 1), dims=dims), **options)
+
+
+@pytest.mark.parametrize("dims", LAYOUTS, ids=name)
+def test_empty_tiles_between_full_ones(target, dims):
+    """Among them tiles with no keys, and tiles whose rows all fall to one CTA of a pair."""
+    q, k, v = make_qkv(target, (4, 520), (4, 140), heads=(1, 1), dims=dims)
+    lengths = {"seqused_q": int32([0, 3, 520, 260], q), "seqused_k": int32([140, 140, 0, 140], q)}
+    check(q, k, v, causal=True, **lengths)

@@ -141,7 +141,9 @@ class Softmax(Record):
         weights = tuple(exp2(cute.math.fma(scores[i], self.scale, addend)) for i in piece)
         return weights, _fold(operator.add, (total, *weights))
 
-    def _packed_row(self, scores: Row, piece: range, addend: Value, total: Value) -> tuple[Row, Value]:
+    def _packed_row(
+        self, scores: Row, piece: range, addend: Value, total: Value
+    ) -> tuple[Row, Value]:
         pairs = []
         for i in piece[::2]:
             x = cute.arch.fma_packed_f32x2(scores[i : i + 2], (self.scale,) * 2, (addend,) * 2)

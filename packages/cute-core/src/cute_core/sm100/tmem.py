@@ -30,7 +30,9 @@ def free(team: Team, start: Value, when: Value) -> None:
 def load(address: Value, columns: int) -> tuple[Value, ...]:
     values: tuple[Value, ...] = ()
     for column in range(0, columns, _LOADED):
-        text = f"tcgen05.ld.sync.aligned.32x32b.x{_LOADED}.b32 {operands(0, _LOADED)}, [${_LOADED}];"
+        text = (
+            f"tcgen05.ld.sync.aligned.32x32b.x{_LOADED}.b32 {operands(0, _LOADED)}, [${_LOADED}];"
+        )
         values += asm(text, address + column, returns=[Float32] * _LOADED)
     asm("tcgen05.wait::ld.sync.aligned;")
     return pin(values)

@@ -61,7 +61,9 @@ class SoftmaxWarps(TensorWorker):
         shifted = shifted.replace(shifts=pin(shifted.shifts))
         return self.write_piece(softmax, shifted, item, range(EARLY_KEYS, KEYS), self.late_weights)
 
-    def write_piece(self, softmax: Softmax, shifted: Shifted, item: Value, keys: range, ring: Ring) -> Softmax:
+    def write_piece(
+        self, softmax: Softmax, shifted: Shifted, item: Value, keys: range, ring: Ring
+    ) -> Softmax:
         softmax, weights = softmax.weigh(shifted, keys)
         words = pack_all(weights.values[0], self.spec.dtype)
         tmem.store(self.own_lanes(self.scores_at(item)) + keys.start // 2, words)
