@@ -58,4 +58,5 @@ def target(request):
     with _hooked(gpu):
         yield Target(gpu.device, is_gpu=False)
     # Without this, a test could end up comparing the reference with itself.
-    assert bool(gpu.launches) != bool(request.node.get_closest_marker("launches_nothing"))
+    expected = not request.node.get_closest_marker("launches_nothing")
+    assert bool(gpu.launches) == expected, f"{gpu.launches} kernels ran to their end"

@@ -13,7 +13,7 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass._mlir import ir
 from cutlass.experimental import cuda
 
-from .ptx import TYPES
+from .ptx import TYPES, asm
 from .record import leaves, rebuild
 from .spec import Launch, Pointer, Spec, TensorMap
 from .toolchain import link, scratch_parent
@@ -48,8 +48,11 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     fields = leaves(example)
 
     def enter(maps: Any, scalars: Any) -> None:
-        addresses, scalars = (tensor_map.get_ptr().toint() for tensor_map in maps), iter(scalars)
-        values = (next(addresses if isinstance(v, TensorMap) else scalars) for _, v in fields)
+        addresses = [tensor_map.get_ptr().toint() for tensor_map in maps]
+        # DSL 4.9 drops unused parameters, and the list must stay the one that a `Launch` describes.
+        asm("", *addresses, *scalars)
+        sources = iter(scalars), iter(addresses)
+        values = (next(sources[isinstance(value, TensorMap)]) for _, value in fields)
         spec.trace(rebuild(example, values))
 
     @cute.kernel
