@@ -15,7 +15,7 @@ from cutlass.experimental import cuda
 
 from .ptx import TYPES, asm
 from .record import leaves, rebuild
-from .spec import Launch, Pointer, Spec, TensorMap
+from .spec import Launch, Pointer, Spec, TensorMap, kernel_parameters
 from .toolchain import link, scratch_parent
 
 _tracing = threading.Lock()  # the DSL keeps its state in globals
@@ -46,13 +46,18 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     """The host function, which only unpacks `Launch.words`, and arguments to trace it with."""
     example, block = spec.example(), spec.block
     fields = leaves(example)
+    pointers = [value for _, value in kernel_parameters(example) if isinstance(value, Pointer)]
 
     def enter(maps: Any, scalars: Any) -> None:
         addresses = [tensor_map.get_ptr().toint() for tensor_map in maps]
         # DSL 4.9 drops unused parameters, and the list must stay the one that a `Launch` describes.
         asm("", *addresses, *scalars)
-        sources = iter(scalars), iter(addresses)
-        values = (next(sources[isinstance(value, TensorMap)]) for _, value in fields)
+        by_pointer = dict(zip(pointers, scalars, strict=False))
+        sources = iter(scalars[len(pointers) :]), iter(addresses)
+        values = (
+            by_pointer[v] if isinstance(v, Pointer) else next(sources[isinstance(v, TensorMap)])
+            for _, v in fields
+        )
         spec.trace(rebuild(example, values))
 
     @cute.kernel
@@ -62,13 +67,11 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     kernel.set_name_prefix(type(spec).__name__)
 
     def unpack_and_launch(addresses: Any, words: Iterator[Any], stream: Any) -> None:
-        grid, maps, scalars = Int32(next(words)), [], []
+        grid, maps, scalars = Int32(next(words)), [], [addresses[p.slot] for p in pointers]
         for kind, value in fields:
             if isinstance(value, TensorMap):
                 maps.append(_encode(value, addresses[value.slot], words))
-            elif isinstance(value, Pointer):
-                scalars.append(addresses[value.slot])
-            else:
+            elif not isinstance(value, Pointer):
                 scalars.append(TYPES[kind](next(words)))
         kernel(tuple(maps), tuple(scalars)).launch(
             grid=(grid, 1, 1),

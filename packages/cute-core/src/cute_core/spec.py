@@ -64,8 +64,15 @@ class Spec(ABC):
 
 
 def kernel_parameters(params: Record) -> list[tuple[str, Any]]:
-    """The kernel's parameter list as (type, value): tensor maps first, the rest in field order."""
-    return sorted(leaves(params), key=lambda leaf: not isinstance(leaf[1], TensorMap))
+    """The kernel's parameters as (type, value): tensor maps, each pointer once, then numbers."""
+    found = leaves(params)
+    maps = [leaf for leaf in found if isinstance(leaf[1], TensorMap)]
+    pointers = dict.fromkeys(leaf for leaf in found if isinstance(leaf[1], Pointer))
+    return [
+        *maps,
+        *pointers,
+        *(leaf for leaf in found if not isinstance(leaf[1], (TensorMap, Pointer))),
+    ]
 
 
 @cache
