@@ -1,10 +1,10 @@
 """Global memory by address, for test and benchmark kernels."""
 
-from cutlass import cute
+from cutlass import AddressSpace, cute
 
 
 def array(dtype, address):
-    pointer = cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=4)
+    pointer = cute.make_ptr(dtype, address, AddressSpace.gmem, assumed_align=4)
     return cute.make_tensor(pointer, cute.make_layout(1 << 30))
 
 

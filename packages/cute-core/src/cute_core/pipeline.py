@@ -6,7 +6,7 @@ started, and the stage and phase follow from that. Whole warps make every call.
 
 from typing import Any, TypeVar
 
-from cutlass import Int32, Int64, Uint8, cute
+from cutlass import AddressSpace, Int32, Int64, Uint8, cute
 
 from .fast_math import WARP_SIZE, divide, select
 from .ptx import TYPES, Value, asm
@@ -17,7 +17,7 @@ R = TypeVar("R", bound=Record)
 
 
 def shared_pointer(dtype: Any, address: Value, align: int) -> Any:
-    return cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=align)
+    return cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=align)
 
 
 def shared_start() -> Value:
