@@ -29,7 +29,8 @@ class Report:
 
     target: str
     executed_lines: frozenset[int]  # branches aside; of a run of arithmetic, only its first
-    idle_waits: frozenset[int]  # lines of mbarrier waits that never told a warp anything new
+    # mbarrier waits that never told a warp anything new; tcgen05 fences with no access to order
+    idle_lines: frozenset[int]
     executed_forms: frozenset[str]  # see forms.py
     forms: frozenset[str]  # those, and the forms of instructions that this run did not reach
     warnings: dict[str, str]  # each kind of fence or wait that is missing, and its first place
@@ -56,7 +57,7 @@ def simulate(
     return Report(
         target=device.program.kernel.target,
         executed_lines=frozenset(step.instruction.line for step in device.executed),
-        idle_waits=frozenset(line for line, idle in device.idle_waits.items() if idle),
+        idle_lines=frozenset(line for line, idle in device.idle.items() if idle),
         executed_forms=forms,
         forms=forms | device.program.forms,
         warnings=device.warnings,
@@ -71,7 +72,7 @@ class Device:
         arrays = [extent_of(a) for a in launch.arguments if isinstance(a, np.ndarray) and a.size]
         self.memory = GlobalMemory([*launch.extents, *arrays], pack_arguments(launch, self.program))
         self.executed: set[Step] = set()
-        self.idle_waits: dict[int, bool] = {}  # by line
+        self.idle: dict[int, bool] = {}  # by line
         self.modes: set[str] = set()  # of the descriptors used, as forms
         self.warnings: dict[str, str] = {}
         # Tensor maps changed in global memory: their editor, or None once it has released them.
@@ -96,6 +97,9 @@ class Device:
 
     def should_switch(self) -> bool:
         return self._random.random() < 0.25
+
+    def toss(self) -> bool:
+        return self._random.random() < 0.5
 
     def count_iteration(self) -> bool:
         """Note a backward branch. True now and then, so that no loop keeps the others waiting."""

@@ -122,7 +122,9 @@ def harmless(mutant: Mutant, healthy: Report) -> str | None:
     """Why a mutant runs as well as the kernel, if for a reason that any kernel can have."""
     if mutant.instruction is None:
         return None
-    if mutant.change == "drop wait" and mutant.instruction.line in healthy.idle_waits:
+    if mutant.change == "drop fence" and mutant.instruction.line in healthy.idle_lines:
+        return "in the healthy run, the warp had no access to tensor memory for this fence to order"
+    if mutant.change == "drop wait" and mutant.instruction.line in healthy.idle_lines:
         return "in the healthy run, earlier synchronisation had always covered this phase"
     if "mbarrier_init" in mutant.instruction.opcode and math.prod(mutant.launch.cluster) == 1:
         return "without a cluster, the bar.sync that follows publishes the mbarriers too"

@@ -55,6 +55,7 @@ class Timeline:
         self.clock = advanced(agents.zero, ORDERED, self.agent, self.epoch)
         self.at_fence = agents.zero  # all that a .relaxed operation passes on
         self.at_tcgen05_fence = agents.zero  # all that a tcgen05 operation may rely on
+        self.tcgen05_fence_line = 0
 
     def release(self) -> Clock:
         """The clock to hand to others. What this warp does next is not covered by it."""

@@ -50,6 +50,8 @@ class Issue:
         self.site = warp.site
         self.agent, self.epoch = warp.time.agent, warp.time.epoch
         self.fenced = warp.time.at_tcgen05_fence
+        if needs_fences:
+            self.device.idle[warp.time.tcgen05_fence_line] = False
         self.clock: Clock = warp.time.release()
 
     def lacks(self, old: Access) -> str | None:

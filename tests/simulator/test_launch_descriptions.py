@@ -32,13 +32,15 @@ for spec in pickle.load(sys.stdin.buffer):
     dump.unlink()
 (folder / "dumps.json").write_text(json.dumps(dumps))
 """
+# Unmasked and dense, Blackwell's kernel runs in clusters.
 KERNELS = [(arch, ragged) for arch in ARCHITECTURES for ragged in (False, True)]
 
 
 @pytest.fixture(scope="module")
 def launches(tmp_path_factory):
     """For each kernel, what the simulator was given and its host function."""
-    runs = [PrefillRun(arch, 64, ragged, (70, 9), (90, 33), heads=3) for arch, ragged in KERNELS]
+    shapes = {"queries": (70, 9), "keys": (90, 33), "heads": 3}
+    runs = [PrefillRun(arch, 128, ragged, causal=ragged, **shapes) for arch, ragged in KERNELS]
     folder = tmp_path_factory.mktemp("ir")
     subprocess.run(
         [sys.executable, "-c", DUMP_IR, str(folder)],
@@ -50,6 +52,10 @@ def launches(tmp_path_factory):
     return {k: (run.gpu, host) for k, run, host in zip(KERNELS, runs, hosts, strict=True)}
 
 
+def host_arguments(description, addresses):
+    return [*addresses[: description.slots], *description.words()]
+
+
 def as_parameter(value, kind):
     return value % (1 << int(kind[1:])) if kind in ("i32", "i64") else value
 
@@ -57,7 +63,7 @@ def as_parameter(value, kind):
 @pytest.mark.parametrize(("arch", "ragged"), KERNELS)
 def test_the_host_function_launches_what_the_simulator_does(launches, arch, ragged):
     gpu, host = launches[arch, ragged]
-    real, simulated = host.launch([*gpu.addresses, *gpu.description.words()]), gpu.launch
+    real, simulated = host.launch(host_arguments(gpu.description, gpu.addresses)), gpu.launch
     for name in ("grid", "block", "cluster", "shared_bytes"):
         assert getattr(real, name) == getattr(simulated, name), name
     assert any(isinstance(value, TensorMap) for value in real.arguments)
@@ -87,5 +93,5 @@ def test_each_number_reaches_its_own_parameter(launches, arch, ragged):
 
     params = rebuild(description.params, (distinct(*leaf) for leaf in leaves(description.params)))
     description = dataclasses.replace(description, params=params)
-    real = host.launch([*addresses, *description.words()])
+    real = host.launch(host_arguments(description, addresses))
     assert real.arguments == translate(description, addresses).arguments

@@ -119,7 +119,7 @@ def _wait(d: Decoder) -> Action:
         d.source("u32")  # how long to sleep at most
 
     def run(warp: Warp, lanes: Lanes) -> Wait | None:
-        watched, idle_waits, line = [], warp.device.idle_waits, warp.step.instruction.line
+        watched, idle, line = [], warp.device.idle, warp.step.instruction.line
         for address, team in lanes_by_address(warp, pointer, lanes).items():
             parity = warp.uniform(phase, team)
             if by_parity and parity > 1:
@@ -131,8 +131,8 @@ def _wait(d: Decoder) -> Action:
             for barrier, parity, team in watched:
                 warp.write(result, team, barrier.has_passed(parity))
                 if barrier.has_passed(parity):
-                    if idle_waits.setdefault(line, True):
-                        idle_waits[line] = warp.time.knows(barrier.completed)
+                    if idle.setdefault(line, True):
+                        idle[line] = warp.time.knows(barrier.completed)
                     warp.time.acquire(barrier.completed)
 
         blocking = [(barrier, p) for barrier, p, _ in watched if not barrier.has_passed(p)]

@@ -71,12 +71,14 @@ def _deallocate(d: Decoder) -> Action:
     d.require("sync", "aligned", "b32")
     address, columns = d.source("u32"), d.source("u32")
 
-    def run(warp: Warp, lanes: Lanes) -> Wait:
+    def run(warp: Warp, lanes: Lanes) -> Wait | None:
         need_whole_warp(lanes)
         start = warp.uniform(address, lanes)
         freed = range(start, start + warp.uniform(columns, lanes))
         warp.cta.tensor_memory.free(freed, Issue(warp, needs_fences=False))
-        return Wait(_meet_peer(warp, paired), lambda: "the peer CTA")
+        peer_called = _meet_peer(warp, paired)
+        # It may or may not wait for the peer, so a kernel can rely on neither.
+        return Wait(peer_called, lambda: "the peer CTA") if warp.device.toss() else None
 
     return Action(run, d.whole_warp(), synchronises=True)
 
@@ -137,10 +139,15 @@ def _wait(d: Decoder) -> Action:
 
 @decodes("tcgen05.fence::before_thread_sync")
 def _fence_before(d: Decoder) -> Action:
+    waited, fenced = [STORES_WAITED, LOADS_WAITED], [STORES_FENCED, LOADS_FENCED]
+
     def run(warp: Warp, lanes: Lanes) -> None:
         time = warp.time
+        idle, line = warp.device.idle, warp.step.instruction.line
+        own = time.clock[:, time.agent]
+        idle[line] = idle.get(line, True) and bool((own[fenced] == own[waited]).all())
         time.clock = time.clock.copy()
-        time.clock[[STORES_FENCED, LOADS_FENCED]] = time.clock[[STORES_WAITED, LOADS_WAITED]]
+        time.clock[fenced] = time.clock[waited]
         time.fence()
 
     return Action(run)
@@ -150,5 +157,7 @@ def _fence_before(d: Decoder) -> Action:
 def _fence_after(d: Decoder) -> Action:
     def run(warp: Warp, lanes: Lanes) -> None:
         warp.time.at_tcgen05_fence = warp.time.clock
+        warp.time.tcgen05_fence_line = warp.step.instruction.line
+        warp.device.idle.setdefault(warp.step.instruction.line, True)
 
     return Action(run)
