@@ -41,7 +41,11 @@ def _extent(tensor: TensorInfo, address: int) -> tuple[int, int]:
 
 def _argument(kind: str, value: Any, addresses: tuple[int, ...]) -> Argument:
     if isinstance(value, spec.TensorMap):
-        address = addresses[value.slot] + value.offset
+        address = addresses[value.slot] & -spec.MAP_ALIGN
+        if not address:
+            raise BadLaunch(
+                "a tensor map needs a mapped origin, even if its boxes are all zero fill"
+            )
         size = _element_bytes(value.dtype)
         return TensorMap(address, size, value.dims, value.strides, value.box, _SWIZZLE)
     if isinstance(value, spec.Pointer):

@@ -88,7 +88,7 @@ def test_each_number_reaches_its_own_parameter(launches, arch, ragged):
             axes = {
                 n: tuple(next(fresh) for _ in getattr(value, n)) for n in ("dims", "strides", "box")
             }
-            return value._replace(offset=next(fresh), **axes)
+            return value._replace(**axes)
         return float(next(fresh)) if kind == "f32" else next(fresh)
 
     params = rebuild(description.params, (distinct(*leaf) for leaf in leaves(description.params)))

@@ -3,7 +3,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import cute_core
 from cute_core import CompileError, UnsupportedDeviceError, cache, precompile
 from cute_core.device import device_count, get_device
+from cute_core.toolchain import scratch_parent
 from support.fill import Fill
 
 SPEC = Fill("sm_90a", 12345)
@@ -104,7 +104,7 @@ def test_full_disk_warns_and_leaves_nothing(folder, monkeypatch):
     usage = shutil.disk_usage(folder.parent)._replace(free=0)
     monkeypatch.setattr(Path, "write_bytes", write_half)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr(tempfile, "tempdir", str(folder / "no room here either"))
+    assert scratch_parent() == "/dev/shm"
     with pytest.warns(UserWarning, match="No space left"):
         assert "12345" in cache.ptx(SPEC)
     assert [file.suffix for file in folder.iterdir()] == [".lock"]

@@ -31,6 +31,8 @@ def every_kernel():
 def test_no_spills_and_products_stay_asynchronous(tmp_path, spec):
     (tmp_path / "kernel.cubin").write_bytes(build(spec).cubin)
     opcodes = Counter(x.opcode for x in sass.read(tmp_path / "kernel.cubin"))
-    assert sass.count(opcodes, "STL", "LDL") == 0
+    # The only local memory is the subtotal of very long rows: an output, two sums, two references.
+    subtotal = spec.v_dim // 2 + 4 if spec.segment_blocks else 0
+    assert (sass.count(opcodes, "STL"), sass.count(opcodes, "LDL")) == (subtotal, subtotal)
     # An assembler that gives up on overlapping Hopper's products waits after each one.
     assert 3 * sass.count(opcodes, "WARPGROUP.DEPBAR") < sass.count(opcodes, "HGMMA", "UTCHMMA")

@@ -2,11 +2,13 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from cute_attention import attention
+from cute_attention import _eager, attention
+from cute_fmha_prefill import plan
 from support.attention import check, int32, make_qkv, offsets
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -187,3 +189,14 @@ def test_empty_tiles_between_full_ones(target, dims):
     q, k, v = make_qkv(target, (4, 520), (4, 140), heads=(1, 1), dims=dims)
     lengths = {"seqused_q": int32([0, 3, 520, 260], q), "seqused_k": int32([140, 140, 0, 140], q)}
     check(q, k, v, causal=True, **lengths)
+
+
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (300, 0)}], ids=str)
+def test_rows_summed_in_segments(target, monkeypatch, options):
+    """With segments of two key blocks, in place of hundreds."""
+    usual = plan.kernel_spec
+    monkeypatch.setattr(_eager, "_plans", {})
+    monkeypatch.setattr(plan, "kernel_spec", lambda *a: replace(usual(*a), segment_blocks=2))
+    q, k, v = make_qkv(target, (2, 200), (2, 800), heads=(1, 1), dims=(64, 64))
+    check(q, k, v, seqused_k=int32([800, 150], q), seqused_q=int32([195, 200], q), **options)

@@ -111,6 +111,23 @@ def test_no_host_sync_and_no_memory_beyond_the_output(target):
     assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == out.nbytes
 
 
+@pytest.mark.parametrize("keys", [0, 5, 200])
+def test_tensors_at_the_edges_of_mapped_memory(target, keys):
+    """A zero fill faults if its tensor map's origin is not mapped."""
+    for tensors in (make_qkv(target, (1, 3), (1, keys), seed=seed) for seed in range(4)):
+        torch.cuda.empty_cache()
+        pools = [torch.empty(1 << 24, dtype=torch.bfloat16, device="cuda") for _ in range(6)]
+        del pools[::2]
+        torch.cuda.empty_cache()  # which unmaps the neighbours
+        for ends in (False, True):
+            places = [len(pools[0]) - x.numel() if ends else 0 for x in tensors]
+            views = (
+                p[i : i + x.numel()].view_as(x).copy_(x)
+                for p, i, x in zip(pools, places, tensors, strict=True)
+            )
+            check(*views, causal=True)
+
+
 def test_offsets_past_2_to_the_31(target):
     tensors = make_qkv(target, (300,), (300,))
     pool = torch.empty(301, 1 << 23, dtype=torch.bfloat16, device="cuda")
@@ -139,6 +156,8 @@ def test_70000_requests(target, ragged):
 def test_a_million_keys(target, dtype):
     q, k, v = make_qkv(target, (1, 16), (1, 1 << 20), dims=(64, 64), dtype=dtype)
     check(q, k, v, causal=True, seqused_k=int32([1_000_003], q))
+    # Even weights on values of one sign show any bias in a long sum.
+    check(q, k / 32, torch.rand_like(v) + 1)
 
 
 def test_warm_start_imports_no_compiler(target):

@@ -15,7 +15,7 @@ from cutlass.experimental import cuda
 
 from .ptx import TYPES, asm
 from .record import leaves, rebuild
-from .spec import Launch, Pointer, Spec, TensorMap, kernel_parameters
+from .spec import MAP_ALIGN, Launch, Pointer, Spec, TensorMap, kernel_parameters
 from .toolchain import link, scratch_parent
 
 _tracing = threading.Lock()  # the DSL keeps its state in globals
@@ -29,10 +29,9 @@ class Built(NamedTuple):
 
 
 def _encode(like: TensorMap, address: Any, words: Iterator[Any]) -> Any:
-    origin = address + next(words)
-    dims, strides, box = ([next(words) for _ in axes] for axes in like[3:])
+    dims, strides, box = ([next(words) for _ in axes] for axes in like[2:])
     return cuda.create_tensor_map_tiled(
-        origin,
+        address & -MAP_ALIGN,
         TYPES[like.dtype],
         dims,
         [stride >> 4 for stride in strides],

@@ -12,6 +12,8 @@ from .errors import UnsupportedDeviceError
 from .spec import Launch
 from .tensors import CPU, CUDA
 
+Run = Callable[[tuple[int, ...], int], None]
+
 
 class _Hook(Protocol):
     """Stands in for a GPU whose memory is the host's. Only tests install one."""
@@ -49,16 +51,25 @@ def device_of(device_type: int, ordinal: int) -> Device:
     )
 
 
-def launcher(launch: Launch, device: Device) -> Callable[[tuple[int, ...], int], None]:
+def launcher(launch: Launch, device: Device) -> Run:
     """A function of (tensor addresses by slot, stream) that enqueues `launch`.
 
     All the work that does not depend on addresses is done here, so keep the function.
     """
     if launch.grid == 0:
         return lambda addresses, stream: None
-    if _hook is not None and device == _hook.device:
-        return _run_hooked(launch)
+    hooked = _hook is not None and device == _hook.device
+    run = _run_hooked(launch) if hooked else _run_on_gpu(launch, device)
+    empty = [tensor is not None and 0 in tensor.shape for tensor in launch.tensors]
+    if not any(empty):
+        return run
+    # Nothing is read from an empty tensor, but a tensor map still needs a valid address.
+    stand_in = next(i for i, tensor in enumerate(launch.tensors) if tensor and not empty[i])
+    slots = [stand_in if is_empty else i for i, is_empty in enumerate(empty)]
+    return lambda addresses, stream: run(tuple(addresses[slot] for slot in slots), stream)
 
+
+def _run_on_gpu(launch: Launch, device: Device) -> Run:
     import tvm_ffi
 
     require_driver()
@@ -86,7 +97,7 @@ def _warn_once(arch: str) -> None:
     )
 
 
-def _run_hooked(launch: Launch) -> Callable[[tuple[int, ...], int], None]:
+def _run_hooked(launch: Launch) -> Run:
     def run(addresses: tuple[int, ...], stream: Any) -> None:
         assert _hook is not None
         _hook.run(launch, addresses)

@@ -161,5 +161,4 @@ class Turns(Record):
         self._signal("sync", 1, self.group == 0)
 
     def _signal(self, verb: str, barrier: Value, when: Value = None) -> None:
-        if self.groups > 1:
-            asm(f"bar.{verb} $0, {2 * WARP_GROUP * WARP_SIZE};", barrier, when=when)
+        asm(f"bar.{verb} $0, {2 * WARP_GROUP * WARP_SIZE};", barrier, when=when)

@@ -10,6 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 from .record import Record, leaves
 from .tensors import TensorInfo
 
+#: A zero fill touches memory at a map's origin, and on Blackwell up to 128 KiB after it. GPU memory
+#: is mapped in larger pieces, so such a block around any valid address is safe.
+MAP_ALIGN = 128 << 10
+
 
 class Pointer(NamedTuple):
     """The address of the launch's tensor number `slot`; 0 if that tensor is absent."""
@@ -18,11 +22,13 @@ class Pointer(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """A tiled TMA descriptor with 128-byte swizzle and zero fill. Axes run fastest first."""
+    """A tiled TMA descriptor with 128-byte swizzle and zero fill. Axes run fastest first.
+
+    Its origin is its tensor's address rounded down to `MAP_ALIGN`, whatever that leaves to add.
+    """
 
     slot: int
     dtype: str
-    offset: int  # bytes from the tensor's address to the map's origin
     dims: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, of every axis but the first
     box: tuple[int, ...]
@@ -100,7 +106,7 @@ class Launch:
         words: list[int | float] = [self.grid]
         for kind, value in leaves(self.params):
             if isinstance(value, TensorMap):
-                words += (value.offset, *value.dims, *value.strides, *value.box)
+                words += (*value.dims, *value.strides, *value.box)
             elif not isinstance(value, Pointer):
                 words.append(float(value) if kind == "f32" else int(value))
         return words

@@ -1,22 +1,22 @@
-"""Tile loads by TMA that end exactly at a request's last token.
+"""Tiles for TMA that end exactly at a request's last token.
 
-TMA fills with zeros outside a tensor, but a request ends in the middle of one, and the NaN that
-may follow would survive a weight of zero. So the token axis appears twice in the map: once with
-just the box's length, once whole. To load `count` tokens from `first`, the short axis starts at
-`box - count` and the long one at `first + count`; the origin lies `box` tokens before the tensor to
-make up for it. The rows after `count` then fall off the short axis, and are never read.
+TMA fills with zeros outside a tensor, but a request ends in the middle of one, and the NaN that may
+follow would survive a weight of zero. So a map's token axis is only as long as the box. To move
+`count` tokens, the box starts at `box - count` on it, and its later rows fall off the end. Two more
+axes then add any 64-bit offset, in a low and a high part, which brings the first row to the right
+token. The offset may be negative: addresses wrap.
 """
 
 from typing import Any
 
-from .record import Address, Record
-from .spec import TensorMap
+from .record import Address, Long, Record
+from .spec import MAP_ALIGN, Pointer, TensorMap
 from .tensors import TensorInfo
 
 ELEMENT_BYTES = 2
 ROW_BYTES = 128  # one swizzle span
 CHUNK = ROW_BYTES // ELEMENT_BYTES
-_NOWHERE = 1 << 12  # an empty tensor's address may be null, which a map refuses
+_LOW_SHIFT, _HIGH_SHIFT, _PART = 4, 34, 1 << 30
 
 
 def tile_bytes(rows: int, channels: int) -> int:
@@ -28,28 +28,35 @@ class TokenTiles(Record):
     """Tiles of a (batch, tokens, heads, channels) tensor. In a tile, heads run fastest."""
 
     map: Address
+    start: Address
+    batch_stride: Long  # in bytes
+    token_stride: Long
     tokens: int
     heads: int
 
     @classmethod
-    def of(cls, slot: int, tensor: TensorInfo, tokens: int, heads: int = 1) -> "TokenTiles":
+    def of(cls, start: Pointer, tensor: TensorInfo, tokens: int, heads: int = 1) -> "TokenTiles":
         empty = 0 in tensor.shape
-        shape = [max(size, 1) for size in tensor.shape]
         batch_stride, token_stride, head_stride = (
             # The stride of an axis of size 1 can be anything, and TMA takes only multiples of 16.
             16 if size == 1 or empty else stride * ELEMENT_BYTES
-            for size, stride in zip(shape[:3], tensor.strides, strict=False)
+            for size, stride in zip(tensor.shape[:3], tensor.strides, strict=False)
         )
         tensor_map = TensorMap(
-            slot,
+            start.slot,
             tensor.dtype,
-            offset=_NOWHERE if empty else -tokens * token_stride,
-            dims=(shape[3], shape[2], tokens, shape[1] + 1, shape[0]),
-            strides=(head_stride, token_stride, token_stride, batch_stride),
+            dims=(tensor.shape[3], max(tensor.shape[2], 1), tokens, _PART, _PART),
+            strides=(head_stride, token_stride, 1 << _LOW_SHIFT, 1 << _HIGH_SHIFT),
             box=(CHUNK, heads, tokens, 1, 1),
         )
-        return cls(tensor_map, tokens, heads)
+        return cls(tensor_map, start, batch_stride, token_stride, tokens, heads)
 
     def corner(self, batch: Any, first: Any, count: Any, head: Any) -> tuple[Any, ...]:
-        """Coordinates, less the channel, of the tile that ends after `count` tokens."""
-        return head, self.tokens - count, first + count, batch
+        """In a kernel: coordinates, less the channel, of a tile that ends after `count` tokens."""
+        from .ptx import TYPES
+
+        row = self.tokens - count
+        offset = self.batch_stride * batch + self.token_stride * (first - row)
+        offset += self.start & (MAP_ALIGN - 1)
+        parts = (TYPES["i32"](offset >> shift) & (_PART - 1) for shift in (_LOW_SHIFT, _HIGH_SHIFT))
+        return head, row, *parts

@@ -23,16 +23,20 @@ class Loader(Worker):
         number, step = Int32(0), Int32(0)
         cursor = self.params.scheduler.first()
         tile = self.params.tile(cursor, self.spec.block_keys, self.spec.parts)
-        self.tiles.send(number, tile)
         while tile.active:
+            rest = tile.replace(active=False)
+            if const_expr(self.spec.segment_blocks):
+                tile, rest = tile.next_segment(self.spec.segment_blocks)
+            self.tiles.send(number, tile)
             first_key = self.rank() * self.params.k.tokens  # each CTA of a pair loads half the keys
             step = self._load_blocks(
                 tile, self.params.k, self.k, step, self.spec.qk_dim, first_key, 0
             )
-            number += 1
-            cursor = self.params.scheduler.next(cursor)
-            tile = self.params.tile(cursor, self.spec.block_keys, self.spec.parts)
-            self.tiles.send(number, tile)
+            number, tile = number + 1, rest
+            if not tile.active:
+                cursor = self.params.scheduler.next(cursor)
+                tile = self.params.tile(cursor, self.spec.block_keys, self.spec.parts)
+        self.tiles.send(number, tile)
 
     @cute.jit
     def follow(self, queries: bool, values: bool) -> None:
@@ -75,7 +79,7 @@ class Loader(Worker):
     ) -> Value:
         for block in cutlass.range(tile.blocks.last, tile.blocks.first - 1, -1, unroll=1):
             start = block * self.spec.block_keys + first_key
-            count = clamp(tile.blocks.end - start, 0, source.tokens)
+            count = clamp(tile.key_count - start, 0, source.tokens)
             corner = source.corner(tile.key_batch, tile.key_offset + start, count, tile.key_head)
             transfers.load(source, corner, channels, ring, step, first_channel)
             step += 1

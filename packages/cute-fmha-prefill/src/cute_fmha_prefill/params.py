@@ -3,7 +3,7 @@
 from typing import Any
 
 from cute_core import Address, Long, Record, Sequences
-from cute_core.fast_math import Divisor, clamp, minimum, select
+from cute_core.fast_math import Divisor, clamp, maximum, minimum, select
 from cute_core.mask import KeyBlocks, Mask
 from cute_core.tma import TokenTiles
 from cute_schedulers import Cursor, Scheduler
@@ -40,6 +40,20 @@ class Tile(Record):
     key_batch: int
     key_offset: int
     key_head: int
+    key_count: int  # of the request; 0 if the tile sees none
+    segment: int = 0  # from 1 up, if the tile's keys are summed in several segments
+
+    def next_segment(self, blocks: int) -> tuple["Tile", "Tile"]:
+        """The tile's last keys, down to a multiple of `blocks`, and the rest, if it is active.
+
+        Only the final segment has rows to write.
+        """
+        first = maximum(self.blocks.first, self.blocks.last & -blocks)
+        more = first > self.blocks.first
+        number = select(more | (self.segment > 0), self.segment + 1, 0)
+        taken = self.replace(blocks=self.blocks.replace(first=first), segment=number)
+        rest = taken.replace(blocks=self.blocks.replace(last=first - 1), active=more)
+        return taken.replace(room=select(more, 0, self.room)), rest
 
     def part(self, index: Any, tokens: Any) -> "Tile":
         """The tile's `index`th run of `tokens` tokens. It keeps the whole tile's key blocks."""
@@ -53,7 +67,9 @@ class Tile(Record):
 
 
 #: The shape of a tile, for reading one from shared memory.
-ANY_TILE = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0)
+ANY_TILE = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0, 0)
+#: Of shared memory.
+TILE_BYTES = 80
 
 
 class Params(Record):
@@ -79,10 +95,11 @@ class Params(Record):
         room = select(work.valid, clamp(queries.room - first, 0, tokens), 0)
         used = clamp(queries.length - first, 0, room)
         position = first + keys.length - queries.length
+        blocks = self.mask.blocks(position, used, keys.length, block_keys)
         return Tile(
             active=cursor.active,
             position=position,
-            blocks=self.mask.blocks(position, used, keys.length, block_keys),
+            blocks=blocks,
             batch=queries.batch,
             token=queries.offset + first,
             head=work.head * self.pack.value,
@@ -91,4 +108,5 @@ class Params(Record):
             key_batch=keys.batch,
             key_offset=keys.offset,
             key_head=self.packs.divide(work.head)[0],
+            key_count=select(blocks.end > 0, keys.length, 0),
         )

@@ -30,8 +30,9 @@ ARCHITECTURES = tuple(_CHOOSERS)
 HEAD_DIMS = (64, 96, 128, 192, 256)
 
 _SLOTS = Tensors(*map(Pointer, range(len(Tensors._fields))))
-#: The part of L2 that the keys and values of the heads in flight may fill.
-_L2_SHARE = 0.625
+#: The part of L2 that the keys and values of the heads in flight may fill. L2 has two halves,
+#: and each keeps its own copy of what its SMs read.
+_L2_SHARE = 0.32
 #: Up to this many tiles per CTA, dealing them out longest first is as even as a counter makes it.
 _DEALT_ROUNDS = 2
 
@@ -123,10 +124,10 @@ def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -
     lse_strides = _batched(t.lse, 3).strides if t.lse else (0, 0, 0)
     dispatch = LaunchControl() if spec.ctas > 1 else Atomic(sm_count, _SLOTS.counter)
     return Params(
-        q=TokenTiles.of(_SLOTS.q.slot, q, slab_tokens, pack),
-        k=TokenTiles.of(_SLOTS.k.slot, k, spec.block_keys // spec.ctas),
-        v=TokenTiles.of(_SLOTS.v.slot, v, spec.block_keys),
-        out=TokenTiles.of(_SLOTS.out.slot, out, slab_tokens, pack)
+        q=TokenTiles.of(_SLOTS.q, q, slab_tokens, pack),
+        k=TokenTiles.of(_SLOTS.k, k, spec.block_keys // spec.ctas),
+        v=TokenTiles.of(_SLOTS.v, v, spec.block_keys),
+        out=TokenTiles.of(_SLOTS.out, out, slab_tokens, pack)
         if spec.stores_by_tma
         else Rows(_SLOTS.out, *(stride * ELEMENT_BYTES for stride in out.strides[:3])),
         lse=Rows(_SLOTS.lse, *(stride * 4 for stride in lse_strides)),
@@ -160,11 +161,11 @@ def plan(problem: Problem, device: Device) -> Launch:
 
 
 def wants_counter(launch: Launch) -> bool:
-    """Whether tiles differ enough in length for a counter to balance them better than dealing."""
+    """Whether a counter would balance the tiles better than dealing them out does."""
     params, t = launch.params, Tensors(*launch.tensors)
     assert isinstance(params, Params)
     if not isinstance(params.scheduler.dispatch, Atomic):
         return False
     if any(x is not None for x in (t.cu_seqlens_q, t.cu_seqlens_k, t.seqused_q, t.seqused_k)):
         return params.scheduler.order.size > launch.grid
-    return params.mask != Mask() and params.scheduler.order.size > _DEALT_ROUNDS * launch.grid
+    return params.scheduler.order.size > _DEALT_ROUNDS * launch.grid

@@ -11,8 +11,7 @@ DTYPES = ("bfloat16", "float16")
 MAX_HEAD_DIM = 256
 ALIGN_BYTES = 16
 _ALIGN = ALIGN_BYTES // 2  # elements
-# In elements. TMA takes 40 bits of bytes, and a map's origin lies a tile before its tensor.
-_MAX_STRIDE, _MAX_TOKEN_STRIDE = 1 << 39, 1 << 31
+_MAX_STRIDE = 1 << 39  # elements; TMA takes 40 bits of bytes
 
 Window = tuple[int | None, int | None]
 
@@ -141,8 +140,6 @@ def check_kernel_limits(problem: Problem) -> None:
         x = getattr(t, name)
         check_head_dim(name, x.shape[-1])
         _expect(x.shape[-3] < UNBOUNDED, name, f"have under {UNBOUNDED} tokens", x.shape[-3])
-        wanted, stride = f"have a token stride under {_MAX_TOKEN_STRIDE}", x.strides[-3]
-        _expect(x.shape[-3] < 2 or stride < _MAX_TOKEN_STRIDE, name, wanted, stride)
         outer = [stride for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size > 1]
         usable = x.strides[-1] == 1 and all(0 <= s < _MAX_STRIDE and s % _ALIGN == 0 for s in outer)
         wanted = f"have a last stride of 1 and others that are non-negative multiples of {_ALIGN}"

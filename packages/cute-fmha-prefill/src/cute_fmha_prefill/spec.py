@@ -25,6 +25,7 @@ class PrefillSpec(Spec):
     kv_stages: int
     slabs: int = 1  # in each CTA's share of a tile
     ctas: int = 1  # that share a tile, each loading its part of the keys and values
+    segment_blocks: int = 0  # a power of two: the most key blocks in one accumulator; 0 for any
 
     stores_by_tma: ClassVar[bool] = False
 

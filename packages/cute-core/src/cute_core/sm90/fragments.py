@@ -7,12 +7,12 @@ two from `2 * (l % 4)`. Register `4 * g + 2 * r + c` is row `r`, column `c` of c
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int64, cute
 
 from ..fast_math import select
-from ..ptx import Value, asm, pack_all, store_global
+from ..ptx import Value, pack_all, store_global
 from ..scores import ScoreTile
-from ..tma import CHUNK, ELEMENT_BYTES, ROW_BYTES, tile_bytes
+from ..tma import ELEMENT_BYTES
 
 SHARERS = 4
 WARP_ROWS = 16
@@ -29,8 +29,12 @@ def leads_row() -> Value:
     return cute.arch.lane_idx() & 3 == 0
 
 
+def row_of(register: int) -> int:
+    return register >> 1 & 1
+
+
 def _row(accumulator: Sequence[Value], row: int) -> tuple[Value, ...]:
-    return tuple(value for i, value in enumerate(accumulator) if i >> 1 & 1 == row)
+    return tuple(value for i, value in enumerate(accumulator) if row_of(i) == row)
 
 
 def as_scores(accumulator: Sequence[Value]) -> ScoreTile:
@@ -44,21 +48,8 @@ def as_operand(weights: ScoreTile, dtype: str) -> tuple[Value, ...]:
     return tuple(word for words in zip(*rows, strict=True) for word in words)
 
 
-def load_operand(tile: Value, rows: int, warp: Value, channels: int) -> tuple[Value, ...]:
-    """Read the warp's rows of a shared tile into the registers of a left operand."""
-    lane = cute.arch.lane_idx()
-    row = tile + (warp * WARP_ROWS + (lane & 15)) * ROW_BYTES
-    registers: tuple[Value, ...] = ()
-    for channel in range(0, channels, 16):
-        piece = (channel % CHUNK // 8 + (lane >> 4)) ^ (lane & 7)
-        address = row + tile_bytes(rows, channel // CHUNK * CHUNK) + piece * 16
-        text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
-        registers += asm(text, address, returns=[Int32] * 4)
-    return registers
-
-
 def scale_rows(accumulator: Sequence[Value], factors: Sequence[Value]) -> tuple[Value, ...]:
-    return tuple(value * factors[i >> 1 & 1] for i, value in enumerate(accumulator))
+    return tuple(value * factors[row_of(i)] for i, value in enumerate(accumulator))
 
 
 @cute.jit
@@ -66,7 +57,7 @@ def normalise_rows(accumulator: Any, factors: Any) -> tuple[Value, ...]:
     """`scale_rows`, but a factor of zero also clears NaN."""
     scaled = scale_rows(accumulator, factors)
     if cute.arch.vote_any_sync((factors[0] == 0.0) | (factors[1] == 0.0)):
-        scaled = tuple([select(factors[i >> 1 & 1] == 0.0, 0.0, x) for i, x in enumerate(scaled)])
+        scaled = tuple([select(factors[row_of(i)] == 0.0, 0.0, x) for i, x in enumerate(scaled)])
     return scaled
 
 
@@ -82,7 +73,6 @@ def store_rows(
     wanted: Sequence[Value],
     channels: Value,
     dtype: str,
-    width: int,
 ) -> None:
     """Round the thread's rows and write their first `channels` columns to global memory.
 
@@ -91,16 +81,12 @@ def store_rows(
     """
     lane = cute.arch.lane_idx()
     odd, upper = lane & 1 == 1, lane & 2 == 2
-    column = {1: 2 * (lane & 3), 2: 8 * (lane & 1) + 2 * (lane & 2), 4: 8 * (lane & 3)}[width]
+    column = 8 * (lane & 3)
     for row, address in enumerate(addresses):
         words = pack_all(_row(accumulator, row), dtype)
         start = address + Int64(column * ELEMENT_BYTES)
-        for group in range(0, len(words), width):
-            out = words[group : group + width]
-            if width >= 2:
-                out = [w for i in range(0, width, 2) for w in _trade(odd, out[i], out[i + 1], 1)]
-            if width == 4:
-                (a, c), (b, d) = _trade(upper, out[0], out[2], 2), _trade(upper, out[1], out[3], 2)
-                out = [a, b, c, d]
+        for group in range(0, len(words), SHARERS):
+            (a, b), (c, d) = (_trade(odd, words[i], words[i + 1], 1) for i in (group, group + 2))
+            (a, c), (b, d) = _trade(upper, a, c, 2), _trade(upper, b, d, 2)
             inside = wanted[row] & (8 * group < channels - column)
-            store_global(start + 8 * group * ELEMENT_BYTES, out, inside)
+            store_global(start + 8 * group * ELEMENT_BYTES, [a, b, c, d], inside)

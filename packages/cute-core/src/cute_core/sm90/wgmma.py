@@ -25,22 +25,14 @@ def _mnemonic(columns: int, dtype: str) -> str:
 def times_transposed(
     a: Value, a_rows: int, b: Value, b_rows: int, channels: int, dtype: str
 ) -> tuple[Value, ...]:
-    """Start `A @ B.T` for the 64 rows at shared address `a`, in a tile of `a_rows` rows.
-
-    `a` may also be registers, four for every 16 channels.
-    """
-    count, in_registers = b_rows // 2, isinstance(a, tuple)
-    lines = []
-    for step, channel in enumerate(range(0, channels, DEPTH)):
-        lines.append(along_channels("b", count, b_rows, channel))
-        if in_registers:
-            rest = f"{operands(count + 1 + 4 * step, 4)}, b, {int(step > 0)}, 1, 1, 0"
-        else:
-            lines.append(along_channels("a", count + 1, a_rows, channel))
-            rest = f"a, b, {int(step > 0)}, 1, 1, 0, 0"
+    """Start `A @ B.T` for the 64 rows at shared address `a`, in a tile of `a_rows` rows."""
+    count, lines = b_rows // 2, []
+    for channel in range(0, channels, DEPTH):
+        lines.append(along_channels("a", count, a_rows, channel))
+        lines.append(along_channels("b", count + 1, b_rows, channel))
+        rest = f"a, b, {int(channel > 0)}, 1, 1, 0, 0"
         lines.append(f"{_mnemonic(b_rows, dtype)} {operands(0, count)}, {rest};")
-    inputs = a if in_registers else (a >> 4,)
-    return asm(_group(lines), b >> 4, *inputs, returns=[Float32] * count)
+    return asm(_group(lines), a >> 4, b >> 4, returns=[Float32] * count)
 
 
 def add_product(

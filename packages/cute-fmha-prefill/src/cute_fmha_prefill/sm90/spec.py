@@ -7,28 +7,40 @@ from typing import Any
 from cute_core.roles import WARP_GROUP, Pipe, Role, Team
 from cute_core.tma import tile_bytes
 
+from ..params import TILE_BYTES
 from ..spec import PrefillSpec
 
 GROUP_ROWS = 64
+#: Up to here, the accumulator loses less than the rounding of fp16; see `cute_core.sm90.subtotal`.
+_SEGMENT_BLOCKS = 512
 #: Compute groups -> registers of (a loading thread, a computing thread).
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 
 @dataclass(frozen=True)
 class PrefillSm90(PrefillSpec):
-    q_in_registers: bool = False
-    turns: bool = True
-    store_width: int = 4
-    late: bool = True
-
     @classmethod
     def choose(
         cls, dtype: str, qk_dim: int, v_dim: int, ragged: bool, masked: bool
     ) -> "PrefillSm90":
-        rows = 192 if max(qk_dim, v_dim) <= 64 else 128
-        keys = 80 if max(qk_dim, v_dim) > 192 else 96 if v_dim > 128 else 128
+        # The largest tiles whose scores, weights and output fit the registers, with two stages of
+        # keys and values in shared memory. More than 128 keys gained nothing.
+        widest = max(qk_dim, v_dim)
+        rows = 192 if widest <= 96 else 128
+        keys = 80 if widest > 192 else 96 if widest == 96 or v_dim > 128 else 128
         q_stages = 2 if qk_dim <= 128 else 1
-        return cls("sm_90a", dtype, qk_dim, v_dim, ragged, rows, keys, q_stages, kv_stages=2)
+        return cls(
+            "sm_90a",
+            dtype,
+            qk_dim,
+            v_dim,
+            ragged,
+            rows,
+            keys,
+            q_stages,
+            kv_stages=2,
+            segment_blocks=_SEGMENT_BLOCKS,
+        )
 
     @property
     def groups(self) -> int:
@@ -46,7 +58,7 @@ class PrefillSm90(PrefillSpec):
         )
         compute = ("compute",)
         pipes = (
-            Pipe("tiles", "keys", ("values", "queries", "compute"), 4, 64, align=16),
+            Pipe("tiles", "keys", ("values", "queries", "compute"), 4, TILE_BYTES, align=16),
             Pipe("q", "queries", compute, self.q_stages, tile_bytes(self.slab_rows, self.qk_dim)),
             Pipe("k", "keys", compute, self.kv_stages, tile_bytes(self.block_keys, self.qk_dim)),
             Pipe("v", "values", compute, self.kv_stages, tile_bytes(self.block_keys, self.v_dim)),
