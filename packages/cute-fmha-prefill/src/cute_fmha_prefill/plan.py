@@ -2,6 +2,7 @@
 
 from functools import cache
 from itertools import product
+from typing import Any
 
 from cute_core import Sequences, UnsupportedDeviceError
 from cute_core.device import Device
@@ -57,10 +58,8 @@ def kernel_specs(
     arch: str, *, dtype: str, head_dim: int, value_dim: int | None = None
 ) -> list[PrefillSpec]:
     """Every kernel that calls with this dtype and these head dims can need."""
-    dims, choices = (
-        (head_dim, head_dim if value_dim is None else value_dim),
-        product((False, True), repeat=2),
-    )
+    dims = head_dim, head_dim if value_dim is None else value_dim
+    choices = product((False, True), repeat=2)
     return list(dict.fromkeys(kernel_spec(arch, dtype, *dims, *choice) for choice in choices))
 
 
@@ -76,11 +75,8 @@ def heads_per_tile(spec: PrefillSpec, group: int, tokens: int, requests: int) ->
         blocks = tokens // per_tile + requests if spec.ragged else -(-tokens // per_tile)
         return group // pack * blocks
 
-    return min(
-        (p for p in range(min(group, spec.slab_rows), 0, -1) if group % p == 0),
-        key=tiles,
-        default=1,
-    )
+    divisors = (pack for pack in range(min(group, spec.slab_rows), 0, -1) if group % pack == 0)
+    return min(divisors, key=tiles, default=1)
 
 
 def _batched(x: TensorInfo, rank: int = 4) -> TensorInfo:
@@ -99,8 +95,8 @@ def _order(
     l2_bytes: int,
 ) -> Order:
     if spec.ragged:
-        cache = {"keys": keys, "key_bytes": key_bytes, "l2_bytes": l2_bytes}
-        return ragged(queries, heads, tokens, longest_first=True, padding=True, **cache)  # type: ignore[arg-type]
+        l2: dict[str, Any] = {"keys": keys, "key_bytes": key_bytes, "l2_bytes": l2_bytes}
+        return ragged(queries, heads, tokens, longest_first=True, padding=True, **l2)
     blocks = -(-queries.tokens // tokens)
     # Unmasked tiles are equally long, so one head at a time is best for L2.
     l2_bytes = 0 if mask.right == UNBOUNDED else l2_bytes
@@ -151,10 +147,8 @@ def plan(problem: Problem, device: Device) -> Launch:
     """The launch for a problem that includes `out` and has passed `check_shapes`."""
     t = problem.tensors
     check_kernel_limits(problem)
-    is_ragged, masked = (
-        t.cu_seqlens_q is not None,
-        Mask.of(problem.causal, problem.window) != Mask(),
-    )
+    is_ragged = t.cu_seqlens_q is not None
+    masked = Mask.of(problem.causal, problem.window) != Mask()
     spec = kernel_spec(device.arch, t.q.dtype, t.q.shape[-1], t.v.shape[-1], is_ragged, masked)
     params = _params(spec, problem, device.sm_count, device.l2_bytes)
     return Launch(spec, 0 if 0 in t.out.shape else params.scheduler.grid, params, t)

@@ -8,9 +8,7 @@
 
     Shared memory at dim 128: 2 x (Q 32 + K 32 + V 32) = 192 KiB of 227.
 
-The `keys` warp also runs the scheduler. It is held back by K's ring, so it asks for a tile about
-two key blocks before the compute warps need one: early enough to hide the loads, late enough to
-keep the CTAs balanced.
+The `keys` warp also runs the scheduler, and sends each tile to the others.
 """
 
 from cutlass import cute
@@ -30,11 +28,9 @@ def run(spec: PrefillSm90, params: Params) -> None:
     for tiles in (params.q, params.k, params.v):
         prefetch_map(tiles)
     rings = open_rings(spec.team)
-    warp = cute.arch.warp_idx()
-    team, first = spec.team, spec.team.role("compute").warps.start
-    _part(
-        team, warp, Loader(spec, params, **rings), Compute(spec, params, **rings, warp=warp - first)
-    )
+    team, warp = spec.team, cute.arch.warp_idx()
+    compute = Compute(spec, params, **rings, warp=warp - team.role("compute").warps.start)
+    _part(team, warp, Loader(spec, params, **rings), compute)
 
 
 @cute.jit
