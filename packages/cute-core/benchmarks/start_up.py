@@ -6,7 +6,8 @@ import sys
 import tempfile
 
 SCRIPT = """
-import time
+import sys, time
+sys.modules["torch"] = None  # tvm-ffi would import it, which is not what is measured here
 start = time.perf_counter()
 from cute_core import cache
 from support.fill import Fill
@@ -18,9 +19,7 @@ print(f"{time.perf_counter() - start:.2f}")
 def main() -> None:
     print("| Kernel cache | Seconds |\n|---|---:|")
     with tempfile.TemporaryDirectory() as folder:
-        # tvm-ffi would import PyTorch if it found it, which is not what is measured here.
-        settings = {"CUTE_KERNEL_CACHE": folder, "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
-        environment = os.environ | settings | {"CUTE_KERNEL_COMPILE": "auto"}
+        environment = os.environ | {"CUTE_KERNEL_CACHE": folder, "CUTE_KERNEL_COMPILE": "auto"}
         for state in ("cold", "warm"):
             seconds = subprocess.check_output(
                 [sys.executable, "-c", SCRIPT], env=environment, text=True

@@ -34,8 +34,10 @@ def test_a_pairs_arrivals_cover_the_cluster():
     keys = Pipe("k", "load", ("mma",), 2, 1024, paired=True)
     team = pair((SCORES, keys))
     assert team.block == Block(512, 2048 + 64, cluster=2)
-    assert team.placements["scores"][4:] == (1, 8, False, True)  # one group of 4, in 2 CTAs
-    assert team.placements["k"][4:] == (6, 1, True, False)
+    assert team.placements["scores"][4:8] == (1, 8, False, True)  # one group of 4, in 2 CTAs
+    assert team.placements["k"][4:8] == (6, 1, True, False)
+    by_lanes = pair((SCORES._replace(lanes_read=True), keys._replace(lanes_write=True))).placements
+    assert (by_lanes["scores"][4:6], by_lanes["k"][4:6]) == ((1, 256), (192, 1))
 
 
 def test_tensor_memory_layout():

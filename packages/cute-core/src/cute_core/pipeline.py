@@ -32,9 +32,10 @@ def _target(barrier: Value, in_leader: bool) -> tuple[str, Value]:
     return "shared::cluster", asm(text, barrier, returns=[Int32], pure=True)[0]
 
 
-def _arrive(barrier: Value, in_leader: bool, when: Value) -> None:
+def _arrive(barrier: Value, in_leader: bool, all_lanes: bool, when: Value = True) -> None:
     space, barrier = _target(barrier, in_leader)
-    asm(f"mbarrier.arrive.{space}.b64 _, [$0];", barrier, when=(cute.arch.lane_idx() == 0) & when)
+    when = when if all_lanes else (cute.arch.lane_idx() == 0) & when
+    asm(f"mbarrier.arrive.{space}.b64 _, [$0];", barrier, when=when)
 
 
 class Ring(Record):
@@ -57,8 +58,9 @@ class Ring(Record):
 
     def publish(self, item: Value) -> None:
         """Producer: every lane of this warp has written its part of the item."""
-        cute.arch.sync_warp()
-        _arrive(self.ready(item), self.place.ready_in_leader, True)
+        if not self.place.lanes_write:
+            cute.arch.sync_warp()
+        _arrive(self.ready(item), self.place.ready_in_leader, self.place.lanes_write)
 
     def wait(self, item: Value) -> None:
         """Consumer: wait until the item is ready."""
@@ -66,7 +68,7 @@ class Ring(Record):
 
     def release(self, item: Value, when: Value = True) -> None:
         """Consumer: this warp is done with the item."""
-        _arrive(self.free(item), self.place.free_in_leader, when)
+        _arrive(self.free(item), self.place.free_in_leader, self.place.lanes_read, when)
 
     def send(self, item: Value, record: Record) -> None:
         """Producer: pass a record of 32-bit integers and flags, the same in all lanes."""
@@ -87,7 +89,8 @@ class Ring(Record):
 
     def done(self, item: Value) -> None:
         """Consumer: release an item that every lane has read for itself."""
-        cute.arch.sync_warp()
+        if not self.place.lanes_read:
+            cute.arch.sync_warp()
         self.release(item)
 
     def _words(self, item: Value) -> Any:

@@ -36,7 +36,9 @@ class Role(NamedTuple):
 class Pipe(NamedTuple):
     """A ring of shared-memory stages, each with a `ready` and a `free` barrier.
 
-    One lane of each producer warp arrives on `ready`, one of each consumer warp on `free`.
+    One lane of each producer warp arrives on `ready`, one of each consumer warp on `free`. Where
+    the lanes write or read a stage themselves, let them all arrive: compute-sanitizer's racecheck
+    does not see that one speaks for the others.
     """
 
     name: str
@@ -47,6 +49,8 @@ class Pipe(NamedTuple):
     align: int = 1024  # a 128-byte swizzle repeats after eight rows
     alternating: bool = False
     paired: bool = False  # joins the cluster's leading role to the other end in every CTA
+    lanes_write: bool = False
+    lanes_read: bool = False
 
 
 class Columns(NamedTuple):
@@ -68,6 +72,8 @@ class Placement(NamedTuple):
     free_arrivals: int
     ready_in_leader: bool  # all CTAs arrive on the barriers of the cluster's first
     free_in_leader: bool
+    lanes_write: bool
+    lanes_read: bool
 
 
 def _require(condition: object, message: str) -> None:
@@ -122,10 +128,11 @@ class Team:
         before = sum(columns.width * columns.buffers for columns in self.tmem[:index])
         return before + buffer * self.tmem[index].width
 
-    def _arrivals(self, pipe: Pipe, names: tuple[str, ...]) -> int:
+    def _arrivals(self, pipe: Pipe, names: tuple[str, ...], all_lanes: bool) -> int:
         roles = [self.role(name) for name in names]
         warps = sum(len(role.warps) // (role.groups if pipe.alternating else 1) for role in roles)
-        return warps * self.cluster if pipe.paired and names != (self.leader,) else warps
+        ctas = self.cluster if pipe.paired and names != (self.leader,) else 1
+        return ctas * warps * (WARP_SIZE if all_lanes else 1)
 
     @cached_property
     def placements(self) -> dict[str, Placement]:
@@ -138,10 +145,12 @@ class Team:
                 pipe.stage_bytes,
                 buffers,
                 barriers,
-                ready_arrivals=self._arrivals(pipe, ends[0]),
-                free_arrivals=self._arrivals(pipe, ends[1]),
+                ready_arrivals=self._arrivals(pipe, ends[0], pipe.lanes_write),
+                free_arrivals=self._arrivals(pipe, ends[1], pipe.lanes_read),
                 ready_in_leader=remote and ends[1] == (self.leader,),
                 free_in_leader=remote and ends[0] == (self.leader,),
+                lanes_write=pipe.lanes_write,
+                lanes_read=pipe.lanes_read,
             )
             buffers += pipe.stages * pipe.stage_bytes
             barriers += pipe.stages * 2 * BARRIER_BYTES

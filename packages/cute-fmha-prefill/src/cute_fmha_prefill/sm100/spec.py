@@ -59,7 +59,7 @@ class PrefillSm100(PrefillSpec):
         mma, correction = ("mma",), ("correction",)
         signal: dict[str, Any] = {"stage_bytes": 0, "alternating": True, "paired": True}
         pipes = (
-            Pipe("tiles", "keys", followers, 4, TILE_BYTES, align=16),
+            Pipe("tiles", "keys", followers, 4, TILE_BYTES, align=16, lanes_read=True),
             Pipe("q", "values", mma, self.q_stages, tile_bytes(ROWS, self.qk_dim), paired=True),
             Pipe("k", "keys", mma, self.kv_stages, k_bytes, paired=True),
             Pipe("v", "values", mma, self.kv_stages, v_bytes, paired=True),

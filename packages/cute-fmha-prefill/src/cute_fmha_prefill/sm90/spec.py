@@ -56,9 +56,9 @@ class PrefillSm90(PrefillSpec):
             Role("idle", range(3, WARP_GROUP), few),
             Role("compute", range(WARP_GROUP, WARP_GROUP * (1 + self.groups)), many),
         )
-        compute = ("compute",)
+        compute, followers = ("compute",), ("values", "queries", "compute")
         pipes = (
-            Pipe("tiles", "keys", ("values", "queries", "compute"), 4, TILE_BYTES, align=16),
+            Pipe("tiles", "keys", followers, 4, TILE_BYTES, align=16, lanes_read=True),
             Pipe("q", "queries", compute, self.q_stages, tile_bytes(self.slab_rows, self.qk_dim)),
             Pipe("k", "keys", compute, self.kv_stages, tile_bytes(self.block_keys, self.qk_dim)),
             Pipe("v", "values", compute, self.kv_stages, tile_bytes(self.block_keys, self.v_dim)),
