@@ -9,12 +9,11 @@ import numpy as np
 
 from .errors import UndefinedBehaviour, Unsupported
 from .memory import SharedMemory
-from .numerics import widen_bits
+from .numerics import bits_type, widen_bits
 from .races import Access, Clock, Footprint
 from .tensormap import swizzled
 
-K = 16  # one instruction's share of the sum, in 16-bit elements
-_PER_CHUNK = 8
+K_BYTES = 32  # one instruction's share of the sum
 
 
 class Descriptor(NamedTuple):
@@ -43,16 +42,16 @@ def tcgen05_descriptor(bits: int) -> Descriptor:
     return _fields(bits, (0, 128, 64, 32)[bits >> 62], 3 << 62 | 1 << 46)
 
 
-def _chunk_offsets(descriptor: Descriptor, rows: range, transposed: bool) -> np.ndarray:
-    """The manual's canonical layouts: (row, K / 8) if K-major, else (K, row / 8)."""
+def _chunk_offsets(descriptor: Descriptor, rows: range, transposed: bool, size: int) -> np.ndarray:
+    """The manual's canonical layouts, in chunks of 16 bytes: (row, K) if K-major, else (K, row)."""
     start, leading, stride, swizzle = descriptor
     if not transposed:
-        row, chunk = np.array(rows)[:, None], np.arange(K // _PER_CHUNK)
+        row, chunk = np.array(rows)[:, None], np.arange(K_BYTES // 16)
         offsets = (
             row // 8 * stride + row % 8 * (swizzle or 16) + chunk * (16 if swizzle else leading)
         )
     else:
-        k, chunk = np.arange(K)[:, None], np.array(rows[::_PER_CHUNK]) // _PER_CHUNK
+        k, chunk = np.arange(K_BYTES // size)[:, None], np.array(rows[:: 16 // size]) * size // 16
         if swizzle:
             across = swizzle // 16
             offsets = k // 8 * stride + k % 8 * swizzle
@@ -68,7 +67,9 @@ class Matrix:
     def __init__(
         self, descriptors: tuple[Descriptor, ...], rows: range, transposed: bool, kind: str
     ) -> None:
-        parts = [_chunk_offsets(descriptor, rows, transposed) for descriptor in descriptors]
+        self._bits = bits_type(kind)
+        size = self._bits.itemsize
+        parts = [_chunk_offsets(descriptor, rows, transposed, size) for descriptor in descriptors]
         offsets = np.concatenate(parts, axis=0 if transposed else 1)
         self._chunks = offsets >> 4
         self._bounds = int(offsets.min()), int(offsets.max()) + 16
@@ -82,7 +83,7 @@ class Matrix:
         memory.record(self._footprint, access, clock)
         values = memory.matrices.get(self)  # several warps read the same B
         if values is None:
-            bits = memory.chunks.take(self._chunks).view(np.uint16)
+            bits = memory.chunks.take(self._chunks).view(self._bits)
             values = memory.matrices[self] = widen_bits(bits, self._kind)
         return values.T if self._transposed else values
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+FP8 = ("e4m3", "e5m2")
 _SMALLEST_NORMAL = np.float32(2.0**-126)
 
 
@@ -19,17 +20,41 @@ def to_bf16(values: np.ndarray) -> np.ndarray:
     return rounded
 
 
+def to_fp8(values: np.ndarray, kind: str) -> np.ndarray:
+    """The bits of the nearest finite e4m3 or e5m2, ties to even."""
+    table = _VALUES[kind][:128]
+    finite = table[np.isfinite(table)]
+    midpoints, size = (finite[:-1] + finite[1:]) / 2, np.abs(values)
+    down, up = (np.searchsorted(midpoints, size, side) for side in ("left", "right"))
+    code = np.where(down & 1, up, down) | np.signbit(values) << 7  # they differ only at a tie
+    return np.where(np.isnan(values), 0x7F, code).astype(np.uint8)
+
+
+def bits_type(kind: str) -> np.dtype:
+    """The unsigned integer that holds a 16-bit or 8-bit float."""
+    return np.dtype(np.uint8 if kind in FP8 else np.uint16)
+
+
 def widen_bits(bits: np.ndarray, kind: str) -> np.ndarray:
-    """The float32 values of uint16 that hold a bf16 or f16."""
-    return from_bf16(bits) if kind == "bf16" else _F16_VALUES.take(bits)
+    """The float32 values of a `bits_type(kind)`."""
+    return from_bf16(bits) if kind == "bf16" else _VALUES[kind].take(bits)
 
 
 def narrow_bits(values: np.ndarray, kind: str) -> np.ndarray:
+    if kind in FP8:
+        return to_fp8(values, kind)
     return to_bf16(values) if kind == "bf16" else values.astype(np.float16).view(np.uint16)
 
 
-# A table is faster than NumPy's conversion.
-_F16_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+def _value_tables() -> dict[str, np.ndarray]:
+    """Each format's values, by their bits. For f16, this is faster than NumPy's conversion."""
+    f16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    sizes = f16[: 128 << 7 : 1 << 7] * 256  # an f16's exponent has a bias larger by 8
+    sizes[-1] = np.nan
+    return {"f16": f16, "e5m2": f16[::256], "e4m3": np.concatenate([sizes, -sizes])}
+
+
+_VALUES = _value_tables()
 
 
 def flush(values: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from ptx_snippets import aligned, expect, init, kernel, only, put, wait
 
-from ptxsim.numerics import narrow_bits
+from ptxsim.numerics import FP8, bits_type, narrow_bits
 
 OPERAND_BYTES = 16384  # the image of shared memory holds A, then B, from 1 KiB past `smem`
 
@@ -17,25 +17,30 @@ class Product(NamedTuple):
 
 
 def lay_out(values, kind, swizzle, transposed):
-    """A (rows, 16) operand in a canonical layout of the manual, and its descriptor less address."""
-    image = np.zeros(OPERAND_BYTES // 2, np.uint16)
+    """A (rows, K) operand in a canonical layout of the manual, and its descriptor less address."""
+    size, depth = bits_type(kind).itemsize, values.shape[1]
+    image = np.zeros(OPERAND_BYTES // size, bits_type(kind))
     span = swizzle or 16
     # Leading and stride byte offsets.
-    leading, stride = (16 * span if transposed else 16, 8 * span) if swizzle else (128, 256)
+    leading, stride = (depth * span if transposed else 16, 8 * span)
+    if not swizzle:
+        leading, stride = 128, 16 * depth if transposed else 256
     for (row, k), bits in np.ndenumerate(narrow_bits(values, kind)):
         if not transposed:
-            offset = row // 8 * stride + row % 8 * span + k // 8 * leading + k % 8 * 2
+            offset = row // 8 * stride + row % 8 * span + size * k // 16 * leading + size * k % 16
         elif swizzle:
-            offset = k // 8 * stride + k % 8 * span + 2 * row // span * leading + 2 * row % span
+            offset = k // 8 * stride + k % 8 * span + size * row // span * leading
+            offset += size * row % span
         else:
-            offset = k // 8 * leading + k % 8 * 16 + row // 8 * stride + row % 8 * 2
-        image[(offset ^ offset // 128 % (span // 16) * 16) // 2] = bits
+            offset = k // 8 * leading + k % 8 * 16 + size * row // 16 * stride + size * row % 16
+        image[(offset ^ offset // 128 % (span // 16) * 16) // size] = bits
     return image, leading >> 4 << 16 | stride >> 4 << 32 | [0, 128, 64, 32].index(swizzle) << 62
 
 
-def _operands(m, n):
+def _operands(m, n, kind):
     generator = np.random.default_rng(0)
-    return (generator.integers(-4, 5, (rows, 16)).astype(np.float32) for rows in (m, n))
+    depth = 32 if kind in FP8 else 16
+    return (generator.integers(-4, 5, (rows, depth)).astype(np.float32) for rows in (m, n))
 
 
 def _load_image():
@@ -54,36 +59,40 @@ def _registers(first, count):
     return [f"%r{first + i}" for i in range(count)]
 
 
-def wgmma(kind="bf16", swizzle=128, a_from="K", b_transposed=False, n=64):
+def wgmma(kind="bf16", swizzle=128, a_from="K", b_transposed=False, n=64, b_kind=None):
     """Twice A @ B.T, by two instructions. `a_from` is K or M (its major axis), or registers."""
-    a, b = _operands(64, n)
+    a, b = _operands(64, n, kind)
+    b_kind, depth = b_kind or kind, a.shape[1]
     a_image, a_descriptor = lay_out(a, kind, swizzle, a_from == "M")
-    b_image, b_descriptor = lay_out(b, kind, swizzle, b_transposed)
+    b_image, b_descriptor = lay_out(b, b_kind, swizzle, b_transposed)
     thread = np.arange(128)[:, None]
 
-    def fragment(matrix):
-        """A thread holds pairs of columns, in two rows eight apart, of each eight columns."""
+    def fragment(matrix, run=2):
+        """A thread holds a run of columns, in two rows eight apart, of each four runs."""
         i = np.arange(matrix.shape[1] // 2)
-        rows = thread // 32 * 16 + thread % 32 // 4 + i // 2 % 2 * 8
-        return matrix[rows, i // 4 * 8 + thread % 4 * 2 + i % 2]
+        rows = thread // 32 * 16 + thread % 32 // 4 + i // run % 2 * 8
+        return matrix[rows, (i // (2 * run) * 4 + thread % 4) * run + i % run]
 
     d = _registers(0, n // 2)
-    left, flags = "a", f"{int(a_from == 'M')}, {int(b_transposed)}"
+    left, flags = "a", f", {int(a_from == 'M')}, {int(b_transposed)}"
     if a_from == "registers":
-        left, flags = "{%r60, %r61, %r62, %r63}", int(b_transposed)
-    mma = f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{{', '.join(d)}}}, {left}, b"
+        left, flags = "{%r60, %r61, %r62, %r63}", f", {int(b_transposed)}"
+    if kind in FP8:
+        flags = ""
+    mma = f"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.f32.{kind}.{b_kind}"
+    mma += f" {{{', '.join(d)}}}, {left}, b"
     body = f"""{_load_image()}
         mad.wide.u32 %d2, tid, 16, held; ld.global.v4.b32 {{%r60, %r61, %r62, %r63}}, [%d2];
         wgmma.fence.sync.aligned;
-        {mma}, 0, 1, 1, {flags};
-        {mma}, 1, 1, 1, {flags};
+        {mma}, 0, 1, 1{flags};
+        {mma}, 1, 1, 1{flags};
         wgmma.commit_group.sync.aligned;
         wgmma.wait_group.sync.aligned 0;
         {put(*d)}"""
     out = np.zeros((128, n // 2), np.float32)
     tensors = {
         "image": aligned(np.concatenate([a_image, b_image])),
-        "held": aligned(narrow_bits(fragment(a), kind)),
+        "held": aligned(narrow_bits(fragment(a, depth // 8), kind)),
     }
     launch = kernel(body, threads=128, a=a_descriptor, b=b_descriptor, out=out, **tensors)
     return Product(launch, out, fragment(2 * a @ b.T))
@@ -92,7 +101,7 @@ def wgmma(kind="bf16", swizzle=128, a_from="K", b_transposed=False, n=64):
 def tcgen05(ctas=1, a_from="K", b_transposed=False, swizzle=64):
     """A @ B.T with every fence that the manual asks for, each on a line of its own."""
     n, group = 64, f"cta_group::{ctas}"
-    a, b = _operands(128 * ctas, n)
+    a, b = _operands(128 * ctas, n, "bf16")
     images = []
     for a_part, b_part in zip(np.split(a, ctas), np.split(b, ctas), strict=True):
         a_image, a_descriptor = lay_out(a_part, "bf16", swizzle, a_from == "M")

@@ -21,6 +21,32 @@ def test_wgmma_widths(run, n, b_transposed):
     assert (product.out == product.expected).all()
 
 
+@pytest.mark.parametrize("n", [8, 16, 32])
+@pytest.mark.parametrize("b_transposed", [False, True])
+def test_narrow_wgmma_with_a_transposed(run, n, b_transposed):
+    product = wgmma("bf16", 128, "M", b_transposed, n)
+    run(product.launch)
+    assert (product.out == product.expected).all()
+
+
+@pytest.mark.parametrize("a_from", ["K", "registers"])
+@pytest.mark.parametrize(
+    ("kind", "b_kind", "swizzle", "n"),
+    [
+        ("e4m3", "e4m3", 128, 64),
+        ("e4m3", "e4m3", 128, 16),
+        ("e4m3", "e4m3", 64, 32),
+        ("e4m3", "e5m2", 32, 8),
+        ("e5m2", "e4m3", 0, 24),
+    ],
+)
+def test_fp8_wgmma(run, kind, b_kind, swizzle, n, a_from):
+    """The sums stay within 11 bits, so a GPU's short accumulator holds them exactly."""
+    product = wgmma(kind, swizzle, a_from, n=n, b_kind=b_kind)
+    run(product.launch)
+    assert (product.out == product.expected).all()
+
+
 @pytest.mark.parametrize("b_transposed", [False, True])
 @pytest.mark.parametrize("a_from", ["K", "M", "tensor memory"])
 @pytest.mark.parametrize("ctas", [1, 2])

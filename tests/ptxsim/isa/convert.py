@@ -10,7 +10,7 @@ from numpy import ndarray
 from ..decode import Decoder, Formula, decodes
 from ..errors import Unsupported
 from ..memory import OFFSET_MASK, RANK_SHIFT, SHARED_WINDOW
-from ..numerics import flush, narrow_bits, round_sum, saturate, widen_bits
+from ..numerics import FP8, flush, narrow_bits, round_sum, saturate, widen_bits
 from ..registers import width_of
 from .integer import BITS, INTEGERS
 
@@ -69,6 +69,27 @@ def _convert_pair(d: Decoder, half: str) -> Formula:
     return d.formula(compute, "b32", "f32", "f32")
 
 
+def _convert_fp8_pair(d: Decoder, kind: str, *, narrowing: bool) -> Formula:
+    def narrow(high: ndarray, low: ndarray) -> ndarray:
+        return np.left_shift(narrow_bits(high, kind), 8, dtype=np.uint16) | narrow_bits(low, kind)
+
+    def narrow_halves(pair: ndarray) -> ndarray:
+        return narrow(widen_bits(pair >> 16, "f16"), widen_bits(pair & 0xFFFF, "f16"))
+
+    def widen(pair: ndarray) -> ndarray:
+        values = widen_bits(np.stack([pair >> 8, pair & 0xFF]), kind)
+        high, low = np.where(np.isnan(values), 0x7FFF, narrow_bits(values, "f16"))
+        return np.left_shift(high, 16, dtype=np.uint32) | low
+
+    if not narrowing:
+        d.require("rn", "f16x2")
+        return d.formula(widen, "b32", "b16")
+    d.require("rn", "satfinite")
+    if d.choose("f32", "f16x2") == "f32":
+        return d.formula(narrow, "b16", "f32", "f32")
+    return d.formula(narrow_halves, "b16", "b32")
+
+
 def _to_integer(values: ndarray, target: np.dtype) -> ndarray:
     """Whole floats, saturated; NaN gives 0."""
     limits = np.iinfo(target)
@@ -79,6 +100,9 @@ def _to_integer(values: ndarray, target: np.dtype) -> ndarray:
 
 @decodes("cvt")
 def _convert(d: Decoder) -> Formula:
+    last = d.modifiers[-1:]  # the source's type
+    if pair := d.option(*(f"{kind}x2" for kind in FP8)):
+        return _convert_fp8_pair(d, pair.removesuffix("x2"), narrowing=[pair] != last)
     if pair := d.option("f16x2", "bf16x2"):
         return _convert_pair(d, pair.removesuffix("x2"))
     target, source = d.choose(*_SCALARS), d.choose(*_SCALARS)

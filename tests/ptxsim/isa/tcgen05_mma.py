@@ -11,7 +11,7 @@ import numpy as np
 from ..decode import Action, Decoder, decodes
 from ..errors import UndefinedBehaviour, Unsupported
 from ..groups import Deferred
-from ..matrices import Descriptor, K, matrix, tcgen05_descriptor
+from ..matrices import K_BYTES, Descriptor, matrix, tcgen05_descriptor
 from ..memory import OFFSET_MASK
 from ..numerics import widen_bits
 from ..parse import Address
@@ -100,7 +100,7 @@ class _Mma:
             if isinstance(a, Descriptor):
                 left = self._shared(cta, a, LANES, shape.a_transposed)
             else:
-                pairs = cta.tensor_memory.use(lanes, _columns(a, K // 2), self._read, issue)
+                pairs = cta.tensor_memory.use(lanes, _columns(a, K_BYTES // 4), self._read, issue)
                 left = widen_bits(pairs.view(np.uint16), shape.kind)
             cells = cta.tensor_memory.use(lanes, _columns(d, shape.n), self._write, issue)
             if adds:

@@ -13,7 +13,7 @@ from ..errors import MissingFence, UndefinedBehaviour, Unsupported
 from ..groups import CommitGroups, Deferred
 from ..lanes import Lanes
 from ..matrices import Descriptor, matrix, wgmma_descriptor
-from ..numerics import widen_bits
+from ..numerics import FP8, bits_type, widen_bits
 from ..races import Access
 from ..vectorize import select_rows
 from .collectives import need_whole_warp
@@ -28,7 +28,8 @@ class _Shape:
     """What is fixed in the text of an instruction."""
 
     accumulators: tuple[int, ...]
-    kind: str
+    a_kind: str
+    b_kind: str
     sign: int
     a_in_registers: bool
     a_transposed: bool
@@ -57,18 +58,20 @@ class _Chain(Deferred):
         warp, shape = self.warp, self.shape
         access = Access(warp.time.agent, warp.time.epoch, self.site, False, asynchronous=True)
 
-        def read(descriptors: list[Descriptor], rows: range, transposed: bool) -> np.ndarray:
-            operand = matrix(tuple(descriptors), rows, transposed, shape.kind)
+        def read(parts: list[Descriptor], rows: range, transposed: bool, kind: str) -> np.ndarray:
+            operand = matrix(tuple(parts), rows, transposed, kind)
             return operand.read(warp.cta.shared, access, self.issued)
 
         if shape.a_in_registers:
-            # (instruction and half of K, half of the rows, lane / 4, lane % 4 and pair)
-            fragments = widen_bits(np.concatenate(self.a_fragments), shape.kind)
-            a = fragments.reshape(-1, 2, 8, 8).transpose(1, 2, 0, 3).reshape(16, -1)
+            # (instruction and half of K, half of the rows, lane / 4, lane % 4 and element)
+            bits = np.concatenate(self.a_fragments).view(bits_type(shape.a_kind))
+            fragments = widen_bits(bits, shape.a_kind).reshape(-1, 2, 8, 16 // bits.itemsize)
+            a = fragments.transpose(1, 2, 0, 3).reshape(16, -1)
         else:
             first = warp.number % 4 * 16
-            a = read(self.a_descriptors, range(first, first + 16), shape.a_transposed)
-        return a, read(self.b_descriptors, range(2 * len(shape.accumulators)), shape.b_transposed)
+            a = read(self.a_descriptors, range(first, first + 16), shape.a_transposed, shape.a_kind)
+        columns = range(2 * len(shape.accumulators))
+        return a, read(self.b_descriptors, columns, shape.b_transposed, shape.b_kind)
 
     def compute(self, a: np.ndarray, b: np.ndarray) -> None:
         if self.computed:
@@ -125,19 +128,21 @@ def _queue(warp: Warp, lanes: Lanes) -> WgmmaQueue:
 @decodes("wgmma.mma_async")
 def _multiply(d: Decoder) -> Action:
     d.require("sync", "aligned", "f32")
-    size = d.choose(*(m for m in d.modifiers if re.fullmatch(r"m64n\d+k16", m)), "m64nNk16")
-    kind = d.choose("bf16", "f16")
-    d.require(kind)
+    size = d.choose(*(m for m in d.modifiers if re.fullmatch(r"m64n\d+k\d+", m)), "m64nNkK")
+    a_kind = d.choose("bf16", "f16", *FP8)
+    is_fp8 = a_kind in FP8
+    b_kind = d.choose(*FP8) if is_fp8 else d.choose(a_kind)
     accumulators = tuple(d.resolve(name, "f32", written=True).row for name in d.words())
-    if size != f"m64n{2 * len(accumulators)}k16" or len(accumulators) % 4:
+    if size != f"m64n{2 * len(accumulators)}k{32 if is_fp8 else 16}" or len(accumulators) % 4:
         raise Unsupported(f"{len(accumulators)} accumulators for .{size}")
     a_names = d.words()
     in_registers = len(a_names) == 4
     a_rows = [d.resolve(name, "b32" if in_registers else "b64").row for name in a_names]
     a_index = select_rows(a_rows)
     b, adds, sign = d.source("b64"), d.source("pred"), d.integer() * d.integer()
-    a_transposed = not in_registers and bool(d.integer())
-    shape = _Shape(accumulators, kind, sign, in_registers, a_transposed, bool(d.integer()))
+    a_transposed = not (is_fp8 or in_registers) and bool(d.integer())
+    b_transposed = not is_fp8 and bool(d.integer())
+    shape = _Shape(accumulators, a_kind, b_kind, sign, in_registers, a_transposed, b_transposed)
 
     def descriptor(warp: Warp, row: int) -> Descriptor:
         values = warp.views["b64"][row].tobytes()
