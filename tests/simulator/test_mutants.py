@@ -31,35 +31,19 @@ def explain(mutant, instructions):
         return None
     opcode, line = mutant.instruction.opcode, mutant.instruction.line
     later = [one.opcode for one in instructions if one.line > line]
-    near = [one.opcode for one in instructions if 0 < abs(one.line - line) < 30]
 
     def next_of(*prefixes):
         return next((name for name in later if name.startswith(prefixes)), "")
 
     if opcode == "bar.sync" and len(mutant.instruction.operands) == 2:
         return "the warp groups take turns only for speed: no data passes with a turn"
-    leaves = next((name for name in later if "fence" not in name), "") in ("bra.uni", "ret")
-    if opcode in ("bar.sync", "barrier.cluster.wait") and leaves:
-        return "these warps exit next, which counts as arriving; other warps keep the CTA alive"
-    if opcode == "bar.sync":
-        if any(name.startswith(("bar.sync", "barrier.cluster.wait")) for name in near):
-            return "another barrier of the whole CTA or cluster stands next to it"
-    elif opcode == "barrier.cluster.wait" and not next_of("mbarrier"):
-        return "missed: it matters only if a CTA exits before its peer's last signal, which is rare"
-    elif "mbarrier_init" in opcode and next_of("tcgen05.fence::before"):
-        return "a later fence precedes the barrier that publishes the mbarriers"
-    elif opcode.startswith("tcgen05.wait::ld"):
-        if next_of("tcgen05.wait::ld", "tcgen05.fence::before") == opcode:
-            return "the next load's wait covers this load too, before anything is signalled"
-    elif opcode.startswith("tcgen05.fence"):
-        return "no two conflicting accesses to tensor memory are separated by this fence alone"
-    elif opcode.startswith("tcgen05.commit") and not next_of("tcgen05.mma"):
-        return "it frees a stage after the last product, when nothing more is loaded"
+    if "mbarrier_init" in opcode and next_of(opcode, "barrier.cluster") == opcode:
+        return "the scheduler fences its own mbarriers, and the pipes' fence follows"
     return None
 
 
 def mutate(name, stride=1):
-    """The verdicts, and how many mutants only removed something idle. Survivors need a reason."""
+    """How each mutant was caught. Survivors need a reason."""
     run = PrefillRun(dim=128, causal=not name.endswith("pair"), **RUNS[name])
     launch, (healthy,) = run.gpu.launch, run.gpu.reports
     assert launch.cluster[0] == (2 if name.endswith("pair") else 1)
@@ -70,22 +54,19 @@ def mutate(name, stride=1):
     reasons = {one: harmless(one, healthy) or explain(one, instructions) for one in survivors}
     print(summary(verdicts, reasons))
     assert [str(mutant) for mutant, reason in reasons.items() if not reason] == []
-    idle = sum(bool(harmless(one, healthy)) for one in survivors)
-    print(f"{idle} of the survivors removed something idle")
-    return verdicts, idle
+    return verdicts
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.full] * n.startswith("sm_100a")) for n in RUNS]
 )
 def test_nine_in_ten_mutants_are_caught(name):
-    """Of those that break something: removing what the healthy run shows to be idle does not."""
-    verdicts, idle = mutate(name)
+    verdicts = mutate(name)
     assert {mutant.change for mutant in verdicts} >= CHANGES
-    assert sum(map(bool, verdicts.values())) >= 0.9 * (len(verdicts) - idle)
+    assert sum(map(bool, verdicts.values())) >= 0.9 * len(verdicts)
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if name.startswith("sm_100a")])
 def test_a_sample_of_mutants_is_caught_or_explained(name):
-    verdicts, _ = mutate(name, stride=9)
+    verdicts = mutate(name, stride=9)
     assert {"Deadlock", "Race"} <= set(verdicts.values())

@@ -62,6 +62,15 @@ class Ring(Record):
             cute.arch.sync_warp()
         _arrive(self.ready(item), self.place.ready_in_leader, self.place.lanes_write)
 
+    def broadcast(self, item: Value, ctas: int) -> None:
+        """Producer: `publish`, in each of the cluster's `ctas`."""
+        if ctas == 1:
+            return self.publish(item)
+        cute.arch.sync_warp()
+        rank, text = cute.arch.lane_idx(), "mapa.shared::cluster.u32 $0, $1, $2;"
+        (barrier,) = asm(text, self.ready(item), rank & (ctas - 1), returns=[Int32], pure=True)
+        asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", barrier, when=rank < ctas)
+
     def wait(self, item: Value) -> None:
         """Consumer: wait until the item is ready."""
         cute.arch.mbarrier_wait(shared_pointer(Int64, self.ready(item), 8), self._phase(item))
@@ -112,6 +121,14 @@ class Ring(Record):
 
 def open_rings(team: Team) -> dict[str, Ring]:
     """Set up the team's pipes. Every thread of the CTA calls this, once, before the roles part."""
+    rings = make_rings(team)
+    cute.arch.sync_threads()
+    meet_cluster(team)
+    return rings
+
+
+def make_rings(team: Team) -> dict[str, Ring]:
+    """`open_rings`, less the barriers that must follow."""
     base = shared_start()
     first_thread = cute.arch.thread_idx()[0] == 0
     for place in team.placements.values():
@@ -120,13 +137,11 @@ def open_rings(team: Team) -> dict[str, Ring]:
             barrier = base + place.barriers + i * BARRIER_BYTES
             asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", barrier, when=first_thread)
     cute.arch.mbarrier_init_fence()
-    meet(team)
     return {name: Ring(base, place) for name, place in team.placements.items()}
 
 
-def meet(team: Team) -> None:
-    """Wait for every thread of the cluster. Memory accesses are ordered within each CTA."""
-    cute.arch.sync_threads()
+def meet_cluster(team: Team) -> None:
+    """Wait for every thread of a cluster, if there is one. Only new barriers are ordered by it."""
     if team.cluster > 1:
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()

@@ -51,6 +51,7 @@ class Pipe(NamedTuple):
     paired: bool = False  # joins the cluster's leading role to the other end in every CTA
     lanes_write: bool = False
     lanes_read: bool = False
+    broadcast: bool = False  # every CTA's producer publishes to every CTA of the cluster
 
 
 class Columns(NamedTuple):
@@ -131,7 +132,8 @@ class Team:
     def _arrivals(self, pipe: Pipe, names: tuple[str, ...], all_lanes: bool) -> int:
         roles = [self.role(name) for name in names]
         warps = sum(len(role.warps) // (role.groups if pipe.alternating else 1) for role in roles)
-        ctas = self.cluster if pipe.paired and names != (self.leader,) else 1
+        from_all = names == (pipe.producer,) if pipe.broadcast else pipe.paired
+        ctas = self.cluster if from_all and names != (self.leader,) else 1
         return ctas * warps * (WARP_SIZE if all_lanes else 1)
 
     @cached_property

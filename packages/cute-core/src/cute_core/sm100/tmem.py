@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from cutlass import Float32, cute
+from cutlass import Float32, Int32, cute
 
+from ..pipeline import Ring, make_rings, meet_cluster
 from ..ptx import Value, asm, operands, pin
 from ..roles import Team
 from .tcgen05 import fence_before_sync
@@ -11,20 +12,32 @@ from .tcgen05 import fence_before_sync
 _LOADED, _STORED = 32, 16  # columns in one instruction
 
 
+def open_team(team: Team, slot: Value) -> tuple[dict[str, Ring], Value]:
+    """Every thread's start: the team's rings, and its columns, which pass through shared `slot`."""
+    rings = make_rings(team)
+    meet_cluster(team)  # a pair may allocate only once both have started
+    assert team.leader
+    _allocate(team, slot, cute.arch.warp_idx() == team.role(team.leader).warps.start)
+    cute.arch.sync_threads()
+    return rings, asm("ld.shared.b32 $0, [$1];", slot, returns=[Int32])[0]
+
+
 @cute.jit
-def allocate(team: Team, slot: Value, when: Value) -> None:
-    """One warp of each CTA takes the team's columns, and their address goes to shared `slot`."""
+def _allocate(team: Team, slot: Value, when: Value) -> None:
     if when:
         group = f"cta_group::{team.cluster}.sync.aligned"
         asm(f"tcgen05.alloc.{group}.shared::cta.b32 [$0], {team.tmem_columns};", slot)
         asm(f"tcgen05.relinquish_alloc_permit.{group};")
 
 
-@cute.jit
-def free(team: Team, start: Value, when: Value) -> None:
-    if when:
-        group = f"cta_group::{team.cluster}.sync.aligned"
-        asm(f"tcgen05.dealloc.{group}.b32 $0, {team.tmem_columns};", start)
+def free(team: Team, start: Value, finished: Ring) -> None:
+    """The leading role's end, in each CTA, once the last users of the columns have broadcast.
+
+    It also keeps the CTA alive for as long as its partner may signal it.
+    """
+    finished.wait(0)
+    group = f"cta_group::{team.cluster}.sync.aligned"
+    asm(f"tcgen05.dealloc.{group}.b32 $0, {team.tmem_columns};", start)
 
 
 def load(address: Value, columns: int) -> tuple[Value, ...]:

@@ -39,13 +39,13 @@ class Correction(TensorWorker):
                 item += 1
             number += 1
             tile = self.receive(number)
+        self.finished.broadcast(0, self.spec.ctas)
 
     def take_factor(self, item: Value) -> Value:
         """The row's factor, once the output that it applies to is complete."""
         self.factors.wait(item)
         address = self.factors.buffer(item) + 4 * self.row()
         (factor,) = asm("ld.shared.b32 $0, [$1];", address, returns=[Float32])
-        self.factors.done(item)
         self.output.wait(item)
         fence_after_sync()
         return factor

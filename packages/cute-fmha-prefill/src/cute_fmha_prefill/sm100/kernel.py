@@ -2,8 +2,9 @@
 
     Role        Warps  Registers  Waits for                     Signals
     softmax     0-7    200        scores                        factors, early and late weights
-    correction  8-11   64         factors, output ready         output free, staging ready
+    correction  8-11   64         factors, output ready         output free, staging ready, finished
     mma         12     48         q, k, v, weights, output free scores, output ready; q, k, v free
+                                  and at the end, finished
     keys        13     48         k free                        tiles, k ready
     values      14     48         q and v free                  q and v ready
     epilogue    15     48         staging ready                 staging free
@@ -16,13 +17,12 @@ leave room for one slab, whose key blocks then alternate between the two score b
 the first CTA's `mma` warp works for both.
 """
 
-from cutlass import Int32, cute
+from cutlass import cute
 
-from cute_core.pipeline import meet, open_rings, shared_start, take_registers
-from cute_core.ptx import Value, asm
+from cute_core.pipeline import shared_start, take_registers
+from cute_core.ptx import Value
 from cute_core.roles import Team
 from cute_core.sm100 import tmem
-from cute_core.sm100.tcgen05 import fence_after_sync, fence_before_sync
 from cute_core.transfers import prefetch_map
 from cute_schedulers import Scheduler
 
@@ -41,12 +41,7 @@ def run(spec: PrefillSm100, params: Params) -> None:
         prefetch_map(tiles)
     scratch = shared_start() + team.spare
     params = params.replace(scheduler=params.scheduler.opened(scratch))
-    rings = open_rings(team)
-
-    slot, allocates = scratch + Scheduler.SCRATCH_BYTES, warp == team.role("mma").warps.start
-    tmem.allocate(team, slot, allocates)
-    _meet_in_tensor_memory(team)
-    (start,) = asm("ld.shared.b32 $0, [$1];", slot, returns=[Int32])
+    rings, start = tmem.open_team(team, scratch + Scheduler.SCRATCH_BYTES)
 
     loader = Loader(spec, params, *(rings[name] for name in ("tiles", "q", "k", "v")))
     roles = (
@@ -54,12 +49,6 @@ def run(spec: PrefillSm100, params: Params) -> None:
         for role in (SoftmaxWarps, Correction, Mma, Epilogue)
     )
     _part(team, warp, loader, *roles)
-
-
-def _meet_in_tensor_memory(team: Team) -> None:
-    fence_before_sync()
-    meet(team)
-    fence_after_sync()
 
 
 @cute.jit
@@ -72,27 +61,20 @@ def _part(
     mma: Mma,
     epilogue: Epilogue,
 ) -> None:
-    """All roles meet at the end: a CTA may not free memory or exit while its partner can reach it.
-
-    Each branch has its own meeting, since code that they share makes the assembler spill.
-    """
     if warp < team.role("softmax").warps.stop:
         take_registers(team, team.role("softmax"))
         softmax.run()
-        _meet_in_tensor_memory(team)
     elif warp < team.role("correction").warps.stop:
         take_registers(team, team.role("correction"))
         correction.run()
-        _meet_in_tensor_memory(team)
     else:
         take_registers(team, team.role("mma"))
         if warp == team.role("mma").warps.start:
             mma.run()
+            tmem.free(team, mma.tmem, mma.finished)
         elif warp == team.role("keys").warps.start:
             loader.schedule_and_load_keys()
         elif warp == team.role("values").warps.start:
             loader.follow(queries=True, values=True)
         else:
             epilogue.run()
-        _meet_in_tensor_memory(team)
-        tmem.free(team, mma.tmem, warp == team.role("mma").warps.start)

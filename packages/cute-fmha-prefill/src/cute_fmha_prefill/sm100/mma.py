@@ -37,7 +37,7 @@ class Mma(TensorWorker):
             number += 1
             tile = self.receive(number)
         if step > 0:
-            self.multiply_output(step - 1, self.spec.slabs - 1, accumulating)
+            self.multiply_output(step - 1, self.spec.slabs - 1, accumulating, is_last=True)
 
     def cores(self) -> TensorCores:
         return TensorCores(self.spec.dtype, self.spec.ctas)
@@ -50,7 +50,6 @@ class Mma(TensorWorker):
         queries = number * self.spec.slabs + slab
         if block == tile.blocks.last:
             self.q.wait(queries)
-        fence_after_sync()
         q, k = self.q.buffer(queries), self.k.buffer(step)
         cores.times_transposed(self.scores_at(item), q, k, KEYS, self.spec.qk_dim)
         cores.signal(self.scores.ready(item))
@@ -59,7 +58,9 @@ class Mma(TensorWorker):
         if block == tile.blocks.first:
             cores.signal(self.q.free(queries))
 
-    def multiply_output(self, step: Value, slab: int, accumulating: Value) -> None:
+    def multiply_output(
+        self, step: Value, slab: int, accumulating: Value, is_last: bool = False
+    ) -> None:
         cores, item = self.cores(), step * self.spec.slabs + slab
         if slab == 0:
             self.v.wait(step)
@@ -77,7 +78,7 @@ class Mma(TensorWorker):
         self.late_weights.wait(item)
         fence_after_sync()
         cores.add_product(*operands, range(EARLY_KEYS, KEYS), True)
-        if slab == self.spec.slabs - 1:
+        if slab == self.spec.slabs - 1 and not is_last:
             cores.signal(self.v.free(step))
         # Last, since this is the signal that both CTAs wait for before they exit.
         cores.signal(self.output.ready(item))

@@ -50,7 +50,6 @@ class SoftmaxWarps(TensorWorker):
         return ScoreTile((values,), Int32(0), sharers=1)
 
     def send_factor(self, item: Value, factor: Value) -> None:
-        self.factors.acquire(item)
         asm("st.shared.b32 [$0], $1;", self.factors.buffer(item) + 4 * self.row(), factor)
         self.factors.publish(item)
 

@@ -17,6 +17,9 @@ EARLY_KEYS = 96
 #: Slabs -> registers of a (softmax, correction, other) thread.
 _REGISTERS = {1: (240, 160, 96), 2: (200, 64, 48)}
 _STAGING_STAGES = 2
+# So many that none needs freeing: the scores behind a factor follow an output product that waited
+# for the correction warps to finish the item four before.
+_FACTOR_STAGES = 4
 _TILE_BYTES = 224 << 10  # the rest of shared memory is for small things
 
 
@@ -67,8 +70,9 @@ class PrefillSm100(PrefillSpec):
             Pipe("early_weights", "softmax", mma, 2, **signal),
             Pipe("late_weights", "softmax", mma, 2, **signal),
             Pipe("output", "mma", correction, self.slabs, **signal),
-            Pipe("factors", "softmax", correction, 2 * self.slabs, 4 * ROWS, 16, alternating=True),
+            Pipe("factors", "softmax", correction, _FACTOR_STAGES, 4 * ROWS, 16, alternating=True),
             Pipe("staging", "correction", ("epilogue",), _STAGING_STAGES, tile_bytes(ROWS, CHUNK)),
+            Pipe("finished", "correction", mma, 1, 0, broadcast=True),
         )
         tmem = Columns("scores", KEYS, buffers=2), Columns("output", self.v_dim, self.slabs)
         spare = Scheduler.SCRATCH_BYTES + 4  # and the address of the tensor memory

@@ -13,8 +13,8 @@ from .spec import ROWS
 class TensorWorker(Worker):
     """An *item* is one slab's work on one key block: number `step * slabs + slab`.
 
-    Every ring here but `staging`, which counts chunks of output, counts items. An item's factor is
-    what the output must be multiplied by once that item has been added to it.
+    `staging` counts chunks of output, `finished` is used once, and the other rings count items. An
+    item's factor is what the output must be multiplied by once that item has been added to it.
     """
 
     scores: Ring
@@ -23,6 +23,7 @@ class TensorWorker(Worker):
     output: Ring
     factors: Ring
     staging: Ring
+    finished: Ring
     tmem: int
 
     def scores_at(self, item: Value) -> Value:
