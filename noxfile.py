@@ -47,9 +47,10 @@ def test(session: nox.Session) -> None:
 
 @nox.session
 def calibrate(session: nox.Session) -> None:
-    """Run FlashAttention-4's kernels, whole and broken, in the simulator."""
+    """Run third-party kernels, whole and broken, in the simulator."""
     install(session, None, "test", exact=False)
     session.install("--quiet", "--prerelease=allow", "flash-attn-4==4.0.0b43")
+    session.install("--quiet", "--no-deps", "flashinfer-python==0.7.8")  # for one kernel's source
     session.run(
         "pytest", "tests/calibration", "-s", *session.posargs, env={"OPENBLAS_NUM_THREADS": "1"}
     )

@@ -1,4 +1,4 @@
-"""Calibration needs the flash-attn-4 wheel and several minutes: `nox -s calibrate`."""
+"""Calibration needs third-party wheels and several minutes: `nox -s calibrate`."""
 
 import subprocess
 import sys
@@ -7,23 +7,41 @@ from pathlib import Path
 
 import pytest
 from fa4_cases import VERSION
+from mla_cases import FLASHINFER_VERSION
+
+
+def _require(wheel, version):
+    try:
+        installed = metadata.version(wheel)
+    except metadata.PackageNotFoundError:
+        pytest.skip(f"needs {wheel}: run `nox -s calibrate`")
+    assert installed == version, "the cases and their explanations are for one version"
+
+
+def _run_script(name, *arguments):
+    subprocess.run([sys.executable, Path(__file__).with_name(name), *arguments], check=True)
 
 
 @pytest.fixture(scope="session")
 def fa4_kernels(tmp_path_factory):
     """A function from an architecture to the folder with its kernels' PTX and IR."""
-    try:
-        installed = metadata.version("flash-attn-4")
-    except metadata.PackageNotFoundError:
-        pytest.skip("needs flash-attn-4: run `nox -s calibrate`")
-    assert installed == VERSION, "the cases and the explained mutants are for one version"
+    _require("flash-attn-4", VERSION)
     folder, compiled = tmp_path_factory.mktemp("fa4"), set()
 
     def kernels(arch):
         if arch not in compiled:
-            script = Path(__file__).with_name("fa4_cases.py")
-            subprocess.run([sys.executable, script, arch, folder], check=True)
+            _run_script("fa4_cases.py", arch, folder)
             compiled.add(arch)
         return folder
 
     return kernels
+
+
+@pytest.fixture(scope="session")
+def mla_kernels(tmp_path_factory):
+    """The folder with the PTX and IR of the latent attention kernels."""
+    _require("flash-attn-4", VERSION)
+    _require("flashinfer-python", FLASHINFER_VERSION)
+    folder = tmp_path_factory.mktemp("mla")
+    _run_script("mla_cases.py", folder)
+    return folder

@@ -46,6 +46,11 @@ def _filled(operation, *values):
     return ast.literal_eval(pattern.replace("_", "0"))  # a whole mode starts at 0
 
 
+def _layout(operation, *values):
+    """Without strides, a layout serves only shared memory or tiling, which no launch needs."""
+    return Layout(*values) if len(values) == 2 else Unknown(operation)
+
+
 def _select(operation, layout):
     modes = ast.literal_eval(re.findall(r"<(\[.*?\])>", operation.text)[0])
     return Layout(*(tuple(part[mode] for mode in modes) for part in layout))
@@ -113,7 +118,7 @@ _RULES = {
     "cute.get_stride": _on_values(lambda layout: layout.stride),
     "cute.get_leaves": _on_values(_leaves),
     "cute.get_scalars": _on_values(_leaves),
-    "cute.make_layout": _on_values(Layout),
+    "cute.make_layout": _layout,
     "cute.make_view": _on_values(Tensor),
     "cute.tuple_add": _on_values(operator.add),
     "cute.tuple_sub": _on_values(operator.sub),

@@ -5,13 +5,11 @@ and leaves their PTX and IR in the folder. It is a script because the DSL fixes 
 architecture on import.
 """
 
-import os
-import shutil
 import sys
-import tempfile
-import warnings
 from pathlib import Path
 from typing import NamedTuple
+
+from dumps import compile_all
 
 VERSION = "4.0.0b43"
 
@@ -98,23 +96,6 @@ def _compile(case):
         interface._flash_attn_fwd(q, kv, kv, **options)
 
 
-def main(arch, folder):
-    warnings.simplefilter("ignore")
-    with tempfile.TemporaryDirectory() as dumps:
-        os.environ |= {
-            "CUTE_DSL_ARCH": arch,
-            "CUTE_DSL_KEEP": "ir,ptx",
-            "CUTE_DSL_DUMP_DIR": dumps,
-            "FLASH_ATTENTION_ARCH": arch.removesuffix("a"),
-            "FLASH_ATTENTION_NUM_SMS": "4",
-        }
-        for case in CASES:
-            if case.arch == arch and not (folder / f"{case}.mlir").exists():
-                _compile(case)
-                for suffix in ("ptx", "mlir"):
-                    (dump,) = Path(dumps).glob(f"*.{suffix}")
-                    shutil.move(dump, folder / f"{case}.{suffix}")
-
-
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    _, arch, folder = sys.argv
+    compile_all([case for case in CASES if case.arch == arch], _compile, arch, Path(folder))

@@ -10,7 +10,7 @@ LIMITS = {"bfloat16": 5e-3, "float16": 1e-3}
 LSE_LIMIT = 1e-3
 
 
-def _aligned(values):
+def aligned(values):
     """A copy on a 128-byte boundary, as an allocation on a GPU is."""
     raw = np.empty(values.nbytes + 128, np.uint8)
     start = -raw.ctypes.data % 128
@@ -31,8 +31,8 @@ class Problem:
         # Keys grow and shrink enough for the running maximum to pass any rescaling threshold.
         k *= 3.2 + 3 * np.cos(np.arange(len(k)) / 60)[:, None, None]
         self.q, self.k, self.v = (narrow_bits(x.astype(np.float32), self.kind) for x in (q, k, v))
-        self.out = _aligned(np.empty((*q_axes, *row), np.uint16))
-        self.lse = _aligned(np.empty((*q_axes[:-1], case.heads, q_axes[-1]), np.float32))
+        self.out = aligned(np.empty((*q_axes, *row), np.uint16))
+        self.lse = aligned(np.empty((*q_axes[:-1], case.heads, q_axes[-1]), np.float32))
 
         stored = [x.reshape(*k_axes, *key_row) for x in (self.k, self.v)]
         extras = []
@@ -42,7 +42,7 @@ class Problem:
             table = random.permutation(k_axes[0]).astype(np.int32)
             stored = [x[np.argsort(table)] for x in stored]
             extras = [table.reshape(len(case.keys), -1)]
-        tensors = [_aligned(x) for x in (self.q.reshape(self.out.shape), *stored)]
+        tensors = [aligned(x) for x in (self.q.reshape(self.out.shape), *stored)]
         self.arguments = [*tensors, self.out, self.lse, case.dim**-0.5, *extras]
         if case.arch == "sm_100a":
             self.arguments.append(max(case.queries))
@@ -50,7 +50,7 @@ class Problem:
         kernel = CuteKernel(*((folder / f"{case}.{x}").read_text() for x in ("ptx", "mlir")))
         for kind in list(kernel.host.parameters.values())[len(self.arguments) : -1]:
             assert "memref<i64" in kind, kind  # room for the tensor maps that each CTA edits
-            self.arguments.append(_aligned(np.zeros((64, 32), np.int64)))
+            self.arguments.append(aligned(np.zeros((64, 32), np.int64)))
         self.launch = kernel.launch(self.arguments)
         self.expected, self.expected_lse = self._attend()
         self.poison_outputs()

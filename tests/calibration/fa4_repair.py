@@ -3,6 +3,11 @@
 from ptxsim.mutation import rewritten
 from ptxsim.parse import parse
 
+TCGEN05_OMISSIONS = {
+    "tcgen05.wait::ld",
+    "tcgen05.fence::before_thread_sync",
+    "tcgen05.fence::after_thread_sync",
+}
 _BEFORE, _AFTER = "tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"
 
 

@@ -5,17 +5,11 @@ import time
 import pytest
 from fa4_cases import CASES
 from fa4_problem import Problem
-from fa4_repair import with_tcgen05_fences
+from fa4_repair import TCGEN05_OMISSIONS, with_tcgen05_fences
 
 from ptxsim import MissingFence, simulate
 from ptxsim.forms import CHECKED_FORMS, format_forms, should_update
 from ptxsim.program import load
-
-TCGEN05_OMISSIONS = {
-    "tcgen05.wait::ld",
-    "tcgen05.fence::before_thread_sync",
-    "tcgen05.fence::after_thread_sync",
-}
 
 
 @pytest.fixture(scope="module")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING
 
 from .errors import OutOfBounds, UndefinedBehaviour
 from .lanes import WARP_SIZE
 from .mbarrier import MBarrier
 from .memory import OFFSET_MASK, RANK_SHIFT, SharedMemory
-from .races import Agents, Clock, join
+from .races import ORDERED, Agents, Clock, join
 from .specials import Dim3, special_registers, unflatten
 from .tensor_memory import TensorMemory
 from .warp import Warp
@@ -93,6 +93,17 @@ class Cta:
         barrier.check_initialised(clock)
         return barrier
 
+    def note_signal(self, memory: SharedMemory, site: object, clock: Clock) -> None:
+        if memory is not self.shared:
+            memory.signals[site] = clock
+
+    def _check_outlives_signals(self) -> None:
+        """An arrival from another CTA must happen before the exit, not merely come first."""
+        known = reduce(join, (warp.time.clock for warp in self.warps))[ORDERED]
+        for site, clock in self.shared.signals.items():
+            if (clock[ORDERED] > known).any():
+                self.device.missing_fence(f"the exit of {self.name}", "cluster barrier", site)
+
     def retire(self, warp: Warp) -> None:
         """A warp has exited: barriers stop counting it, and the last one frees the CTA."""
         for barrier in self.named_barriers.values():
@@ -108,6 +119,7 @@ class Cta:
                 raise error
         if "tensor_memory" in vars(self):
             self.tensor_memory.check_all_freed()
+        self._check_outlives_signals()
         self.shared.freed = True
 
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 import numpy as np
 
 from .cta import Cluster
-from .errors import Deadlock, MissingFence
+from .errors import Deadlock, MissingFence, SimulationError
 from .groups import Deferred
 from .launch import Launch, check_geometry, pack_arguments
 from .memory import GlobalMemory, extent_of
@@ -33,7 +33,9 @@ class Report:
     idle_lines: frozenset[int]
     executed_forms: frozenset[str]  # see forms.py
     forms: frozenset[str]  # those, and the forms of instructions that this run did not reach
-    warnings: dict[str, str]  # each kind of fence or wait that is missing, and its first place
+    warnings: dict[
+        str, str
+    ]  # each missing fence or wait, or other broken rule, and its first place
 
 
 def simulate(
@@ -47,8 +49,8 @@ def simulate(
     """Run a kernel on host memory, in place, or raise a `SimulationError`.
 
     `seed` picks the schedule and `sms` is how many CTAs are resident at once. Without `strict`, a
-    missing proxy fence, tcgen05 fence or tcgen05 wait is a warning. `max_iterations` bounds the
-    loop iterations of all warps together, so that an endless loop is reported.
+    missing fence or tcgen05 wait is a warning, as is any other `Device.breach`. `max_iterations`
+    bounds the loop iterations of all warps together, so that an endless loop is reported.
     """
     device = Device(launch, seed, sms, strict, max_iterations)
     with np.errstate(all="ignore"):
@@ -121,11 +123,14 @@ class Device:
 
     def missing_fence(self, site: object, lack: str, earlier: object) -> None:
         if lack not in self.warnings:
-            error = MissingFence(f"no {lack} between this and {earlier}")
-            error.locate(site)
-            if self._strict:
-                raise error
-            self.warnings[lack] = str(error)
+            self.breach(site, lack, MissingFence(f"no {lack} between this and {earlier}"))
+
+    def breach(self, site: object, rule: str, error: SimulationError) -> None:
+        """Report a rule of the manual that some kernels break and still run on GPUs."""
+        error.locate(site)
+        if self._strict:
+            raise error
+        self.warnings.setdefault(rule, str(error))
 
     # Scheduling
 

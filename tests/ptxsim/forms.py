@@ -21,7 +21,8 @@ CHECKED_FORMS = Path(__file__).parents[1] / "calibration" / "checked_forms"
 _WATCHED = re.compile(r"tcgen05|tensormap|bulk|cluster|^mapa|^getctarank|^st\.async|^red\.async")
 # A cache hint changes no result, and a repeat count only how often the same pattern is applied.
 # The number of a tensor map's axes is noted with the map's other modes, as a form of its own.
-_IGNORED = re.compile(r"\.L2::cache_hint|\.x\d+|\.[1-5]d")
+# Discarding A is what an MMA does by default.
+_IGNORED = re.compile(r"\.L2::cache_hint|\.x\d+|\.[1-5]d|\.collector::a::discard")
 # No result can confirm these. The simulator demands the fences and waits as the manual does.
 _MOVE_NO_DATA = ("tcgen05.fence", "tcgen05.wait", "prefetch", "cp.async.bulk.prefetch")
 

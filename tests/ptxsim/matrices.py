@@ -42,7 +42,9 @@ def tcgen05_descriptor(bits: int) -> Descriptor:
     return _fields(bits, (0, 128, 64, 32)[bits >> 62], 3 << 62 | 1 << 46)
 
 
-def _chunk_offsets(descriptor: Descriptor, rows: range, transposed: bool, size: int) -> np.ndarray:
+def chunk_offsets(
+    descriptor: Descriptor, rows: range, transposed: bool = False, size: int = 1
+) -> np.ndarray:
     """The manual's canonical layouts, in chunks of 16 bytes: (row, K) if K-major, else (K, row)."""
     start, leading, stride, swizzle = descriptor
     if not transposed:
@@ -69,7 +71,7 @@ class Matrix:
     ) -> None:
         self._bits = bits_type(kind)
         size = self._bits.itemsize
-        parts = [_chunk_offsets(descriptor, rows, transposed, size) for descriptor in descriptors]
+        parts = [chunk_offsets(descriptor, rows, transposed, size) for descriptor in descriptors]
         offsets = np.concatenate(parts, axis=0 if transposed else 1)
         self._chunks = offsets >> 4
         self._bounds = int(offsets.min()), int(offsets.max()) + 16

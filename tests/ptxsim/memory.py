@@ -115,6 +115,7 @@ class SharedMemory:
         self.barriers: dict[int, MBarrier] = {}
         self.flags: dict[int, Clock] = {}  # what atomic and volatile stores have released
         self.matrices: dict[object, np.ndarray] = {}  # MMA operands read since the last write
+        self.signals: dict[object, Clock] = {}  # other CTAs' latest arrivals here, by site
         self.freed = False
         self._history = History(f"the shared memory of {owner}")
 

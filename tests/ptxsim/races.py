@@ -10,6 +10,7 @@ An asynchronous operation is checked when it takes effect, against the clock it 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -123,8 +124,17 @@ class History:
         self._writes: dict[int, _Page] = defaultdict(dict)
         self._reads: dict[int, _Page] = defaultdict(dict)
 
-    def record(self, footprint: Footprint, access: Access, clock: Clock) -> list[Access]:
-        """Add an access. Returns those it conflicts with, having checked that they came before."""
+    def record(
+        self,
+        footprint: Footprint,
+        access: Access,
+        clock: Clock,
+        report: Callable[[Race, Access], None] | None = None,
+    ) -> list[Access]:
+        """Add an access. Returns those it conflicts with, having checked that they came before.
+
+        A race is raised, or given to `report` with the earlier access.
+        """
         conflicts: dict[Access, int] = {}
         key = (access.agent, footprint)
         replaces = access.writes and not access.atomic
@@ -142,7 +152,10 @@ class History:
         for old, cell in conflicts.items():
             if old.epoch > clock.item(ORDERED, old.agent) and not (old.atomic and access.atomic):
                 verb = "write" if access.writes else "read"
-                raise Race(f"this {verb} of {self.describe(cell)} races with {old}")
+                race = Race(f"this {verb} of {self.describe(cell)} races with {old}")
+                if report is None:
+                    raise race
+                report(race, old)
         return list(conflicts)
 
     def forget(self, access: Access) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .errors import OutOfBounds, TensorMemoryLeak, UndefinedBehaviour
+from .errors import OutOfBounds, Race, TensorMemoryLeak, UndefinedBehaviour
 from .memory import poisoned
 from .races import (
     LOADS_FENCED,
@@ -128,7 +128,14 @@ class TensorMemory:
                 f"lanes {lanes.start} to {lanes.stop}, columns {columns.start} to {columns.stop} "
                 f"of the tensor memory of {self.owner} are not allocated"
             )
-        for old in self._history.record(_footprint(lanes, columns), access, issue.clock):
+
+        def report(race: Race, old: Access) -> None:
+            if access.asynchronous or old.asynchronous or (access.writes and old.writes):
+                raise race
+            # A load of several columns may race for one that its kernel then ignores.
+            issue.device.breach(issue.site, "no race of tcgen05.ld and .st", race)
+
+        for old in self._history.record(_footprint(lanes, columns), access, issue.clock, report):
             in_one_queue = access.asynchronous and old.agent == access.agent
             if not in_one_queue and (lack := issue.lacks(old)):
                 issue.device.missing_fence(issue.site, lack, old)

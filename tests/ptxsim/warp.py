@@ -70,7 +70,7 @@ class Warp:
         self.bulk_writes = CommitGroups()
         self.wgmma: WgmmaQueue | None = None
         self.mma: MmaQueue | None = None
-        self.cluster_barrier: Rendezvous | None = None  # between its arrive and its wait
+        self.cluster_barriers: list[Rendezvous] = []  # between its arrive and its wait
         self._steps = self.device.program.steps
         self.step: Step = self._steps[0]
         self._paths = [_Path(0, lanes_of(self.alive))]

@@ -98,20 +98,25 @@ def wgmma(kind="bf16", swizzle=128, a_from="K", b_transposed=False, n=64, b_kind
     return Product(launch, out, fragment(2 * a @ b.T))
 
 
-def tcgen05(ctas=1, a_from="K", b_transposed=False, swizzle=64):
-    """A @ B.T with every fence that the manual asks for, each on a line of its own."""
-    n, group = 64, f"cta_group::{ctas}"
-    a, b = _operands(128 * ctas, n, "bf16")
+def tcgen05(ctas=1, a_from="K", b_transposed=False, swizzle=64, kind="bf16", rows=128):
+    """A @ B.T with every fence that the manual asks for, each on a line of its own.
+
+    With 64 `rows` a CTA, the upper lanes hold the second half of the result's columns.
+    """
+    n, group, folds = 64 * 128 // rows, f"cta_group::{ctas}", 128 // rows
+    a, b = _operands(rows * ctas, n, kind)
     images = []
     for a_part, b_part in zip(np.split(a, ctas), np.split(b, ctas), strict=True):
-        a_image, a_descriptor = lay_out(a_part, "bf16", swizzle, a_from == "M")
-        b_image, b_descriptor = lay_out(b_part, "bf16", swizzle, b_transposed)
+        a_image, a_descriptor = lay_out(a_part, kind, swizzle, a_from == "M")
+        b_image, b_descriptor = lay_out(b_part, kind, swizzle, b_transposed)
         images.append(np.concatenate([a_image, b_image]))
-    shape = 1 << 4 | 1 << 7 | 1 << 10 | (a_from == "M") << 15 | b_transposed << 16
-    shape |= n >> 3 << 17 | 128 * ctas >> 4 << 24
-    d, held = _registers(0, n), ", ".join(_registers(0, 8))
+    element, family = (0, "f8f6f4") if kind == "e4m3" else (1, "f16")
+    mma = f"tcgen05.mma{'.ws' if rows * ctas == 64 else ''}.{group}.kind::{family}"
+    shape = 1 << 4 | element << 7 | element << 10 | (a_from == "M") << 15 | b_transposed << 16
+    shape |= n >> 3 << 17 | rows * ctas >> 4 << 24
+    d, held = _registers(0, 64), ", ".join(_registers(0, 8))
     multiply = f"""tcgen05.fence::after_thread_sync;
-        tcgen05.mma.{group}.kind::f16
+        {mma}
             [%r71], {"[%r71+64]" if a_from == "tensor memory" else "a"}, b, {shape}, 0;
         mov.b16 %h0, {2**ctas - 1};
         tcgen05.commit.{group}.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64
@@ -134,8 +139,10 @@ def tcgen05(ctas=1, a_from="K", b_transposed=False, swizzle=64):
         {put(*d)}
         barrier.cluster.arrive; barrier.cluster.wait;
         {only("eq warp, 0", f"tcgen05.dealloc.{group}.sync.aligned.b32 %r71, 128;")}"""
-    out = np.zeros((128 * ctas, n), np.float32)
-    tensors = {"image": aligned(np.array(images)), "held": aligned(narrow_bits(a, "bf16"))}
+    out = np.zeros((128 * ctas, 64), np.float32)
+    expected = (a @ b.T).reshape(ctas, rows, folds, 64).swapaxes(1, 2).reshape(out.shape)
+    a = np.tile(a.reshape(ctas, rows, -1), (1, folds, 1))
+    tensors = {"image": aligned(np.array(images)), "held": aligned(narrow_bits(a, kind))}
     descriptors = {"a": a_descriptor | 1 << 46, "b": b_descriptor | 1 << 46}
     geometry = {"threads": 128, "grid": ctas, "cluster": ctas, "target": "sm_100a"}
-    return Product(kernel(body, out=out, **geometry, **descriptors, **tensors), out, a @ b.T)
+    return Product(kernel(body, out=out, **geometry, **descriptors, **tensors), out, expected)

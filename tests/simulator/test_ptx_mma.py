@@ -54,3 +54,12 @@ def test_tcgen05(run, ctas, a_from, b_transposed):
     product = tcgen05(ctas, a_from, b_transposed)
     run(product.launch)
     assert (product.out == product.expected).all()
+
+
+@pytest.mark.parametrize(("a_from", "b_transposed"), [("K", True), ("tensor memory", False)])
+@pytest.mark.parametrize("kind", ["bf16", "e4m3"])
+@pytest.mark.parametrize("ctas", [1, 2])
+def test_tcgen05_with_64_rows(run, ctas, kind, a_from, b_transposed):
+    product = tcgen05(ctas, a_from, b_transposed, 128 if ctas == 1 else 64, kind, rows=64)
+    run(product.launch)
+    assert (product.out == product.expected).all()

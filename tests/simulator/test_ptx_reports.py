@@ -127,6 +127,16 @@ def test_the_shared_memory_of_a_cta_that_has_exited():
     report(kernel(only("eq cta, 0", late), grid=2, cluster=2), OutOfBounds, "has exited")
 
 
+def test_an_exit_that_is_not_ordered_after_a_peers_signal():
+    """The flag makes the signal come first in every schedule, but global memory orders nothing."""
+    signal = "mapa.shared::cluster.u32 %r0, smem, 1; mbarrier.arrive.shared::cluster.b64 _, [%r0];"
+    body = init("smem", 32) + only("eq cta, 0", f"{signal} st.volatile.b32 [data], 1;")
+    body += SPIN_ON_DATA
+    report(kernel(body, grid=2, cluster=2, data=words(1)), MissingFence, "the exit of CTA (1")
+    body += only("eq cta, 1", wait("smem"))
+    simulate(kernel(body, grid=2, cluster=2, data=words(1)))
+
+
 @pytest.mark.parametrize("second", ["ld.shared.b32 %r0, [smem+8];", "st.shared.b8 [smem+11], 2;"])
 def test_a_race_names_both_accesses(second):
     first = "st.shared.b32 [smem+8], 1;"

@@ -90,14 +90,21 @@ def _cluster_arrive(d: Decoder) -> Action:
     relaxed = d.option("relaxed", "release") == "relaxed"
     d.flag("aligned")
 
-    def run(warp: Warp, lanes: Lanes) -> None:
+    def arrive(warp: Warp) -> None:
         cluster = warp.cta.cluster
-        if warp.cluster_barrier is not None:
-            raise UndefinedBehaviour("a second arrival on the cluster barrier, without a wait")
-        warp.cluster_barrier = cluster.barrier
+        warp.cluster_barriers.append(cluster.barrier)
         cluster.barrier.arrive(warp, warp.time.at_fence if relaxed else warp.time.release())
         cluster.update_barrier()
         warp.device.note_progress()
+
+    def run(warp: Warp, lanes: Lanes) -> Wait | None:
+        if not warp.cluster_barriers:
+            arrive(warp)
+            return None
+        error = UndefinedBehaviour("a second arrival on the cluster barrier, without a wait")
+        warp.device.breach(warp.site, "one cluster arrival at a time", error)
+        earlier = warp.cluster_barriers[-1]
+        return Wait(lambda: earlier.complete, earlier.__str__, lambda: arrive(warp))
 
     return Action(run, d.whole_warp(), synchronises=True)
 
@@ -109,7 +116,7 @@ def _cluster_wait(d: Decoder) -> Action:
 
     def run(warp: Warp, lanes: Lanes) -> Wait:
         # A warp that has not arrived waits for itself.
-        barrier, warp.cluster_barrier = warp.cluster_barrier or warp.cta.cluster.barrier, None
+        barrier = (warp.cluster_barriers or [warp.cta.cluster.barrier]).pop(0)
         return Wait(
             lambda: barrier.complete, barrier.__str__, lambda: warp.time.acquire(barrier.clock)
         )

@@ -83,6 +83,7 @@ def _arrive(d: Decoder) -> Action:
         clock = time.at_fence if relaxed else time.release()
         for address, team in lanes_by_address(warp, pointer, lanes).items():
             barrier = warp.cta.barrier(address, time.clock, remote=remote)
+            warp.cta.note_signal(warp.cta.locate(address, remote=remote)[0], warp.site, clock)
             for lane in team.numbers:
                 warp.views["u64"][state.row, lane] = barrier.phase
                 if expects:

@@ -111,8 +111,10 @@ def _transfer(d: Decoder) -> Action:
     def run(warp: Warp, lanes: Lanes) -> None:
         need_whole_warp(lanes)
         lane, column = divmod(warp.uniform(pointer.base, lanes) + pointer.offset, 1 << 16)
-        if lane != warp.number % 4 * WARP_SIZE:
-            raise OutOfBounds(f"lanes from {lane} of tensor memory belong to another warp")
+        if lane != (own := warp.number % 4 * WARP_SIZE):
+            error = OutOfBounds(f"lanes from {lane} of tensor memory belong to another warp")
+            warp.device.breach(warp.site, "own lanes", error)
+            lane = own  # all that its data path reaches
         issue = Issue(warp)
         access = Access(issue.agent, issue.epoch, issue.site, storing)
         own_lanes, columns = range(lane, lane + WARP_SIZE), range(column, column + count)

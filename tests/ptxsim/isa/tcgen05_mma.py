@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ..decode import Action, Decoder, decodes
-from ..errors import UndefinedBehaviour, Unsupported
+from ..errors import OutOfBounds, UndefinedBehaviour, Unsupported
 from ..groups import Deferred
-from ..matrices import K_BYTES, Descriptor, matrix, tcgen05_descriptor
+from ..matrices import K_BYTES, Descriptor, chunk_offsets, matrix, tcgen05_descriptor
 from ..memory import OFFSET_MASK
-from ..numerics import widen_bits
+from ..numerics import FP8, bits_type, widen_bits
 from ..parse import Address
-from ..races import ORDERED, Access, advanced
+from ..races import ORDERED, Access, Footprint, advanced
 from ..tensor_memory import LANES, Issue
 from .copies import each_lane
 from .tcgen05 import is_paired
@@ -23,6 +23,9 @@ from .tcgen05 import is_paired
 if TYPE_CHECKING:
     from ..cta import Cta
     from ..warp import Warp
+
+
+_KINDS = {"kind::f16": ("f16", "bf16"), "kind::f8f6f4": FP8}
 
 
 class _Shape(NamedTuple):
@@ -36,18 +39,21 @@ class _Shape(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _shape(bits: int, ctas: int) -> _Shape:
+def _shape(bits: int, family: str, ctas: int, stationary: bool) -> _Shape:
     understood = 3 << 4 | 7 << 7 | 7 << 10 | 3 << 15 | 63 << 17 | 31 << 24
     d_type, a_type, b_type = bits >> 4 & 3, bits >> 7 & 7, bits >> 10 & 7
     m, n = (bits >> 24 & 31) << 4, (bits >> 17 & 63) << 3
-    if bits & ~understood or d_type != 1 or a_type != b_type or a_type > 1 or m != LANES * ctas:
+    heights = (64,) if stationary else (128, 256) if ctas == 2 else (128,)
+    if bits & ~understood or d_type != 1 or a_type != b_type or a_type > 1 or m not in heights:
         raise Unsupported(
-            f"the instruction descriptor {bits:#x}: only dense f16 or bf16 into f32 is modelled, "
-            f"with M = {LANES} for each CTA"
+            f"the instruction descriptor {bits:#x}: only dense {' or '.join(_KINDS[family])} into "
+            f"f32 is modelled, with M in {heights}"
         )
-    if n % 16 or not 16 <= n <= 256:
-        raise UndefinedBehaviour(f"N = {n} is not a multiple of 16 up to 256")
-    return _Shape(("f16", "bf16")[a_type], m, n, bool(bits >> 15 & 1), bool(bits >> 16 & 1))
+    shape = _Shape(_KINDS[family][a_type], m, n, bool(bits >> 15 & 1), bool(bits >> 16 & 1))
+    step = 16 * ctas if shape.kind in FP8 and shape.b_transposed else 16
+    if n not in ((64, 128, 256) if stationary else range(step, 257, step)):
+        raise UndefinedBehaviour(f"this instruction has no shape with N = {n}")
+    return shape
 
 
 class MmaQueue:
@@ -76,46 +82,63 @@ def _columns(address: int, count: int) -> range:
     return range(address, address + count)
 
 
-class _Mma:
-    """Each CTA has 128 rows of A and D, and its share of the N rows of B."""
+class _Queued:
+    """An operation of a warp's queue, with what it may rely on."""
 
-    def __init__(self, warp: Warp, ctas: list[Cta], shape: _Shape) -> None:
-        self._ctas, self._shape = ctas, shape
-        self._issue = issue = Issue(warp)
+    def __init__(self, warp: Warp) -> None:
+        self.issue = issue = Issue(warp)
         queue = _queue(warp)
         issue.clock = advanced(issue.clock, ORDERED, queue.agent, queue.issued)
         queue.issued += 1
-        self._read = Access(queue.agent, queue.issued, issue.site, False, asynchronous=True)
-        self._write = Access(queue.agent, queue.issued, issue.site, True, asynchronous=True)
+        self.read = Access(queue.agent, queue.issued, issue.site, False, asynchronous=True)
+        self.write = Access(queue.agent, queue.issued, issue.site, True, asynchronous=True)
+
+
+class _Mma(_Queued):
+    """Each CTA has its share of the M rows of A and D, and of the N rows of B.
+
+    With 64 rows, the lower lanes of tensor memory get the first half of D's columns and the upper
+    lanes the second. Each half then reads an A in tensor memory from its own lanes.
+    """
+
+    def __init__(self, warp: Warp, ctas: list[Cta], shape: _Shape) -> None:
+        super().__init__(warp)
+        self._ctas, self._shape = ctas, shape
 
     def _shared(self, cta: Cta, operand: Descriptor, rows: int, transposed: bool) -> np.ndarray:
         layout = matrix((operand,), range(rows), transposed, self._shape.kind)
-        return layout.read(cta.shared, self._read, self._issue.clock)
+        return layout.read(cta.shared, self.read, self.issue.clock)
 
     def execute(self, d: int, a: Descriptor | int, b: Descriptor, adds: bool) -> None:
-        shape, issue, lanes = self._shape, self._issue, range(LANES)
-        share = shape.n // len(self._ctas)
+        shape, issue, lanes = self._shape, self.issue, range(LANES)
+        rows, share = shape.m // len(self._ctas), shape.n // len(self._ctas)
+        folds = LANES // rows
         right = np.concatenate([self._shared(c, b, share, shape.b_transposed) for c in self._ctas])
+        right = right.reshape(folds, shape.n // folds, -1).transpose(0, 2, 1)
         for cta in self._ctas:
             if isinstance(a, Descriptor):
-                left = self._shared(cta, a, LANES, shape.a_transposed)
+                left = self._shared(cta, a, rows, shape.a_transposed)
             else:
-                pairs = cta.tensor_memory.use(lanes, _columns(a, K_BYTES // 4), self._read, issue)
-                left = widen_bits(pairs.view(np.uint16), shape.kind)
-            cells = cta.tensor_memory.use(lanes, _columns(d, shape.n), self._write, issue)
+                words = cta.tensor_memory.use(lanes, _columns(a, K_BYTES // 4), self.read, issue)
+                left = widen_bits(words.view(bits_type(shape.kind)), shape.kind)
+                left = left.reshape(folds, rows, -1)
+            product = (left @ right).reshape(LANES, -1)
+            cells = cta.tensor_memory.use(lanes, _columns(d, shape.n // folds), self.write, issue)
             if adds:
-                cells.view(np.float32)[...] += left @ right.T
+                cells.view(np.float32)[...] += product
             else:
-                cells.view(np.float32)[...] = left @ right.T
+                cells.view(np.float32)[...] = product
 
 
 def _note_modes(warp: Warp, shape: _Shape, ctas: int, **operands: Descriptor | int) -> None:
-    forms = warp.device.modes
+    forms, width = warp.device.modes, "8-bit " if shape.kind in FP8 else ""
     forms.add(f"tcgen05.mma descriptor: {shape.kind}, M {shape.m}, cta_group::{ctas}")
     for name, transposed in (("A", shape.a_transposed), ("B", shape.b_transposed)):
         if isinstance(operand := operands[name], Descriptor):
             major = "MN" if transposed else "K"
-            forms.add(f"tcgen05.mma operand: {name} {major}-major, swizzle {operand.swizzle}")
+            forms.add(
+                f"tcgen05.mma operand: {width}{name} {major}-major, swizzle {operand.swizzle}"
+            )
         elif transposed:
             raise UndefinedBehaviour("A in tensor memory cannot be transposed")
 
@@ -123,7 +146,8 @@ def _note_modes(warp: Warp, shape: _Shape, ctas: int, **operands: Descriptor | i
 @decodes("tcgen05.mma")
 def _multiply(d: Decoder) -> Action:
     paired = is_paired(d)
-    d.require("kind::f16")
+    family, stationary = d.choose(*_KINDS), not paired and d.flag("ws")
+    d.flag("collector::a::discard")  # the default
     result = d.pointer()
     a_pointer = d.pointer() if isinstance(d.operands[0], Address) else None
     a_bits = a_pointer.base if a_pointer else d.source("u64")
@@ -137,7 +161,7 @@ def _multiply(d: Decoder) -> Action:
             raise Unsupported("disabled output lanes")
         cta = warp.cta
         ctas = [cta.cluster.cta(cta.rank & ~1), cta.cluster.cta(cta.rank | 1)] if paired else [cta]
-        shape = _shape(warp.value(shape_bits, lane), len(ctas))
+        shape = _shape(warp.value(shape_bits, lane), family, len(ctas), stationary)
         a: Descriptor | int = (
             warp.address(a_pointer, lane)
             if a_pointer
@@ -148,6 +172,29 @@ def _multiply(d: Decoder) -> Action:
         mma = _Mma(warp, ctas, shape)
         operands = warp.address(result, lane), a, b, bool(warp.value(adds, lane))
         _queue(warp).append(Deferred(warp.site, lambda: mma.execute(*operands)))
+
+    return each_lane(start)
+
+
+@decodes("tcgen05.cp")
+def _copy(d: Decoder) -> Action:
+    """16 bytes of each of 64 rows in shared memory, into both halves of the lanes."""
+    d.require("cta_group::1", "64x128b", "warpx2::02_13")
+    target, source = d.pointer(), d.source("u64")
+
+    def start(warp: Warp, lane: int) -> None:
+        cta, queued = warp.cta, _Queued(warp)
+        columns = _columns(warp.address(target, lane), 4)
+        offsets = chunk_offsets(tcgen05_descriptor(warp.value(source, lane)), range(64))[:, 0]
+
+        def execute() -> None:
+            cta.shared.check_bounds(int(offsets.min()), int(offsets.max()) + 16)
+            cta.shared.record(Footprint(offsets, 16), queued.read, queued.issue.clock)
+            words = cta.shared.chunks.take(offsets >> 4).view(np.uint32).reshape(-1, 4)
+            cells = cta.tensor_memory.use(range(LANES), columns, queued.write, queued.issue)
+            cells[...] = np.tile(words, (2, 1))
+
+        _queue(warp).append(Deferred(warp.site, execute))
 
     return each_lane(start)
 
@@ -166,9 +213,15 @@ def _commit(d: Decoder) -> Action:
         if mask:
             memories = [cta.shared for cta in warp.cta.cluster.masked(warp.value(mask, lane))]
         clock = advanced(warp.time.release(), ORDERED, queue.agent, queue.issued)
+        for memory in memories:
+            warp.cta.note_signal(memory, warp.site, clock)
 
         def arrive() -> None:
             for memory in memories:
+                if memory.freed:
+                    error = OutOfBounds(f"{memory.owner} has exited before this arrives")
+                    warp.device.breach(arrival.site, "no commit after the exit", error)
+                    continue
                 barrier = memory.barrier(address & OFFSET_MASK)
                 barrier.check_initialised(clock)
                 barrier.arrive(1, clock)
