@@ -27,7 +27,7 @@ TMEM = Columns("scores", 128, 2), Columns("output", 96, 2)
 
 
 def pair(pipes=(SCORES,), tmem=TMEM):
-    return Team("sm_100a", ROLES, pipes, tmem, cluster=2, leader="mma")
+    return Team("sm_100a", ROLES, pipes, tmem, cluster=2, leaders=("mma",))
 
 
 def test_a_pairs_arrivals_cover_the_cluster():
@@ -50,7 +50,7 @@ def test_tensor_memory_layout():
     [
         ({"tmem": (*TMEM, Columns("more", 96))}, "544 columns of tensor memory"),
         ({"tmem": (TMEM[0], TMEM[0])}, "unique"),
-        ({"pipes": (SCORES._replace(producer="load"),)}, "one end must be the leader"),
+        ({"pipes": (SCORES._replace(producer="load"),)}, "one end must be a leader"),
         ({"pipes": (SCORES._replace(stages=3),)}, "2 groups, which must divide"),
     ],
 )

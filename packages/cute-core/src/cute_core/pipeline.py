@@ -75,6 +75,10 @@ class Ring(Record):
         """Consumer: wait until the item is ready."""
         cute.arch.mbarrier_wait(shared_pointer(Int64, self.ready(item), 8), self._phase(item))
 
+    def relay(self, item: Value) -> None:
+        """Consumer, past the cluster's first CTA: tell that one that the item is ready here."""
+        _arrive(self.ready(item), in_leader=True, all_lanes=False)
+
     def release(self, item: Value, when: Value = True) -> None:
         """Consumer: this warp is done with the item."""
         _arrive(self.free(item), self.place.free_in_leader, self.place.lanes_read, when)
@@ -135,7 +139,13 @@ def make_rings(team: Team) -> dict[str, Ring]:
         counts = [place.ready_arrivals] * place.stages + [place.free_arrivals] * place.stages
         for i, count in enumerate(counts):
             barrier = base + place.barriers + i * BARRIER_BYTES
-            asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", barrier, when=first_thread)
+            if place.relays and i < place.stages:
+                total = (
+                    select(cute.arch.block_idx()[0] % team.cluster == 0, place.relays, 0) + count
+                )
+                asm("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, total, when=first_thread)
+            else:
+                asm(f"mbarrier.init.shared::cta.b64 [$0], {count};", barrier, when=first_thread)
     cute.arch.mbarrier_init_fence()
     return {name: Ring(base, place) for name, place in team.placements.items()}
 

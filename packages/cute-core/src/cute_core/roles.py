@@ -48,10 +48,11 @@ class Pipe(NamedTuple):
     stage_bytes: int
     align: int = 1024  # a 128-byte swizzle repeats after eight rows
     alternating: bool = False
-    paired: bool = False  # joins the cluster's leading role to the other end in every CTA
+    paired: bool = False  # joins a leading role of the cluster to the other end in every CTA
     lanes_write: bool = False
     lanes_read: bool = False
     broadcast: bool = False  # every CTA's producer publishes to every CTA of the cluster
+    relayed: bool = False  # in the cluster's first CTA, an item is ready once it is so in all
 
 
 class Columns(NamedTuple):
@@ -75,6 +76,7 @@ class Placement(NamedTuple):
     free_in_leader: bool
     lanes_write: bool
     lanes_read: bool
+    relays: int  # further arrivals on `ready`, in the cluster's first CTA
 
 
 def _require(condition: object, message: str) -> None:
@@ -91,7 +93,7 @@ class Team:
     pipes: tuple[Pipe, ...]
     tmem: tuple[Columns, ...] = ()
     cluster: int = 1
-    leader: str | None = None  # the role that, in a cluster's first CTA, works for them all
+    leaders: tuple[str, ...] = ()  # the roles that, in a cluster's first CTA, work for them all
     spare_bytes: int = 0  # of shared memory, after the barriers
 
     def __post_init__(self) -> None:
@@ -129,11 +131,14 @@ class Team:
         before = sum(columns.width * columns.buffers for columns in self.tmem[:index])
         return before + buffer * self.tmem[index].width
 
+    def _leads(self, names: tuple[str, ...]) -> bool:
+        return len(names) == 1 and names[0] in self.leaders
+
     def _arrivals(self, pipe: Pipe, names: tuple[str, ...], all_lanes: bool) -> int:
         roles = [self.role(name) for name in names]
         warps = sum(len(role.warps) // (role.groups if pipe.alternating else 1) for role in roles)
         from_all = names == (pipe.producer,) if pipe.broadcast else pipe.paired
-        ctas = self.cluster if from_all and names != (self.leader,) else 1
+        ctas = self.cluster if from_all and not self._leads(names) else 1
         return ctas * warps * (WARP_SIZE if all_lanes else 1)
 
     @cached_property
@@ -149,10 +154,11 @@ class Team:
                 barriers,
                 ready_arrivals=self._arrivals(pipe, ends[0], pipe.lanes_write),
                 free_arrivals=self._arrivals(pipe, ends[1], pipe.lanes_read),
-                ready_in_leader=remote and ends[1] == (self.leader,),
-                free_in_leader=remote and ends[0] == (self.leader,),
+                ready_in_leader=remote and self._leads(ends[1]),
+                free_in_leader=remote and self._leads(ends[0]),
                 lanes_write=pipe.lanes_write,
                 lanes_read=pipe.lanes_read,
+                relays=(self.cluster - 1) * pipe.relayed,
             )
             buffers += pipe.stages * pipe.stage_bytes
             barriers += pipe.stages * 2 * BARRIER_BYTES
@@ -214,8 +220,8 @@ class Team:
                 f"{pipe.stage_bytes} bytes, got {pipe.align}",
             )
             _require(
-                not pipe.paired or (self.leader,) in ((pipe.producer,), pipe.consumers),
-                f"pipe {pipe.name} is paired, so one end must be the leader, {self.leader}, alone",
+                not pipe.paired or self._leads((pipe.producer,)) or self._leads(pipe.consumers),
+                f"pipe {pipe.name} is paired, so one end must be a leader, of {self.leaders}, alone",
             )
             for role in map(self.role, ends if pipe.alternating else ()):
                 _require(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cutlass import Float32, Int32, cute
 
+from ..fast_math import WARP_SIZE
 from ..pipeline import Ring, make_rings, meet_cluster
 from ..ptx import Value, asm, operands, pin
 from ..roles import Team
@@ -16,8 +17,7 @@ def open_team(team: Team, slot: Value) -> tuple[dict[str, Ring], Value]:
     """Every thread's start: the team's rings, and its columns, which pass through shared `slot`."""
     rings = make_rings(team)
     meet_cluster(team)  # a pair may allocate only once both have started
-    assert team.leader
-    _allocate(team, slot, cute.arch.warp_idx() == team.role(team.leader).warps.start)
+    _allocate(team, slot, cute.arch.warp_idx() == team.role(team.leaders[0]).warps.start)
     cute.arch.sync_threads()
     return rings, asm("ld.shared.b32 $0, [$1];", slot, returns=[Int32])[0]
 
@@ -31,7 +31,7 @@ def _allocate(team: Team, slot: Value, when: Value) -> None:
 
 
 def free(team: Team, start: Value, finished: Ring) -> None:
-    """The leading role's end, in each CTA, once the last users of the columns have broadcast.
+    """The first leading role's end, in each CTA, once the last users of the columns have broadcast.
 
     It also keeps the CTA alive for as long as its partner may signal it.
     """
@@ -55,6 +55,17 @@ def store(address: Value, words: Sequence[Value]) -> None:
     for i in range(0, len(words), _STORED):
         text = f"tcgen05.st.sync.aligned.32x32b.x{_STORED}.b32 [$0], {operands(1, _STORED)};"
         asm(text, address + i, *words[i : i + _STORED])
+
+
+def load_scaled(address: Value, columns: int, factor: Value) -> list[Value]:
+    values = load(address, columns)
+    pairs = (values[i : i + 2] for i in range(0, columns, 2))
+    return [x for pair in pairs for x in cute.arch.mul_packed_f32x2(pair, (factor, factor))]
+
+
+def own_lanes(address: Value) -> Value:
+    """`address` in the lanes that this warp can reach."""
+    return address + ((cute.arch.warp_idx() & 3) * WARP_SIZE << 16)
 
 
 def finish_stores() -> None:

@@ -14,12 +14,6 @@ from .worker import TensorWorker
 _PIECE = 32  # channels in registers at a time; unrolled, the loops over them would spill
 
 
-def _scaled(address: Value, factor: Value) -> list[Value]:
-    values = tmem.load(address, _PIECE)
-    pairs = (values[i : i + 2] for i in range(0, _PIECE, 2))
-    return [x for pair in pairs for x in cute.arch.mul_packed_f32x2(pair, (factor, factor))]
-
-
 class Correction(TensorWorker):
     @cute.jit
     def run(self) -> None:
@@ -51,13 +45,13 @@ class Correction(TensorWorker):
         return factor
 
     def own_output(self, item: Value) -> Value:
-        return self.own_lanes(self.output_at(item & (self.spec.slabs - 1)))
+        return tmem.own_lanes(self.output_at(item & (self.spec.slabs - 1)))
 
     @cute.jit
     def rescale(self, item: Value, factor: Value) -> None:
         for channel in cutlass.range(0, self.spec.v_dim, _PIECE, unroll=1):
             address = self.own_output(item) + channel
-            tmem.store(address, _scaled(address, factor))
+            tmem.store(address, tmem.load_scaled(address, _PIECE, factor))
         tmem.finish_stores()
         cute.arch.sync_warp()
 
@@ -65,7 +59,7 @@ class Correction(TensorWorker):
     def stage(self, item: Value, factor: Value, chunk: Value) -> Value:
         """Pass a finished output to the epilogue in chunks; returns the next chunk's number."""
         for channel in cutlass.range(0, self.spec.v_dim, _PIECE, unroll=1):
-            values = _scaled(self.own_output(item) + channel, factor)
+            values = tmem.load_scaled(self.own_output(item) + channel, _PIECE, factor)
             within, is_last = channel & (CHUNK - 1), channel + _PIECE == self.spec.v_dim
             if is_last:
                 fence_before_sync()

@@ -46,7 +46,7 @@ class SoftmaxWarps(TensorWorker):
     def read_scores(self, item: Value) -> ScoreTile:
         self.scores.wait(item)
         fence_after_sync()
-        values = tmem.load(self.own_lanes(self.scores_at(item)), KEYS)
+        values = tmem.load(tmem.own_lanes(self.scores_at(item)), KEYS)
         return ScoreTile((values,), Int32(0), sharers=1)
 
     def send_factor(self, item: Value, factor: Value) -> None:
@@ -65,7 +65,7 @@ class SoftmaxWarps(TensorWorker):
     ) -> Softmax:
         softmax, weights = softmax.weigh(shifted, keys)
         words = pack_all(weights.values[0], self.spec.dtype)
-        tmem.store(self.own_lanes(self.scores_at(item)) + keys.start // 2, words)
+        tmem.store(tmem.own_lanes(self.scores_at(item)) + keys.start // 2, words)
         tmem.finish_stores()
         ring.publish(item)
         return softmax.replace(sums=pin(softmax.sums))

@@ -76,7 +76,7 @@ class PrefillSm100(PrefillSpec):
         )
         tmem = Columns("scores", KEYS, buffers=2), Columns("output", self.v_dim, self.slabs)
         spare = Scheduler.SCRATCH_BYTES + 4  # and the address of the tensor memory
-        return Team(self.arch, roles, pipes, tmem, self.ctas, leader="mma", spare_bytes=spare)
+        return Team(self.arch, roles, pipes, tmem, self.ctas, leaders=mma, spare_bytes=spare)
 
     def trace(self, params: Any) -> None:
         from .kernel import run

@@ -2,7 +2,6 @@
 
 from cutlass import cute
 
-from cute_core.fast_math import WARP_SIZE
 from cute_core.pipeline import Ring
 from cute_core.ptx import Value
 
@@ -36,7 +35,3 @@ class TensorWorker(Worker):
     def row(self) -> Value:
         """The row of a slab that a softmax or correction thread owns."""
         return cute.arch.thread_idx()[0] & (ROWS - 1)
-
-    def own_lanes(self, address: Value) -> Value:
-        """`address` in the lanes of tensor memory that this warp can reach."""
-        return address + ((cute.arch.warp_idx() & 3) * WARP_SIZE << 16)
