@@ -8,7 +8,7 @@ from cute_core.roles import LIMITS
 from ptxsim.hook import SimulatedGpu
 from support.target import Target
 
-pytest.register_assert_rewrite("support.attention")
+pytest.register_assert_rewrite("support.attention", "support.latent")
 
 GPU = get_device(0) if device_count() and get_device(0).arch in LIMITS else None
 SIMULATED = ["sm_90a", "sm_100a"]

@@ -34,8 +34,8 @@ def make_qkv(target, queries, keys, heads=(2, 1), dims=(128, 128), dtype=torch.b
     return [x.to(target.torch_device, dtype) for x in (q, k, v)]
 
 
-def assert_close(out, lse, expected, expected_lse):
-    limit = LIMITS[out.dtype]
+def assert_close(out, lse, expected, expected_lse, limit=None, lse_limit=LSE_LIMIT):
+    limit = limit or LIMITS[out.dtype]
     assert out.shape == expected.shape
     assert out.isfinite().all()
     error = out.double() - expected
@@ -43,7 +43,7 @@ def assert_close(out, lse, expected, expected_lse):
     assert (error.norm(dim=-1) <= 3 * limit * expected.norm(dim=-1)).all()
     if lse is not None:
         assert lse.dtype == torch.float32
-        torch.testing.assert_close(lse.double(), expected_lse, atol=LSE_LIMIT, rtol=1e-6)
+        torch.testing.assert_close(lse.double(), expected_lse, atol=lse_limit, rtol=1e-6)
 
 
 def check(q, k, v, **options):

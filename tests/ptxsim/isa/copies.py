@@ -42,7 +42,8 @@ class _ThreadCopy(Deferred):
         self.completion: tuple[int, int] | None = None  # (agent, epoch); by default the warp's
 
         def land() -> None:
-            access = Access(*(self.completion or (time.agent, time.epoch)), site, writes=True)
+            self.completion = self.completion or (time.agent, time.epoch)
+            access = Access(*self.completion, site, writes=True)
             memory.record(lane_footprint(offsets.tobytes(), size), access, issued)
             for offset, source in zip(offsets.tolist(), sources, strict=True):
                 memory.data[offset : offset + size] = 0

@@ -78,6 +78,7 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
             cluster=(block.cluster, 1, 1) if block.cluster > 1 else None,
             smem=block.shared_bytes,
             stream=stream,
+            use_pdl=block.chained,
             min_blocks_per_mp=1,  # without a register cap, setmaxnreg is ignored
         )
 

@@ -22,6 +22,7 @@ def along_channels(name: str, tile: int, rows: int, channel: int, flags: int = 0
     return _describe(name, tile, offset, 16, flags)
 
 
-def along_rows(name: str, tile: int, rows: int, row: int, flags: int = 0) -> str:
+def along_rows(name: str, tile: int, rows: int, row: int, flags: int = 0, channel: int = 0) -> str:
     """For a sum over the `DEPTH` rows from `row` on; the instruction must transpose it."""
-    return _describe(name, tile, row * ROW_BYTES, tile_bytes(rows, CHUNK), flags)
+    offset = tile_bytes(rows, channel) + row * ROW_BYTES
+    return _describe(name, tile, offset, tile_bytes(rows, CHUNK), flags)

@@ -62,6 +62,10 @@ class Ring(Record):
             cute.arch.sync_warp()
         _arrive(self.ready(item), self.place.ready_in_leader, self.place.lanes_write)
 
+    def publish_copies(self, item: Value) -> None:
+        """Producer, where `lanes_write`: the lane's part is written once its `cp.async`s land."""
+        asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self.ready(item))
+
     def wait(self, item: Value) -> None:
         """Consumer: wait until the item is ready."""
         cute.arch.mbarrier_wait(shared_pointer(Int64, self.ready(item), 8), self._phase(item))

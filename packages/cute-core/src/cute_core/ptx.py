@@ -20,7 +20,7 @@ TYPES: dict[str, Any] = {
     "bfloat16": cutlass.BFloat16,
 }
 #: The PTX names of element types.
-SUFFIX = {"float16": "f16", "bfloat16": "bf16"}
+SUFFIX = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3"}
 _CONSTRAINTS = {Boolean: "b", cutlass.Int16: "h", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
 
 
@@ -70,15 +70,43 @@ def pin(values: Sequence[Value]) -> tuple[Value, ...]:
 
 
 def pack_all(values: Sequence[Value], dtype: str) -> list[Value]:
-    """Float32 values rounded to a 16-bit type, two to a register."""
+    """Float32 values rounded to a narrower type, two or four to a register."""
+    if dtype.startswith("float8"):
+        convert = f"cvt.rn.satfinite.{SUFFIX[dtype]}x2.f32"
+        text = f"{{\n.reg .b16 a, b;\n{convert} a, $2, $1;\n{convert} b, $4, $3;\n"
+        text, fours = text + "mov.b32 $0, {a, b};\n}", range(0, len(values), 4)
+        return [asm(text, *values[i : i + 4], returns=[Int32], pure=True)[0] for i in fours]
     text, pairs = f"cvt.rn.{SUFFIX[dtype]}x2.f32 $0, $2, $1;", range(0, len(values), 2)
     return [asm(text, *values[i : i + 2], returns=[Int32], pure=True)[0] for i in pairs]
 
 
+def unpack(word: Value, dtype: str) -> tuple[Value, ...]:
+    """The two 16-bit numbers in a register, as float32."""
+    convert = f"cvt.f32.{SUFFIX[dtype]}"
+    text = f"{{\n.reg .b16 a, b;\nmov.b32 {{a, b}}, $2;\n{convert} $0, a;\n{convert} $1, b;\n}}"
+    return asm(text, word, returns=[Float32] * 2, pure=True)
+
+
+def _vector(first: int, count: int) -> tuple[str, str]:
+    """The type and the operand of an access to one, two or four 32-bit values."""
+    return ("b32", f"${first}") if count == 1 else (f"v{count}.b32", operands(first, count))
+
+
+def load_global(address: Value, defaults: Sequence[Value], when: Value) -> tuple[Value, ...]:
+    """The values at `address`, or unless `when`, the `defaults`."""
+    kind, values = _vector(0, len(defaults))
+    text = f"ld.global.{kind} {values}, [${len(defaults)}];"
+    return asm(text, address, updates=defaults, when=when)
+
+
 def store_global(address: Value, values: Sequence[Value], when: Value) -> None:
-    """Store one, two or four 32-bit values."""
-    if len(values) == 1:
-        asm("st.global.b32 [$0], $1;", address, *values, when=when)
-    else:
-        text = f"st.global.v{len(values)}.b32 [$0], {operands(1, len(values))};"
-        asm(text, address, *values, when=when)
+    asm("st.global.{} [$0], {};".format(*_vector(1, len(values))), address, *values, when=when)
+
+
+def load_shared(address: Value, types: Sequence[Any]) -> tuple[Value, ...]:
+    kind, values = _vector(0, len(types))
+    return asm(f"ld.shared.{kind} {values}, [${len(types)}];", address, returns=types)
+
+
+def store_shared(address: Value, values: Sequence[Value], when: Value = None) -> None:
+    asm("st.shared.{} [$0], {};".format(*_vector(1, len(values))), address, *values, when=when)

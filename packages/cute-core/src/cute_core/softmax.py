@@ -45,10 +45,16 @@ class Rescale(Record):
 
 
 class Arithmetic(NamedTuple):
-    """How the weights are computed; the options need Blackwell."""
+    """How the weights are computed; the first two options need Blackwell."""
 
     packed: bool = False  # two float32 operations in one instruction
     by_polynomial: frozenset[int] = frozenset()  # indices in a row whose pairs avoid the exp unit
+    offset: float = 0.0  # log2 of the reference's own weight
+    headroom: float = HEADROOM
+
+    def for_weights(self, dtype: str) -> "Arithmetic":
+        """e4m3 spans 2**-9 to 448, so its weights are raised to the top of that range."""
+        return self._replace(offset=7.0, headroom=1.75) if dtype == "float8_e4m3fn" else self
 
 
 class Shifted(Record):
@@ -93,7 +99,7 @@ class Softmax(Record):
         """The weights of all of each row or of a piece, and the state with them in its sums."""
         scores, piece = shifted.scores, piece or range(len(shifted.scores.values[0]))
         weigh_row = self._packed_row if self.arithmetic.packed else self._row
-        rows = zip(scores.values, shifted.shifts, self.sums, strict=True)
+        rows = zip(scores.values, self._lowered(shifted.shifts), self.sums, strict=True)
         weights, sums = zip(*(weigh_row(row, piece, -s, t) for row, s, t in rows), strict=True)
         return self.replace(sums=sums), scores.replace(values=weights)
 
@@ -101,8 +107,12 @@ class Softmax(Record):
         """Per row, the factor that normalises the output (0 if it saw no key), and the LSE."""
         sums = [warp_sum(total, self.sharers) for total in self.sums]
         inverses = [select(total == 0.0, 0.0, cute.arch.rcp_approx(total)) for total in sums]
-        logs = zip(self._folded(), sums, strict=True)
+        logs = zip(self._lowered(self._folded()), sums, strict=True)
         return inverses, [(shift + log2(total)) * (1 / LOG2_E) for shift, total in logs]
+
+    def _lowered(self, shifts: Row) -> Row:
+        offset = self.arithmetic.offset
+        return tuple(shift - offset for shift in shifts) if offset else shifts
 
     def _folded(self) -> tuple[Value, ...]:
         return tuple(reference * self.scale for reference in self.references)
@@ -111,8 +121,8 @@ class Softmax(Record):
         return [cute.math.abs(shift) > FOLD_LIMIT for shift in self._folded()]
 
     def _outgrown(self, peaks: Sequence[Value]) -> list[Value]:
-        pairs = zip(peaks, self.references, strict=True)
-        return [(peak - reference) * self.scale > HEADROOM for peak, reference in pairs]
+        pairs, headroom = zip(peaks, self.references, strict=True), self.arithmetic.headroom
+        return [(peak - reference) * self.scale > headroom for peak, reference in pairs]
 
     def _moved(self, peaks: Sequence[Value]) -> tuple["Softmax", tuple[Value, ...]]:
         peaks = [warp_max(peak, self.sharers) for peak in peaks]
@@ -151,6 +161,19 @@ class Softmax(Record):
             pairs.append(exp2_pair_by_polynomial(x) if polynomial else tuple(map(exp2, x)))
         low, high = reduce(cute.arch.add_packed_f32x2, pairs)
         return sum(pairs, ()), total + (low + high)
+
+
+def shares(lse: Value, other: Value) -> tuple[Value, Value, Value]:
+    """Two states' shares of a row, and their joint LSE. An `other` of -inf changes no bit."""
+    top = cute.arch.fmax(lse, other)
+    own, rest = (exp2((x - top) * LOG2_E) for x in (lse, other))
+    inverse, joint = cute.arch.rcp_approx(own + rest), top + log2(own + rest) * (1 / LOG2_E)
+    alone = other == -math.inf
+    return (
+        select(alone, 1.0, own * inverse),
+        select(alone, 0.0, rest * inverse),
+        select(alone, lse, joint),
+    )
 
 
 def _peaks(scores: ScoreTile) -> list[Value]:

@@ -40,6 +40,7 @@ class Block(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
+    chained: bool = False  # may start before the stream's last kernel ends, and waits for it itself
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 """What a launch needs to know of a DLPack tensor, read without importing its framework."""
 
 import ctypes
+import re
+from collections.abc import Mapping
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from math import prod
 from typing import Any, NamedTuple
 
 CPU, CUDA = 1, 2  # DLPack device types
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_FP8_NAMES = {10: "float8_e4m3fn", 12: "float8_e5m2"}
 
 
 class TensorInfo(NamedTuple):
@@ -19,6 +22,15 @@ class TensorInfo(NamedTuple):
     @classmethod
     def contiguous(cls, shape: tuple[int, ...], dtype: str) -> "TensorInfo":
         return cls(shape, tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+
+    @property
+    def element_bytes(self) -> int:
+        return int(re.findall(r"\d+", self.dtype)[0]) // 8
+
+    def with_rank(self, rank: int) -> "TensorInfo":
+        """With leading axes of size 1, such as a batch for a ragged tensor."""
+        added = rank - len(self.shape)
+        return TensorInfo((1,) * added + self.shape, (0,) * added + self.strides, self.dtype)
 
 
 class View(NamedTuple):
@@ -75,11 +87,24 @@ def view(tensor: Any, name: str) -> View:
         on_gpu = tensor.__dlpack_device__()[0] == CUDA
         capsule = tensor.__dlpack__(stream=-1) if on_gpu else tensor.__dlpack__()  # -1: no sync
         raw = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-    dtype = f"{_TYPE_NAMES.get(raw.code, f'code{raw.code}_')}{raw.bits}"
+    kind = _TYPE_NAMES.get(raw.code, f"code{raw.code}_")
+    dtype = _FP8_NAMES.get(raw.code, f"{kind}{raw.bits}")
     info = TensorInfo.contiguous(tuple(raw.shape[: raw.ndim]), dtype)
     if raw.strides:
         info = info._replace(strides=tuple(raw.strides[: raw.ndim]))
     return View(info, (raw.data or 0) + raw.byte_offset, (raw.device[0], raw.device[1]))
+
+
+def views_of(tensors: Mapping[str, Any]) -> dict[str, View]:
+    """Describe tensors that must all be on the first one's device."""
+    views = {name: view(tensor, name) for name, tensor in tensors.items()}
+    first, place = next((name, found.device) for name, found in views.items())
+    for name, found in views.items():
+        if found.device != place:
+            raise ValueError(
+                f"{name} must be on {first}'s DLPack device {place}, got {found.device}"
+            )
+    return views
 
 
 def current_stream(tensor: Any, device: tuple[int, int]) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cute_core.device import Device
 from cute_core.launch import device_of, launcher
-from cute_core.tensors import current_stream, view
+from cute_core.tensors import current_stream, views_of
 
 from .plan import plan
 from .problem import Problem, Tensors, Window, check_addresses, check_options, check_shapes
@@ -48,15 +48,9 @@ def attention(
     """
     check_options(causal, window, scale)
     given = Tensors(q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, counter)
-    views = {
-        name: view(tensor, name)
-        for name, tensor in given._asdict().items()
-        if tensor is not None or name in Tensors._fields[:4]
-    }
+    required = Tensors._fields[:4]
+    views = views_of({n: x for n, x in given._asdict().items() if x is not None or n in required})
     place = views["q"].device
-    for name, found in views.items():
-        if found.device != place:
-            raise ValueError(f"{name} must be on q's DLPack device {place}, got {found.device}")
     infos = Tensors(**{name: found.info for name, found in views.items()})
     problem = Problem(infos, causal, window and (window[0], window[1]), scale)
     run = _prepared(problem, device_of(*place))

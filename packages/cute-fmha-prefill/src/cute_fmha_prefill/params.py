@@ -2,28 +2,12 @@
 
 from typing import Any
 
-from cute_core import Address, Long, Record, Sequences
+from cute_core import Record, Sequences
 from cute_core.fast_math import Divisor, clamp, maximum, minimum, select
 from cute_core.mask import KeyBlocks, Mask
+from cute_core.rows import Rows
 from cute_core.tma import TokenTiles
 from cute_schedulers import Cursor, Scheduler
-
-
-class Rows(Record):
-    """An output with a row for each (batch, token, head). Strides are in bytes."""
-
-    start: Address
-    batch_stride: Long
-    token_stride: Long
-    head_stride: Long
-
-    def address(self, batch: Any, token: Any, head: Any) -> Any:
-        return (
-            self.start
-            + self.batch_stride * batch
-            + self.token_stride * token
-            + self.head_stride * head
-        )
 
 
 class Tile(Record):

@@ -8,12 +8,13 @@ from cute_core import Sequences, UnsupportedDeviceError
 from cute_core.device import Device
 from cute_core.fast_math import LOG2_E, Divisor
 from cute_core.mask import UNBOUNDED, Mask
+from cute_core.rows import Rows
 from cute_core.spec import Launch, Pointer
 from cute_core.tensors import TensorInfo
 from cute_core.tma import ELEMENT_BYTES, TokenTiles
 from cute_schedulers import Atomic, LaunchControl, Order, Scheduler, longest_first, ragged
 
-from .params import Params, Rows
+from .params import Params
 from .problem import (
     Problem,
     Tensors,
@@ -79,11 +80,6 @@ def heads_per_tile(spec: PrefillSpec, group: int, tokens: int, requests: int) ->
     return min(divisors, key=tiles, default=1)
 
 
-def _batched(x: TensorInfo, rank: int = 4) -> TensorInfo:
-    """A ragged tensor as a batch of one."""
-    return x if len(x.shape) == rank else TensorInfo((1, *x.shape), (0, *x.strides), x.dtype)
-
-
 def _order(
     spec: PrefillSpec,
     queries: Sequences,
@@ -106,7 +102,7 @@ def _order(
 
 def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -> Params:
     t = problem.tensors
-    q, k, v, out = map(_batched, t[:4])
+    q, k, v, out = (x.with_rank(4) for x in t[:4])
     (_, tokens, heads, dim), key_heads, value_dim = q.shape, k.shape[2], v.shape[3]
     pack = heads_per_tile(spec, heads // key_heads, tokens, problem.batch)
     packs, slab_tokens = max(heads // key_heads // pack, 1), spec.slab_rows // pack
@@ -117,7 +113,6 @@ def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -
     key_bytes = max((dim + value_dim) * ELEMENT_BYTES // packs, 1)
     l2_bytes = int(l2_bytes * _L2_SHARE)
     order = _order(spec, queries, keys, heads // pack, tile_tokens, mask, key_bytes, l2_bytes)
-    lse_strides = _batched(t.lse, 3).strides if t.lse else (0, 0, 0)
     dispatch = LaunchControl() if spec.ctas > 1 else Atomic(sm_count, _SLOTS.counter)
     return Params(
         q=TokenTiles.of(_SLOTS.q, q, slab_tokens, pack),
@@ -125,8 +120,8 @@ def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -
         v=TokenTiles.of(_SLOTS.v, v, spec.block_keys),
         out=TokenTiles.of(_SLOTS.out, out, slab_tokens, pack)
         if spec.stores_by_tma
-        else Rows(_SLOTS.out, *(stride * ELEMENT_BYTES for stride in out.strides[:3])),
-        lse=Rows(_SLOTS.lse, *(stride * 4 for stride in lse_strides)),
+        else Rows.of(_SLOTS.out, out),
+        lse=Rows.of(_SLOTS.lse, t.lse and t.lse.with_rank(3)),
         value_dim=value_dim,
         scale=(dim**-0.5 if problem.scale is None else problem.scale) * LOG2_E,
         mask=mask,

@@ -1,5 +1,6 @@
 """Which CTA takes which tile, for CuTe DSL kernels. Importing this does not import the DSL."""
 
+from .balanced import Balanced, Piece, balanced
 from .dispatch import Atomic, Dispatch, Single, Strided
 from .launch_control import LaunchControl
 from .orders import Order, backward, linear, longest_first
@@ -9,15 +10,18 @@ from .tiles import Cursor, WorkTile
 
 __all__ = [
     "Atomic",
+    "Balanced",
     "Cursor",
     "Dispatch",
     "LaunchControl",
     "Order",
+    "Piece",
     "Scheduler",
     "Single",
     "Strided",
     "WorkTile",
     "backward",
+    "balanced",
     "linear",
     "longest_first",
     "ragged",

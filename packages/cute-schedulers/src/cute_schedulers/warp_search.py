@@ -1,10 +1,19 @@
-"""Finds the request that holds a tile, 32 requests at a step."""
+"""A warp's walks over the requests, 32 at a step."""
 
 from typing import Any
 
+import cutlass
 from cutlass import Boolean, Int32, const_expr, cute
 
-from cute_core.fast_math import WARP_SIZE, maximum, minimum, select, warp_max, warp_prefix_sum
+from cute_core.fast_math import (
+    WARP_SIZE,
+    maximum,
+    minimum,
+    select,
+    warp_max,
+    warp_prefix_sum,
+    warp_sum,
+)
 from cute_core.ptx import Value
 
 
@@ -29,3 +38,16 @@ def find_request(
         request = minimum(request + skipped, order.requests)
         searching = (skipped == WARP_SIZE) & (request < order.requests)
     return request, passed, covered
+
+
+@cute.jit
+def survey(line: Any) -> tuple[Value, Value, Value]:
+    """Of a `Balanced` line: its length, its number of passes, and the longest of them."""
+    total, passes, longest, covered = Int32(0), Int32(0), Int32(0), Int32(0)
+    for first in cutlass.range(0, line.requests, WARP_SIZE, unroll=1):
+        own = first + cute.arch.lane_idx()
+        covered = maximum(covered, warp_max(line.end(own)))
+        count, cost = line.passes(own, covered), line.cost(own)
+        total, passes = total + count * cost, passes + count
+        longest = maximum(longest, select(count > 0, cost, 0))
+    return warp_sum(total), warp_sum(passes), warp_max(longest)

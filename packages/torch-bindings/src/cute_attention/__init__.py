@@ -4,6 +4,17 @@ from cute_core import CompileError, UnsupportedDeviceError
 
 from . import reference
 from ._attention import attention
+from ._merge import merge_states
+from ._mla import mla_decode, mla_workspace_bytes
 from ._precompile import precompile
 
-__all__ = ["CompileError", "UnsupportedDeviceError", "attention", "precompile", "reference"]
+__all__ = [
+    "CompileError",
+    "UnsupportedDeviceError",
+    "attention",
+    "merge_states",
+    "mla_decode",
+    "mla_workspace_bytes",
+    "precompile",
+    "reference",
+]

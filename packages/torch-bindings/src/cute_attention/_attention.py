@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from cute_core.launch import runs_host_tensors
 from cute_core.mask import UNBOUNDED
 from cute_fmha_prefill.problem import Tensors, Window
 
-from . import _eager, reference
-from ._arguments import check_values, describe
-from ._ops import refuse_gradients
+from . import _eager, _ops, reference  # noqa: F401 (importing `_ops` registers them)
+from ._arguments import describe
+from ._routes import is_traced, refuse_gradients, runs_kernel
+from ._validate import check_values
+
+_DIFFERENTIABLE = Tensors._fields[:4]
 
 
 class _Options(TypedDict, total=False):
@@ -92,29 +94,18 @@ def attention(
         describe(Tensors(*tensors), causal, window, scale)
     if validate:
         check_values(Tensors(*tensors))
-    if compiling or _is_traced(q, k, v):
-        refuse_gradients(tensors)
+    if compiling or is_traced(q, k, v):
+        refuse_gradients("attention", _DIFFERENTIABLE, tensors)
         result, lse = _through_op(tensors, causal, window, scale, return_lse)
-    elif getattr(q, "is_cuda", False) or runs_host_tensors():
-        refuse_gradients(tensors)
+    elif runs_kernel("q", q):
+        refuse_gradients("attention", _DIFFERENTIABLE, tensors)
         window = tuple(window) if type(window) is list else window
         result, lse = _eager.attention(tensors, causal, window, scale, return_lse)
     else:
-        if isinstance(q, Tensor) and not q.is_cpu:
-            raise NotImplementedError(f"q must be on a CUDA device or the CPU, got {q.device}")
         options: dict[str, Any] = dict(zip(Tensors._fields[5:], tensors[5:], strict=False))
         options |= {"causal": causal, "window": window, "scale": scale, "out": out}
         return reference.attention(q, k, v, return_lse=return_lse, **options)
     return (result, lse) if return_lse else result
-
-
-def _is_traced(q: Any, k: Any, v: Any) -> bool:
-    """Whether the call must go through the dispatcher: fake or meta tensors, or a tracing mode."""
-    if type(q) is type(k) is type(v) is Tensor:
-        return q.is_meta or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
-    return all(isinstance(x, Tensor) for x in (q, k, v)) and not all(
-        type(x) in (Tensor, torch.nn.Parameter) for x in (q, k, v)
-    )
 
 
 def _through_op(

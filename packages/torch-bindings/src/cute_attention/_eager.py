@@ -1,8 +1,4 @@
-"""Allocates outputs and launches a kernel, without PyTorch's dispatcher.
-
-All checking and planning depends on shapes, strides and options alone, so it is done once for each
-such signature. A model's layers share one, and a repeated call only reads addresses.
-"""
+"""Allocates `attention`'s outputs and launches its kernel, without PyTorch's dispatcher."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,14 +7,14 @@ import torch
 from torch import Tensor
 
 from cute_core.counters import stream_counter
-from cute_core.launch import device_of, launcher
-from cute_core.tensors import CPU, CUDA, TensorInfo
+from cute_core.launch import launcher
+from cute_core.tensors import TensorInfo
 from cute_fmha_prefill.plan import plan, wants_counter
 from cute_fmha_prefill.problem import Tensors, Window, check_addresses
 
 from ._arguments import describe
+from ._plans import Plans, gpu_of
 
-_MAX_PLANS = 1024
 _COUNTER = TensorInfo.contiguous((1,), "int32")
 
 
@@ -30,19 +26,18 @@ class _Plan(NamedTuple):
     wants_counter: bool
 
 
-_plans: dict[tuple[Any, ...], _Plan] = {}
-
-
-def _make_plan(
-    tensors: Tensors, causal: bool, window: Window | None, scale: float | None, return_lse: bool
-) -> _Plan:
-    problem, q = describe(tensors, causal, window, scale), tensors.q
+def _make_plan(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
+    *shared, return_lse = options
+    problem, q = describe(Tensors(*tensors), *shared), tensors[0]
     out = problem.tensors.out or TensorInfo.contiguous(problem.out_shape, problem.tensors.q.dtype)
     lse = TensorInfo.contiguous(problem.out_shape[:-1], "float32")
     infos = problem.tensors._replace(out=out, lse=lse if return_lse else None, counter=_COUNTER)
-    device = device_of(CUDA if q.is_cuda else CPU, q.get_device())
+    device = gpu_of(q)
     launch = plan(problem._replace(tensors=infos), device)
     return _Plan(launcher(launch, device), out[:2], lse[:2], q.device, wants_counter(launch))
+
+
+_plans = Plans(_make_plan)
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -60,21 +55,7 @@ def attention(
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """`tensors` are in the order of `Tensors`, without an LSE or a counter."""
-    key: tuple[Any, ...] | None
-    try:
-        key = (causal, window, scale, return_lse, *[
-            x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors
-        ])  # fmt: skip
-        found = _plans.get(key)
-    except (AttributeError, TypeError, RuntimeError):  # planning says what is wrong
-        key = found = None
-    if found is None:
-        found = _make_plan(Tensors(*tensors), causal, window, scale, return_lse)
-        if len(_plans) >= _MAX_PLANS:
-            _plans.clear()
-        if key is not None:
-            _plans[key] = found
-
+    found = _plans.get(tensors, (causal, window, scale, return_lse))
     q, k, v, out, _, *lengths = tensors
     device, on_gpu = found.device, q.is_cuda
     if out is None:

@@ -7,12 +7,12 @@ two from `2 * (l % 4)`. Register `4 * g + 2 * r + c` is row `r`, column `c` of c
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from ..fast_math import select
-from ..ptx import Value, pack_all, store_global
+from ..ptx import Value, asm, load_global, operands, pack_all, pin, store_global
 from ..scores import ScoreTile
-from ..tma import ELEMENT_BYTES
+from ..tma import ELEMENT_BYTES, ROW_BYTES, tile_bytes
 
 SHARERS = 4
 WARP_ROWS = 16
@@ -48,6 +48,27 @@ def as_operand(weights: ScoreTile, dtype: str) -> tuple[Value, ...]:
     return tuple(word for words in zip(*rows, strict=True) for word in words)
 
 
+def _operand_address(tile: Value, warp: Value, step: int) -> Value:
+    """What this lane names, to move its warp's rows of a 64-row tile, 32 bytes of each a step."""
+    lane = cute.arch.lane_idx()
+    row, (chunk, within) = warp * WARP_ROWS + (lane & 15), divmod(32 * step, ROW_BYTES)
+    offset = row * ROW_BYTES + (((lane >> 4) ^ (lane & 7)) << 4)
+    return ((tile + offset) ^ within) + chunk * tile_bytes(4 * WARP_ROWS, 1)
+
+
+def load_operand(tile: Value, warp: Value, steps: range) -> tuple[Value, ...]:
+    """Part of a left operand, from a tile in shared memory."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operands(0, 4)}, [$4];"
+    loads = (asm(text, _operand_address(tile, warp, s), returns=[Int32] * 4) for s in steps)
+    return sum(loads, ())
+
+
+def store_operand(tile: Value, warp: Value, words: Sequence[Value], first_step: int = 0) -> None:
+    text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};"
+    for i in range(0, len(words), 4):
+        asm(text, _operand_address(tile, warp, first_step + i // 4), *words[i : i + 4])
+
+
 def scale_rows(accumulator: Sequence[Value], factors: Sequence[Value]) -> tuple[Value, ...]:
     return tuple(value * factors[row_of(i)] for i, value in enumerate(accumulator))
 
@@ -61,7 +82,7 @@ def normalise_rows(accumulator: Any, factors: Any) -> tuple[Value, ...]:
     return scaled
 
 
-def _trade(keep_odd: Value, even: Value, odd: Value, distance: int) -> list[Value]:
+def trade(keep_odd: Value, even: Value, odd: Value, distance: int) -> list[Value]:
     """A 2 x 2 transposition between two lanes `distance` apart."""
     received = cute.arch.shuffle_sync_bfly(select(keep_odd, even, odd), distance)
     return [select(keep_odd, received, even), select(keep_odd, odd, received)]
@@ -86,7 +107,31 @@ def store_rows(
         words = pack_all(_row(accumulator, row), dtype)
         start = address + Int64(column * ELEMENT_BYTES)
         for group in range(0, len(words), SHARERS):
-            (a, b), (c, d) = (_trade(odd, words[i], words[i + 1], 1) for i in (group, group + 2))
-            (a, c), (b, d) = _trade(upper, a, c, 2), _trade(upper, b, d, 2)
+            (a, b), (c, d) = (trade(odd, words[i], words[i + 1], 1) for i in (group, group + 2))
+            (a, c), (b, d) = trade(upper, a, c, 2), trade(upper, b, d, 2)
             inside = wanted[row] & (8 * group < channels - column)
             store_global(start + 8 * group * ELEMENT_BYTES, [a, b, c, d], inside)
+
+
+def store_float_rows(
+    accumulator: Sequence[Value], addresses: Sequence[Value], wanted: Sequence[Value]
+) -> None:
+    """Write the thread's rows to global memory unrounded; a row's lanes fill a sector."""
+    column = 2 * (cute.arch.lane_idx() & 3)
+    for row, address in enumerate(addresses):
+        values, start = _row(accumulator, row), address + Int64(4 * column)
+        for i in range(0, len(values), 2):
+            store_global(start + 16 * i, values[i : i + 2], wanted[row])
+
+
+def add_float_rows(
+    accumulator: Sequence[Value], addresses: Sequence[Value], factors: Sequence[Value]
+) -> tuple[Value, ...]:
+    """Plus what `store_float_rows` wrote, times `factors`. A factor of zero reads nothing."""
+    column, sums = 2 * (cute.arch.lane_idx() & 3), []
+    starts = [address + Int64(4 * column) for address in addresses]
+    for i in range(0, len(accumulator), 2):
+        start, factor = starts[row_of(i)], factors[row_of(i)]
+        pair = load_global(start + 32 * (i // 4), [Float32(0.0)] * 2, factor != 0.0)
+        sums += pin([accumulator[i + c] + pair[c] * factor for c in (0, 1)])
+    return tuple(sums)

@@ -1,7 +1,4 @@
-"""Every operation in plain PyTorch: the definition of right, and what CPU tensors run on.
-
-It computes in float32, or in float64 for float64 inputs, on any device, and is differentiable.
-"""
+"""Multi-head attention."""
 
 import math
 from typing import Any
@@ -13,15 +10,15 @@ from cute_core import Sequences
 from cute_core.mask import Mask
 from cute_fmha_prefill.problem import Tensors, Window
 
-from ._arguments import describe
-
-__all__ = ["attention"]
+from .._arguments import describe
 
 #: Queries are taken in chunks of at most this many scores, so memory grows linearly.
 _CHUNK_SCORES = 1 << 25
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
+def attend_request(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float
+) -> tuple[Tensor, Tensor]:
     """One request that has queries and keys; tensors are (tokens, heads, dim)."""
     (queries, heads, _), (keys, key_heads, _) = q.shape, k.shape
     exact = torch.promote_types(q.dtype, torch.float32)
@@ -41,7 +38,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[
     return torch.cat(outs).flatten(1, 2), torch.cat(lses).flatten(1, 2)
 
 
-def _requests(batch: int, x: Tensor, offsets: Tensor | None, used: Tensor | None) -> Sequences:
+def requests(batch: int, x: Tensor, offsets: Tensor | None, used: Tensor | None) -> Sequences:
     arrays = (0 if array is None else array.tolist() for array in (offsets, used))
     return Sequences(batch, x.shape[-3], *arrays)
 
@@ -70,8 +67,8 @@ def attention(
     result = q.new_zeros(problem.out_shape)
     lse_dtype = torch.promote_types(q.dtype, torch.float32)
     lse = q.new_full(problem.out_shape[:-1], -math.inf, dtype=lse_dtype)
-    queries = _requests(problem.batch, q, cu_seqlens_q, seqused_q)
-    keys = _requests(problem.batch, k, cu_seqlens_k, seqused_k)
+    queries = requests(problem.batch, q, cu_seqlens_q, seqused_q)
+    keys = requests(problem.batch, k, cu_seqlens_k, seqused_k)
     for request in range(problem.batch if result.numel() else 0):
         query_span = queries.read(request)
         key_span = mask.visible(query_span, keys.read(request))
@@ -80,7 +77,7 @@ def attention(
                 (span.batch, slice(span.offset, span.offset + span.length))[4 - x.dim() :]
                 for span, x in ((query_span, q), (key_span, k))
             )
-            result[rows], lse[rows] = _attend(q[rows], k[columns], v[columns], mask, scale)
+            result[rows], lse[rows] = attend_request(q[rows], k[columns], v[columns], mask, scale)
     if out is not None:
         result = out.copy_(result)
     return (result, lse) if return_lse else result

@@ -1,0 +1,97 @@
+"""The kernel that merges partial attention results, *states*, by their LSE.
+
+It runs one job, or a list of jobs that the kernel before it in the stream has written.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .device import Device
+from .fast_math import Divisor
+from .record import Address, Record
+from .rows import Rows
+from .spec import Block, Launch, Pointer, Spec
+from .tensors import TensorInfo
+
+THREADS = 512
+CHANNELS = 4  # that a thread merges at a time
+JOB_BYTES = 32
+_CTAS_PER_SM = 8
+
+
+class Job(Record):
+    """Consecutive rows of one request; row `r` is token `r // heads`, head `r % heads`.
+
+    A listed job stands once for each of its states, and each entry does that share of the rows.
+    So the work is even, however unevenly requests were split.
+    """
+
+    states: int  # 0 for an empty entry
+    share: int
+    first_origin: int  # added to the head in the first state
+    rest_origin: int  # and in the others
+    batch: int
+    token: int  # the request's first in the output
+    row: int
+    rows: int
+
+
+class State(Record):
+    out: Rows
+    lse: Rows
+
+
+class CombineParams(Record):
+    first: State
+    rest: State  # state `i` is its batch `i - 1`
+    merged: State  # its LSE may be absent
+    jobs: Address  # absent for `job` alone
+    job: Job
+    spread: Divisor  # CTAs for each entry
+    heads: Divisor
+    groups: Divisor  # of `CHANNELS` in a row
+
+
+@dataclass(frozen=True)
+class Combine(Spec):
+    part_dtype: str
+    dtype: str
+    reserved: int = 0
+
+    @property
+    def proven(self) -> bool:  # type: ignore[override]
+        return self.arch == "sm_90a"
+
+    @property
+    def block(self) -> Block:
+        return Block(THREADS, self.reserved, chained=True)
+
+    def example(self) -> Record:
+        x = TensorInfo.contiguous((1, 1, 1, CHANNELS), "float32")
+        return plan_merge(Device(0, "", self.arch, 1, 0), (x,) * 6).params
+
+    def trace(self, params: Any) -> None:
+        from .combine_kernel import run
+
+        run(self, params)
+
+    @classmethod
+    def sources(cls) -> tuple[Path, ...]:
+        return ()
+
+
+def plan_merge(device: Device, tensors: tuple[TensorInfo, ...]) -> Launch:
+    """The launch for the output and the LSE of the first state, the others, and the result.
+
+    Each is (states, tokens, heads, ...), with one state in the first and the last pair.
+    """
+    (_, tokens, heads, dim), others = tensors[0].shape, tensors[2].shape[0]
+    rows = [Rows.of(Pointer(slot), tensor) for slot, tensor in enumerate(tensors)]
+    first, rest, merged = (State(*rows[i : i + 2]) for i in (0, 2, 4))
+    groups, job = dim // CHANNELS, Job(1 + others, 0, 0, 0, 0, 0, 0, tokens * heads)
+    grid = min(-(-job.rows * groups // THREADS), _CTAS_PER_SM * device.sm_count)
+    divisors = (Divisor.of(max(count, 1)) for count in (grid, heads, groups))
+    params = CombineParams(first, rest, merged, Pointer(6), job, *divisors)
+    spec = Combine(device.arch, tensors[0].dtype, tensors[4].dtype)
+    return Launch(spec, grid, params, (*tensors, None))

@@ -1,0 +1,119 @@
+"""What a latent attention kernel is given, and its tiles. The same on every chip."""
+
+from typing import Any
+
+from cute_core import Address, Long, Record
+from cute_core.combine import Job, State
+from cute_core.fast_math import Divisor, clamp, divide, maximum, select
+from cute_core.mask import Mask
+from cute_core.rows import Rows
+from cute_core.tma import TokenTiles
+from cute_schedulers import Balanced, Piece
+
+
+class Tile(Record):
+    """A piece with its request looked up. Row `r` is token `r // heads`, head `r % heads`."""
+
+    active: bool
+    first: int  # key block; blocks go from `last` down
+    last: int
+    slot: int  # of the workspace, or -1 if the result is final
+    last_whole: int  # later blocks need masking
+    position: int  # of the request's first token, among its keys
+    key_count: int
+    key_offset: int
+    request: int
+    batch: int
+    token: int  # the request's first, on the token axis
+    row: int  # the tile's first, in the request
+    used: int  # rows that attend
+    room: int  # rows to write; those after `used` get zeros
+    has_sink: bool  # it is the first piece of its rows
+    earlier: int = -1  # the slot that holds the result of the tile's earlier segments
+
+    def next_segment(self, blocks: int, scratch: Any) -> tuple["Tile", "Tile"]:
+        """The tile's last keys, down to a multiple of `blocks`, and the rest, if it is active.
+
+        Tensor cores truncate when they accumulate, which over a million keys can lose 0.7%. So a
+        segment leaves its result in the `scratch` slot, and the next one adds that with rounding.
+        """
+        first = maximum(self.first, self.last & -blocks)
+        more = first > self.first
+        rest = self.replace(active=more, last=first - 1, has_sink=False, earlier=scratch)
+        return self.replace(first=first, slot=select(more, scratch, self.slot)), rest
+
+
+#: The shape of a tile, for reading one from shared memory.
+ANY_TILE = Tile(False, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, False, 0)
+#: Of shared memory.
+TILE_BYTES = 64
+
+
+class Pages(Record):
+    """A page table; without one, a request's keys are consecutive. Strides are in bytes."""
+
+    table: Address
+    request_stride: Long
+    page_stride: Long
+    size: Divisor
+    width: Divisor  # entries for each request
+    count: int  # pages in the cache
+
+
+class Numbers(Record):
+    """An optional float for each request or head, `stride` bytes apart."""
+
+    start: Address
+    stride: Long
+    kind: int  # an index into `problem.SINK_DTYPES`
+
+
+class Params(Record):
+    q_latent: Rows
+    q_rotary: Rows
+    latent: Rows | TokenTiles  # of the cache: rows for a kernel that gathers
+    rotary: Rows | TokenTiles
+    pages: Pages
+    final: State
+    partial: State  # batch is the slot, token the row of its tile
+    jobs: Address  # for the combine kernel, one for each slot
+    heads: Divisor
+    scale: float  # times log2(e)
+    out_scale: float
+    q_descale: Numbers
+    kv_descale: Numbers
+    sink: Numbers
+    mask: Mask
+    scheduler: Balanced
+
+    def tile(self, piece: Piece, tile_rows: int, block_keys: int) -> Tile:
+        queries, keys = piece.queries, piece.keys
+        room = clamp(queries.room * self.heads.value - piece.row, 0, tile_rows)
+        used = clamp(queries.length * self.heads.value - piece.row, 0, room)
+        position = keys.length - queries.length
+
+        def whole_blocks(row: Any, spare: int) -> Any:
+            own = position + self.heads.divide(piece.row + row)[0]
+            return divide(maximum(self.mask.last_key(own, keys.length) + spare, 0), block_keys)[0]
+
+        return Tile(
+            active=piece.active,
+            first=piece.first,
+            last=clamp(whole_blocks(maximum(used - 1, 0), 0), piece.first, piece.stop - 1),
+            slot=select(piece.count > 1, piece.slot, -1),
+            last_whole=whole_blocks(0, 1) - 1,
+            position=position,
+            key_count=keys.length,
+            key_offset=keys.offset,
+            request=piece.request,
+            batch=queries.batch,
+            token=queries.offset,
+            row=piece.row,
+            used=used,
+            room=room,
+            has_sink=piece.index == 0,
+        )
+
+    def job(self, piece: Piece, tile: Tile, tile_rows: int) -> Job:
+        origins = (slot * tile_rows - tile.row for slot in (piece.first_slot, piece.rest_slot))
+        return Job(piece.count, piece.index, *origins, tile.batch, tile.token, tile.row, tile.room)

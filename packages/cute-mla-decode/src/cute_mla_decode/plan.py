@@ -1,0 +1,230 @@
+"""From a problem to two launches: the attention kernel, and the combine kernel after it."""
+
+import dataclasses
+import math
+from functools import cache
+from itertools import product
+from typing import Any, NamedTuple
+
+from cute_core import Sequences, UnsupportedDeviceError
+from cute_core.combine import CHANNELS, THREADS, Combine, CombineParams, Job, State
+from cute_core.device import Device
+from cute_core.fast_math import LOG2_E, Divisor
+from cute_core.mask import UNBOUNDED, Mask
+from cute_core.rows import Rows
+from cute_core.spec import Launch, Pointer, Spec
+from cute_core.tensors import TensorInfo
+from cute_core.tma import TokenTiles
+from cute_schedulers import Balanced, balanced
+
+from .params import Numbers, Pages, Params
+from .problem import SINK_DTYPES, Options, Problem, Tensors, check_dtype, check_kernel_limits
+from .sizes import DTYPES, KEY, LATENT, ROTARY, out_dtype
+from .sm90 import MlaSm90
+from .spec import MlaSpec
+from .workspace import Workspace
+
+_CHOOSERS = {"sm_90a": MlaSm90.choose}
+ARCHITECTURES = tuple(_CHOOSERS)
+#: A request's rows, tokens x heads, are rounded up to one of these to choose a kernel.
+ROW_CLASSES = (16, 32, 64, 128)
+
+#: The attention kernel's slots are the call's tensors, with the workspace in three parts.
+_SLOTS = Tensors(*map(Pointer, range(len(Tensors._fields))))
+_PARTIAL_OUT, _PARTIAL_LSE, _JOBS = (Pointer(_SLOTS.workspace.slot + i) for i in range(3))
+#: TMA loads runs of consecutive keys, and shorter ones than this are faster gathered.
+_SHORTEST_RUN = 16
+_LARGEST_GANG = 8
+#: Multiplying a block of keys with this many query rows takes as long as loading it.
+_ROWS_PER_LOAD = 170
+#: With `batch_invariant`: the slots for each request, and the fewest keys in a piece.
+_FIXED_SLOTS, _FIXED_KEYS = 16, 1024
+_MOST_SPREAD = 2
+
+
+@cache
+def kernel_spec(arch: str, dtype: str, row_class: int, gathers: bool) -> MlaSpec:
+    if arch not in _CHOOSERS:
+        raise UnsupportedDeviceError(
+            f"mla_decode has no kernel for {arch}; it runs on sm_90a (H100, H200) and sm_100a (B200)"
+        )
+    check_dtype(dtype)
+    return _CHOOSERS[arch](dtype, row_class, gathers)
+
+
+def combine_spec(arch: str, dtype: str) -> Combine:
+    return Combine(arch, "float32", out_dtype(dtype))
+
+
+def kernel_specs(arch: str, *, dtype: str) -> list[Spec]:
+    """Every kernel that calls with this dtype can need."""
+    specs = (kernel_spec(arch, dtype, *choice) for choice in product(ROW_CLASSES, (False, True)))
+    return [*dict.fromkeys(specs), combine_spec(arch, dtype)]
+
+
+def _row_class(rows: int) -> int:
+    return next((size for size in ROW_CLASSES if size >= rows), ROW_CLASSES[-1])
+
+
+def _gang(spec: MlaSpec, rows: int, workers: int) -> int:
+    """How many tiles should read the same keys at once, for requests of so many rows."""
+    tiles = max(-(-rows // spec.tile_rows), 1)
+
+    def time(gang: int) -> float:
+        per_pass = max(spec.tile_rows / (workers // gang), _ROWS_PER_LOAD / workers)
+        return -(-tiles // gang) * per_pass
+
+    return min(range(1, min(tiles, workers, _LARGEST_GANG) + 1), key=time)
+
+
+def _scheduler(
+    spec: MlaSpec, queries: Sequences, keys: Sequences, heads: int, rows: int, fixed: bool, sms: int
+) -> Balanced:
+    workers = sms // spec.ctas
+    gang = _gang(spec, rows, workers)
+    return balanced(
+        queries,
+        keys,
+        workers,
+        tile_rows=spec.tile_rows,
+        block_keys=spec.block_keys,
+        pack=heads,
+        gang=gang,
+        overhead=spec.overhead,
+        fixed_pieces=1 << (_FIXED_SLOTS // gang // spec.ctas).bit_length() - 1 if fixed else 0,
+        fixed_blocks=_FIXED_KEYS // spec.block_keys,
+    )
+
+
+def largest_workspace(device: Device, batch: int, heads: int, batch_invariant: bool) -> int:
+    """Enough for any call with up to `batch` requests, whatever its dtype, tokens and pages."""
+    sizes = []
+    classes = [_row_class(heads)] if batch_invariant else ROW_CLASSES
+    for dtype, row_class, gathers in product(DTYPES, classes, (False, True)):
+        spec, requests = kernel_spec(device.arch, dtype, row_class, gathers), Sequences(batch, 0)
+        rows = heads if batch_invariant else 1
+        line = _scheduler(spec, requests, requests, 1, rows, batch_invariant, device.sm_count)
+        sizes.append(Workspace.of(spec, line).bytes)
+    return max(sizes)
+
+
+def _unpacked(t: Tensors) -> Tensors:
+    """With every part a (batch, token, head, channel) tensor of its own."""
+
+    def cache_rows(x: TensorInfo) -> TensorInfo:
+        outer = 2 if t.cu_seqlens_k is None else 1
+        return TensorInfo((*x.shape[:outer], 1, x.shape[-1]), (*x.strides[:outer], 0, 1), x.dtype)
+
+    def cut(x: TensorInfo, width: int) -> TensorInfo:
+        return x._replace(shape=(*x.shape[:-1], width)).with_rank(4)
+
+    return t._replace(
+        q=cut(t.q, LATENT),
+        q_rotary=cut(t.q_rotary or t.q, ROTARY),
+        kv_cache=cut(cache_rows(t.kv_cache), LATENT),
+        kv_rotary=cut(cache_rows(t.kv_rotary or t.kv_cache), ROTARY),
+        out=t.out.with_rank(4),
+        lse=t.lse and t.lse.with_rank(3),
+    )
+
+
+def _cache_part(spec: MlaSpec, start: Pointer, x: TensorInfo, run: int) -> Rows | TokenTiles:
+    if spec.gathers:
+        return Rows.of(start, x)
+    # TMA only moves bits, so FP8 goes as half as many 16-bit channels.
+    shape = *x.shape[:3], x.shape[3] * spec.element_bytes // 2
+    strides = (*(stride * spec.element_bytes // 2 for stride in x.strides[:3]), 1)
+    return TokenTiles.of(start, TensorInfo(shape, strides, "float16"), run)
+
+
+def _numbers(start: Pointer, x: TensorInfo | None) -> Numbers:
+    if x is None:
+        return Numbers(start, 0, 0)
+    stride = x.strides[0] * x.element_bytes if math.prod(x.shape) > 1 else 0
+    return Numbers(start, stride, SINK_DTYPES.index(x.dtype))
+
+
+def _params(spec: MlaSpec, problem: Problem, rows: int, sm_count: int) -> Params:
+    """`problem` is unpacked, and its requests usually have `rows` rows."""
+    t, options, batch = problem.tensors, problem.options, problem.batch
+    (_, tokens, heads, _), (pages, page, _, _) = t.q.shape, t.kv_cache.shape
+    table = t.page_table or TensorInfo((batch, 1), (0, 0), "int32")
+    width, heads = table.shape[1], max(heads, 1)
+    run = math.gcd(page, spec.block_keys) if t.page_table else spec.block_keys
+    queries = Sequences(batch, tokens, _SLOTS.cu_seqlens_q)
+    keys = Sequences(batch, min(width * page, UNBOUNDED - 1), _SLOTS.cu_seqlens_k, _SLOTS.seqlens)
+    line = _scheduler(spec, queries, keys, heads, rows, options.batch_invariant, sm_count)
+    partial = Workspace.of(spec, line).tensors
+    sizes = Divisor.of(max(page, 1)), Divisor.of(max(width, 1))
+    return Params(
+        q_latent=Rows.of(_SLOTS.q, t.q),
+        q_rotary=Rows.of(_SLOTS.q_rotary, t.q_rotary),
+        latent=_cache_part(spec, _SLOTS.kv_cache, t.kv_cache, run),
+        rotary=_cache_part(spec, _SLOTS.kv_rotary, t.kv_rotary, run),
+        pages=Pages(_SLOTS.page_table, 4 * table.strides[0], 4 * table.strides[1], *sizes, pages),
+        final=State(Rows.of(_SLOTS.out, t.out), Rows.of(_SLOTS.lse, t.lse)),
+        partial=State(Rows.of(_PARTIAL_OUT, partial[0]), Rows.of(_PARTIAL_LSE, partial[1])),
+        jobs=_JOBS,
+        heads=Divisor.of(heads),
+        scale=(KEY**-0.5 if options.scale is None else options.scale) * LOG2_E,
+        out_scale=options.out_scale,
+        q_descale=_numbers(_SLOTS.q_descale, t.q_descale),
+        kv_descale=_numbers(_SLOTS.kv_descale, t.kv_descale),
+        sink=_numbers(_SLOTS.sink, t.sink),
+        mask=Mask.of(options.causal, None),
+        scheduler=line,
+    )
+
+
+def example_params(spec: MlaSpec) -> Params:
+    x = TensorInfo.contiguous((1, 1, 1, KEY), spec.dtype)
+    return _params(spec, Problem(_unpacked(Tensors(x, None, x, None, out=x)), Options()), 1, 2)
+
+
+def _combine(spec: MlaSpec, params: Params, t: Tensors, workspace: Workspace) -> Launch:
+    """A slot's rows are consecutive, so a job's origins can count in heads."""
+    heads, gang = params.heads.value, params.scheduler.gang.value
+
+    def partial(out: int, lse: int) -> State:
+        strides = gang * spec.tile_rows, heads, 1
+        rows = ((Pointer(out), 4 * LATENT), (Pointer(lse), 4))
+        return State(*(Rows(start, *(n * size for n in strides)) for start, size in rows))
+
+    groups = LATENT // CHANNELS
+    spread = min(spec.tile_rows * groups // (4 * THREADS), _MOST_SPREAD)
+    merged = State(Rows.of(Pointer(4), t.out), Rows.of(Pointer(5), t.lse))
+    divisors = map(Divisor.of, (spread, heads, groups))
+    combine = CombineParams(
+        partial(0, 1), partial(2, 3), merged, Pointer(6), Job(*[0] * 8), *divisors
+    )
+    out, lse, jobs = workspace.tensors
+    tensors = out, lse, out, lse, t.out, t.lse, jobs
+    grid = params.scheduler.slots * spread
+    return Launch(combine_spec(spec.arch, spec.dtype), grid, combine, tensors)
+
+
+class Plan(NamedTuple):
+    attend: Launch
+    combine: Launch
+    workspace: Workspace
+
+
+def plan(problem: Problem, device: Device) -> Plan:
+    """For a problem that includes `out` and has passed `check_shapes`."""
+    check_kernel_limits(problem)
+    t: Any = _unpacked(problem.tensors)
+    batch, (_, tokens, heads, _) = problem.batch, t.q.shape
+    usual = most = tokens
+    if problem.options.batch_invariant:  # nothing but the heads may decide
+        usual = most = 1
+    elif t.cu_seqlens_q:
+        usual, most = round(tokens / max(batch, 1)), tokens - batch + 1
+    gathers = t.page_table is not None and t.kv_cache.shape[1] % _SHORTEST_RUN != 0
+    spec = kernel_spec(device.arch, t.q.dtype, _row_class(max(most, 1) * heads), gathers)
+    params = _params(spec, problem._replace(tensors=t), max(usual, 1) * heads, device.sm_count)
+    workspace, grid = Workspace.of(spec, params.scheduler), params.scheduler.workers * spec.ctas
+    attend = Launch(spec, grid, params, (*t[:-1], *workspace.tensors))
+    launches = [attend, _combine(spec, params, t, workspace)]
+    if 0 in t.out.shape:
+        launches = [dataclasses.replace(launch, grid=0) for launch in launches]
+    return Plan(launches[0], launches[1], workspace)

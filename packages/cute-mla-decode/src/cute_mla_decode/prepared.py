@@ -1,0 +1,46 @@
+"""A planned call that waits only for addresses."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cute_core import checks
+from cute_core.checks import ALIGN_BYTES, expect
+from cute_core.device import Device
+from cute_core.launch import launcher
+
+from .plan import plan
+from .problem import NAMES, Problem
+from .sizes import LATENT
+
+
+class Prepared(NamedTuple):
+    #: Takes the addresses of `Tensors`, 0 for those that are absent, and a stream.
+    run: Callable[[tuple[int, ...], int], None]
+    workspace_bytes: int
+
+
+def prepare(problem: Problem, device: Device) -> Prepared:
+    """For a problem that includes `out` and has passed `check_shapes`."""
+    t, (attend, combine, workspace) = problem.tensors, plan(problem, device)
+    if (given := t.workspace) is not None:
+        fits = given.dtype == "uint8" and len(given.shape) == 1
+        wanted = f"be uint8 with one axis, of at least {workspace.bytes} bytes for this call"
+        got = f"{given.dtype} of shape {given.shape}"
+        expect(fits and given.shape[0] >= workspace.bytes, "workspace", wanted, got)
+        checks.check_contiguous("workspace", given)
+    run_attend, run_combine = launcher(attend, device), launcher(combine, device)
+    rotary_offset, (_, lse_offset, jobs_offset) = LATENT * t.q.element_bytes, workspace.offsets
+
+    def run(addresses: tuple[int, ...], stream: int) -> None:
+        q, q_rotary, kv, kv_rotary, *middle, out, lse, parts = addresses
+        if (q | q_rotary | kv | kv_rotary | out | parts) % ALIGN_BYTES:
+            for i in (0, 1, 2, 3, -3, -1):
+                checks.check_address(NAMES[i], addresses[i])
+        if out and out in (q, kv):
+            raise ValueError("out must not overlap q or kv_cache, got the same address")
+        lses, jobs = parts + lse_offset, parts + jobs_offset
+        inputs = q, q_rotary or q + rotary_offset, kv, kv_rotary or kv + rotary_offset
+        run_attend((*inputs, *middle, out, lse, parts, lses, jobs), stream)
+        run_combine((parts, lses, parts, lses, out, lse, jobs), stream)
+
+    return Prepared(run, workspace.bytes)

@@ -1,0 +1,63 @@
+"""A query row's scale, and where its result goes once its softmax is complete."""
+
+import math
+
+from cutlass import Float32, Int16, Int32, cute
+
+from cute_core import Long, Record
+from cute_core.fast_math import select
+from cute_core.ptx import Value, asm, load_global, store_global, unpack
+from cute_core.softmax import shares
+
+from .params import Numbers, Params, Tile
+from .problem import SINK_DTYPES
+
+
+def _descale(numbers: Numbers, tile: Tile) -> Value:
+    exists = (numbers.start != 0) & (tile.used > 0)
+    return load_global(numbers.start + numbers.stride * tile.request, [Float32(1.0)], exists)[0]
+
+
+def score_scale(params: Params, tile: Tile) -> Value:
+    """Positive, as the softmax needs: an all-zero input may come with a descale of 0."""
+    descale = _descale(params.q_descale, tile) * _descale(params.kv_descale, tile)
+    return cute.arch.fmax(params.scale * descale, 1e-30)
+
+
+def _sink(sink: Numbers, head: Value, when: Value) -> Value:
+    address, when = sink.start + sink.stride * head, when & (sink.start != 0)
+    (value,) = load_global(address, [Float32(-math.inf)], when & (sink.kind == 0))
+    text = "ld.global.b16 $0, [$1];"
+    (bits,) = asm(text, address, updates=[Int16(0)], when=when & (sink.kind != 0))
+    for kind, dtype in enumerate(SINK_DTYPES[1:], 1):
+        value = select(when & (sink.kind == kind), unpack(Int32(bits), dtype)[0], value)
+    return value
+
+
+class Total(Record):
+    """How to write a row: its output times `factor`, plus its earlier segments' times `kept`."""
+
+    factor: float
+    kept: float
+    address: Long  # 0 if the row has no place
+
+
+def finish_row(
+    params: Params, tile: Tile, row: Value, inverse: Value, lse: Value, writes: Value
+) -> Total:
+    """Write the row's LSE, where `writes`.
+
+    A partial result already has the sink and the scales, so the combine kernel knows of neither.
+    """
+    (token, head), used = params.heads.divide(tile.row + row), row < tile.used
+    final, partial, split = params.final, params.partial, tile.slot >= 0
+    sink, earlier = _sink(params.sink, head, used & tile.has_sink), tile.earlier >= 0
+    (other,) = load_global(partial.lse.address(tile.earlier, row, 0), [sink], used & earlier)
+    own, kept, lse = shares(lse, other)
+    factor = inverse * own * params.out_scale * _descale(params.kv_descale, tile)
+    where, slot = (tile.batch, tile.token + token, head), (tile.slot, row, 0)
+    out = select(split, partial.out.address(*slot), final.out.address(*where))
+    address = select(split, partial.lse.address(*slot), final.lse.address(*where))
+    has_lse = writes & (row < tile.room) & (split | (final.lse.start != 0))
+    store_global(address, [select(used, lse, -math.inf)], has_lse)
+    return Total(select(used, factor, 0.0), kept, select(row < tile.room, out, 0))

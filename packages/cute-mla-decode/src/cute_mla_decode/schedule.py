@@ -1,0 +1,68 @@
+"""The warp that turns pieces into tiles for the other roles, and into jobs for the combine."""
+
+import cutlass
+from cutlass import Int32, Int64, const_expr, cute
+
+from cute_core.combine_kernel import clear_job, write_job
+from cute_core.fast_math import WARP_SIZE, divide
+from cute_core.ptx import Value, asm
+
+from .params import ANY_TILE, Params, Tile
+from .worker import Worker
+
+_LINE_ENTRIES = 32  # int32s in a line of L2
+
+
+def warm_up(params: Params) -> None:
+    """Ask L2 for the lengths and the start of the page table at once, not one after the other."""
+    thread, pages, batch = cute.arch.thread_idx()[0], params.pages, params.scheduler.keys.batch
+    lengths, entry = params.scheduler.keys.seqused, thread * _LINE_ENTRIES
+    _prefetch(lengths + Int64(entry) * 4, (lengths != 0) & (entry < batch))
+    request, page = pages.width.divide(entry + cute.arch.block_idx()[0] * WARP_SIZE * _LINE_ENTRIES)
+    address = pages.table + pages.request_stride * request + pages.page_stride * page
+    has_entry = (pages.table != 0) & (request < batch) & (params.scheduler.keys.tokens > 0)
+    _prefetch(address, has_entry & (thread < WARP_SIZE))
+
+
+def _prefetch(address: Value, when: Value) -> None:
+    asm("prefetch.global.L2 [$0];", address, when=when)
+
+
+class Schedule(Worker):
+    @cute.jit
+    def run(self) -> None:
+        spec, params, line = self.spec, self.params, self.params.scheduler
+        worker, rank = divide(cute.arch.block_idx()[0], spec.ctas)
+        writes = (cute.arch.lane_idx() == 0) & (rank == 0)
+        piece, number = line.first(worker), Int32(0)
+        while piece.active:
+            if piece.valid:
+                tile = params.tile(piece, spec.tile_rows, spec.block_keys)
+                is_first, number = number == 0, self.send(number, tile, line.slots + worker)
+                if is_first:
+                    self.clear_jobs(worker, rank)
+                job = params.job(piece, tile, spec.tile_rows)
+                write_job(params.jobs, piece.slot, job, writes & (piece.count > 1))
+            piece = line.next(piece)
+        self.tiles.send(number, ANY_TILE)
+        if number == 0:
+            self.clear_jobs(worker, rank)
+
+    @cute.jit
+    def send(self, number: Value, tile: Tile, scratch: Value) -> Value:
+        if const_expr(self.spec.segment_blocks):
+            while tile.active:
+                segment, tile = tile.next_segment(self.spec.segment_blocks, scratch)
+                self.tiles.send(number, segment)
+                number += 1
+            return number
+        self.tiles.send(number, tile)
+        return number + 1
+
+    @cute.jit
+    def clear_jobs(self, worker: Value, rank: Value) -> None:
+        line = self.params.scheduler
+        own = worker + cute.arch.lane_idx() * line.workers
+        for slot in cutlass.range(own, line.slots, WARP_SIZE * line.workers, unroll=1):
+            clear_job(self.params.jobs, slot, line.may_stay_empty(slot) & (rank == 0))
+        cute.arch.sync_warp()

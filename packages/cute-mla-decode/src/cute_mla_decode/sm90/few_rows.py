@@ -1,0 +1,99 @@
+"""The output for few rows, and for FP8: two warp groups, with half of the latent channels each.
+
+They multiply the transposes, values by weights. That puts the query rows on the N axis, which can
+be as short as they are, and makes the values the left operand, which for FP8 has to be transposed
+in registers. Each block's product is then added to the output by ordinary additions: the tensor
+cores' own truncate, and for FP8 keep only about 14 bits.
+"""
+
+import operator
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from cute_core.fast_math import select
+from cute_core.ptx import Value, load_shared, pack_all, pin, store_global
+from cute_core.sm90 import transposed, wgmma
+
+from ..sizes import LATENT
+from .spec import CHUNK_BYTES, KEYS
+from .worker import GroupWorker
+
+Registers = tuple[Value, ...]
+
+_CHANNELS = LATENT // 2
+_FRESH_REGISTERS = 32  # for the products in flight
+
+
+class FewRows(GroupWorker):
+    group: int
+
+    @cute.jit
+    def run(self) -> None:
+        number, step = Int32(0), Int32(0)
+        parts, size = _CHANNELS // transposed.CHANNELS, self.spec.tile_rows // 2
+        tile = self.receive(number)
+        while tile.active:
+            self.tiles.done(number)
+            out = tuple([(Float32(0.0),) * size for i in range(parts)])
+            for _block in cutlass.range(tile.last - tile.first + 1, unroll=1):
+                self.weights.wait(step)
+                if self.any_factor(step):
+                    out = self.rescaled(out, step)
+                out = self.add_block(out, self.item(number, step))
+                step += 1
+            self.totals.wait(number)
+            if tile.slot >= 0:
+                self.store(out, number, "float32")
+            else:
+                self.store(out, number, self.spec.out_dtype)
+            self.totals.done(number)
+            number += 1
+            tile = self.receive(number)
+
+    def any_factor(self, step: Value) -> Value:
+        row = 2 * cute.arch.lane_idx() & (self.spec.tile_rows - 1)
+        even, odd = load_shared(self.weights.buffer(step) + 4 * row, [Float32] * 2)
+        return cute.arch.vote_any_sync((even != 1.0) | (odd != 1.0))
+
+    def rescaled(self, out: tuple[Registers, ...], step: Value) -> tuple[Registers, ...]:
+        factors = [self.factor(step, row) for row in transposed.rows(self.spec.tile_rows)]
+        return tuple(
+            tuple(value * factors[transposed.row_of(i)] for i, value in enumerate(part))
+            for part in out
+        )
+
+    def add_block(self, out: tuple[Registers, ...], item: Value) -> tuple[Registers, ...]:
+        at_once, sums = _FRESH_REGISTERS // len(out[0]), []
+        for first in range(0, len(out), at_once):
+            products = [self.start_product(item, part) for part in range(first, first + at_once)]
+            fresh = wgmma.wait(sum(products, ()))
+            if first + at_once == len(out):
+                self.keys.done(item)
+            for i, part in enumerate(out[first : first + at_once]):
+                sums.append(pin(tuple(map(operator.add, part, fresh[i * len(part) :]))))
+        return tuple(sums)
+
+    def start_product(self, item: Value, part: int) -> Registers:
+        spec, weights = self.spec, self.weights_at(item)
+        values = self.keys.buffer(item) + self.group * (spec.latent_bytes // 2)
+        if not spec.fp8:
+            chunk = values + part * CHUNK_BYTES
+            return wgmma.transposed_product(chunk, KEYS, weights, spec.tile_rows, spec.dtype)
+        held = transposed.fp8_operand(values + part // 2 * CHUNK_BYTES, part % 2, self.warp(), KEYS)
+        return wgmma.times_transposed(
+            weights, wgmma.ROWS, weights, spec.tile_rows, KEYS // 2, spec.dtype, held
+        )
+
+    def store(self, out: tuple[Registers, ...], number: Value, dtype: str) -> None:
+        size, fp8 = 4 if dtype == "float32" else 2, self.spec.fp8
+        channel = self.group * _CHANNELS + transposed.first_channel(self.warp(), fp8)
+        for index, row in enumerate(transposed.rows(self.spec.tile_rows)):
+            total = self.read_total(number, row)
+            factor, address = total.factor, total.address
+            start = address + Int64(channel * size)
+            for i, part in enumerate(out):
+                pair = transposed.channel_pair(part, index, fp8)
+                words = [select(factor == 0.0, 0.0, value * factor) for value in pair]
+                words = words if dtype == "float32" else pack_all(words, dtype)
+                store_global(start + i * transposed.CHANNELS * size, words, address != 0)

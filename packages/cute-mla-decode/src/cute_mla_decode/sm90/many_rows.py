@@ -1,0 +1,59 @@
+"""The output for many rows, which fill the M axis. The score group takes the first channels."""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from cute_core.fast_math import select
+from cute_core.ptx import Value, pin
+from cute_core.sm90 import fragments, wgmma
+from cute_core.tma import tile_bytes
+
+from ..sizes import LATENT
+from .spec import KEYS
+from .worker import GroupWorker
+
+
+class ManyRows(GroupWorker):
+    @cute.jit
+    def run(self) -> None:
+        number, step, first = Int32(0), Int32(0), self.spec.own_channels
+        tile = self.receive(number)
+        while tile.active:
+            out = tuple([Float32(0.0) for i in range((LATENT - first) // 2)])
+            for _block in cutlass.range(tile.last - tile.first + 1, unroll=1):
+                self.weights.wait(step)
+                factors = [self.factor(step, row) for row in fragments.rows_of(self.warp())]
+                if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
+                    out = fragments.scale_rows(out, factors)
+                item = self.item(number, step)
+                weights = self.weights_at(item)
+                values = self.keys.buffer(item) + tile_bytes(KEYS, first)
+                out = wgmma.add_shared_product(pin(out), weights, values, KEYS, self.spec.dtype)
+                out = wgmma.wait(out)
+                self.keys.done(item)
+                step += 1
+            self.totals.wait(number)
+            store(self, number, out, first)
+            self.totals.done(number)
+            number += 1
+            tile = self.receive(number)
+
+
+@cute.jit
+def store(worker: GroupWorker, number: Value, out: Sequence[Value], first: int) -> None:
+    """Write a finished tile's channels from `first` on, and free the tile."""
+    tile, rows = worker.reread(number), fragments.rows_of(worker.warp())
+    worker.tiles.done(number)
+    totals = [worker.read_total(number, row) for row in rows]
+    out = fragments.normalise_rows(out, [total.factor for total in totals])
+    if tile.earlier >= 0:
+        earlier = [worker.params.partial.out.address(tile.earlier, r, 0) + 4 * first for r in rows]
+        out = fragments.add_float_rows(out, earlier, [total.kept for total in totals])
+    wanted = [total.address != 0 for total in totals]
+    addresses = [total.address + Int64(first * select(tile.slot >= 0, 4, 2)) for total in totals]
+    if tile.slot >= 0:
+        fragments.store_float_rows(out, addresses, wanted)
+    else:
+        fragments.store_rows(out, addresses, wanted, 2 * len(out), worker.spec.out_dtype)

@@ -1,0 +1,54 @@
+"""What is static in a latent attention kernel, on any chip."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+import cute_schedulers
+from cute_core import Record
+from cute_core.roles import Team
+from cute_core.spec import Block, Spec
+
+from .sizes import FP8, out_dtype
+
+
+@dataclass(frozen=True)
+class MlaSpec(Spec):
+    """Heads, tokens, page sizes, the mask and the way of splitting are all run-time values."""
+
+    dtype: str
+    tile_rows: int  # tokens x heads
+    block_keys: int
+    gathers: bool  # threads copy the keys, as pages are too small for TMA
+    overhead: int  # what starting a piece costs, in key blocks
+    ctas: int = 1  # that share a tile
+    segment_blocks: int = 0  # a power of two: the most key blocks in one accumulator; 0 for any
+
+    @property
+    def fp8(self) -> bool:
+        return self.dtype == FP8
+
+    @property
+    def element_bytes(self) -> int:
+        return 1 if self.fp8 else 2
+
+    @property
+    def out_dtype(self) -> str:
+        return out_dtype(self.dtype)
+
+    @property
+    @abstractmethod
+    def team(self) -> Team: ...
+
+    @property
+    def block(self) -> Block:
+        return self.team.block
+
+    def example(self) -> Record:
+        from .plan import example_params
+
+        return example_params(self)
+
+    @classmethod
+    def sources(cls) -> tuple[Path, ...]:
+        return Path(__file__).parent, Path(cute_schedulers.__file__).parent

@@ -1,0 +1,242 @@
+"""Splits requests' keys evenly between workers, from lengths that only the GPU knows.
+
+A request's query rows form tiles. A *gang* of workers takes that many tiles over the same keys at
+once, so that the keys come from memory once; that is a *pass*. All passes are laid end to end, each
+as long as its key blocks plus an overhead, and each gang takes an equal stretch. Every worker works
+this out for itself, so there is no planning launch.
+"""
+
+from typing import Any
+
+from cute_core import Record, Sequences, Span
+from cute_core.fast_math import (
+    Divisor,
+    ceil_div,
+    divide,
+    floor_log2,
+    maximum,
+    minimum,
+    on_host,
+    select,
+)
+
+from .orders import check_counts
+
+#: A uniform batch is left unsplit if that lengthens a stretch by at most one part in 2**this.
+_TOLERANCE_LOG2 = 4
+
+
+class Piece(Record):
+    """Key blocks `first` to `stop - 1` for one tile of a request's rows."""
+
+    active: bool  # False ends the worker's loop
+    valid: bool  # False is a piece to skip
+    request: int
+    queries: Span
+    keys: Span
+    row: int  # the tile's first, in the request
+    first: int
+    stop: int
+    index: int  # among the tile's pieces
+    count: int  # of those; with more than one, each leaves its result in a slot
+    first_slot: int  # that of piece 0
+    rest_slot: int  # that of piece 1; the others follow, `gang` apart
+    slot: int
+    _covered: int
+    _worker: int
+    _stretch: int
+    _next: int  # a position on the line
+    _passed: int  # the position at which `request` starts
+
+
+class Balanced(Record):
+    """Made by `balanced`. In a kernel, a whole warp calls `first` and `next` together."""
+
+    queries: Sequences
+    keys: Sequences
+    requests: int
+    pack: int
+    tile_rows: int
+    pass_rows: Divisor
+    block_keys: Divisor
+    gang: Divisor
+    gangs: Divisor
+    overhead: int
+    fixed_pieces: int  # 0 unless splits depend on the request alone
+    fixed_blocks: int
+
+    padding = True  # for `warp_search`
+
+    @property
+    def workers(self) -> int:
+        return self.gangs.value * self.gang.value
+
+    @property
+    def slots(self) -> int:
+        """How many partial results there can be. Only a stretch's two ends can cut a pass."""
+        fixed = self.queries.batch * self.fixed_pieces * self.gang.value
+        return select(self.fixed_pieces > 0, fixed, 2 * self.workers)
+
+    def first(self, worker: Any) -> Piece:
+        if on_host(worker):
+            covered = max(map(self.end, range(self.requests)), default=0)
+            sizes = [(self.passes(r, covered), self.cost(r)) for r in range(self.requests)]
+            total, passes = sum(n * cost for n, cost in sizes), sum(n for n, _ in sizes)
+            longest = max((cost for n, cost in sizes if n), default=0)
+        else:
+            from .warp_search import survey
+
+            total, passes, longest = survey(self)
+        even = maximum(self._shared(total), 2 * self.overhead)
+        whole = self._shared(passes) * longest
+        unsplit = (total == passes * longest) & (whole <= even + (even >> _TOLERANCE_LOG2))
+        stretch = select(unsplit, maximum(whole, 1), even)
+        return self._locate(worker, stretch, self.gang.divide(worker)[0] * stretch, 0, 0, 0)
+
+    def next(self, piece: Piece) -> Piece:
+        at = piece._next, piece.request, piece._passed, piece._covered
+        return self._locate(piece._worker, piece._stretch, *at)
+
+    def may_stay_empty(self, slot: Any) -> Any:
+        """Worker `slot % workers` may mark such a slot as empty before it takes its first piece."""
+        place, member = self.gang.divide(slot)
+        request, place = divide(place, maximum(self.fixed_pieces, 1))
+        queries, blocks = self.queries.read(request), self._blocks(self.keys.read(request))
+        most, size = self._fixed_split(self._passes(queries), blocks)
+        (number, index), count = divide(place, most), ceil_div(blocks, size)
+        has_rows = self._row(number, member) < queries.room * self.pack
+        return (self.fixed_pieces == 0) | (select(has_rows & (count > 1), count, 0) <= index)
+
+    def passes(self, request: Any, covered: Any) -> Any:
+        return self._passes(self.queries.read(request, covered))
+
+    def cost(self, request: Any) -> Any:
+        return self._blocks(self.keys.read(request)) + self.overhead
+
+    def tiles(self, request: Any, covered: Any) -> Any:
+        """The request's length on the line."""
+        return self.passes(request, covered) * self.cost(request)
+
+    def end(self, request: Any) -> Any:
+        """The token after a real request's room, else 0."""
+        span = self.queries.read(request)
+        return select(request < self.queries.batch, span.offset + span.room, 0)
+
+    def _passes(self, queries: Span) -> Any:
+        return self.pass_rows.divide(queries.room * self.pack + (self.pass_rows.value - 1))[0]
+
+    def _blocks(self, keys: Span) -> Any:
+        """At least one: a request without keys still has zeros to write."""
+        return self.block_keys.divide(maximum(keys.length - 1, 0))[0] + 1
+
+    def _shared(self, amount: Any) -> Any:
+        return self.gangs.divide(amount + (self.gangs.value - 1))[0]
+
+    def _row(self, number: Any, member: Any) -> Any:
+        return number * self.pass_rows.value + member * self.tile_rows
+
+    def _fixed_split(self, passes: Any, blocks: Any) -> tuple[Any, Any]:
+        """The slots of each pass, and the blocks in a piece. Many passes need no splitting."""
+        most = maximum(self.fixed_pieces >> floor_log2(2 * maximum(passes, 1) - 1), 1)
+        rounded_up = (blocks + most - 1) >> floor_log2(most)
+        return most, maximum(rounded_up, self.fixed_blocks)
+
+    def _locate(
+        self, worker: Any, stretch: Any, at: Any, request: Any, passed: Any, covered: Any
+    ) -> Piece:
+        if on_host(at):
+            while request < self.requests and passed + (n := self.tiles(request, covered)) <= at:
+                request, passed, covered = request + 1, passed + n, max(covered, self.end(request))
+        else:
+            from .warp_search import find_request
+
+            request, passed, covered = find_request(self, at, request, passed, covered)
+        gang, member = self.gang.divide(worker)
+        queries, keys = self.queries.read(request, covered), self.keys.read(request)
+        passes, blocks = self._passes(queries), self._blocks(keys)
+        number, within = divide(at - passed, blocks + self.overhead)
+        origin = at - within + self.overhead  # where the pass's block 0 lies
+        first, limit = maximum(within - self.overhead, 0), (gang + 1) * stretch - origin
+
+        opener = divide(origin, stretch)[0]
+        closer = minimum(divide(origin + blocks - 1, stretch)[0], self.gangs.value - 1)
+        stop, index, count = minimum(blocks, limit), gang - opener, closer - opener + 1
+        first_place, rest_place = self.gangs.value + opener, opener + 1
+
+        # A fixed piece goes, whole, to the gang in whose stretch it starts.
+        fixed, (most, size) = self.fixed_pieces > 0, self._fixed_split(passes, blocks)
+        index = select(fixed, ceil_div(first, size), index)
+        count = select(fixed, ceil_div(blocks, size), count)
+        first = select(fixed, minimum(index * size, blocks), first)
+        stop = select(fixed, minimum(first + size, blocks), stop)
+        first_place = select(fixed, request * self.fixed_pieces + number * most, first_place)
+        rest_place = select(fixed, first_place + 1, rest_place)
+
+        first_slot, rest_slot = (p * self.gang.value + member for p in (first_place, rest_place))
+        # Whatever the arrays hold, and even if the line overflows, pieces stay in bounds.
+        active = (request < self.requests) & (first < limit) & (at >= passed) & (number < passes)
+        row = self._row(number, member)
+        has_rows = row < queries.room * self.pack
+        return Piece(
+            active=active & (origin > 0),
+            valid=active & has_rows & (first < stop) & (index >= 0) & (index < count),
+            request=request,
+            queries=queries,
+            keys=keys,
+            row=row,
+            first=first,
+            stop=stop,
+            index=index,
+            count=count,
+            first_slot=first_slot,
+            rest_slot=rest_slot,
+            slot=select(index == 0, first_slot, rest_slot + (index - 1) * self.gang.value),
+            _covered=covered,
+            _worker=worker,
+            _stretch=stretch,
+            _next=origin + stop,
+            _passed=passed,
+        )
+
+
+def balanced(
+    queries: Sequences,
+    keys: Sequences,
+    workers: int,
+    *,
+    tile_rows: int,
+    block_keys: int,
+    pack: int = 1,
+    gang: int = 1,
+    overhead: int = 1,
+    fixed_pieces: int = 0,
+    fixed_blocks: int = 1,
+) -> Balanced:
+    """A split-KV schedule for up to `workers` CTAs or clusters; launch `.workers` of them.
+
+    A request has `pack` rows for each token of its room, and the margins of ragged queries get
+    tiles too. `overhead` is what starting a piece costs, in key blocks.
+
+    With `fixed_pieces`, a power of two, a request's split depends on its own lengths alone: its
+    passes share that many slots, in pieces of at least `fixed_blocks` blocks.
+    """
+    check_counts(1, tile_rows=tile_rows, block_keys=block_keys, pack=pack, gang=gang)
+    check_counts(1, overhead=overhead, fixed_blocks=fixed_blocks)
+    check_counts(gang, workers=workers)
+    check_counts(0, fixed_pieces=fixed_pieces, rows=queries.tokens * pack)
+    if fixed_pieces & (fixed_pieces - 1):
+        raise ValueError(f"fixed_pieces must be 0 or a power of two, got {fixed_pieces}")
+    return Balanced(
+        queries=queries,
+        keys=keys,
+        requests=queries.batch + Sequences.MARGINS,
+        pack=pack,
+        tile_rows=tile_rows,
+        pass_rows=Divisor.of(tile_rows * gang),
+        block_keys=Divisor.of(block_keys),
+        gang=Divisor.of(gang),
+        gangs=Divisor.of(workers // gang),
+        overhead=overhead,
+        fixed_pieces=fixed_pieces,
+        fixed_blocks=fixed_blocks,
+    )

@@ -1,0 +1,114 @@
+"""The public `mla_decode`: chooses between the kernels, the registered op and the reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cute_mla_decode
+from cute_core.launch import runs_host_tensors
+from cute_mla_decode.problem import NAMES, Tensors, parts
+
+from . import _mla_eager
+from ._arguments import describe_latent
+from ._mla_ops import through_op
+from ._routes import is_traced, refuse_gradients, runs_kernel
+from ._validate import check_latent_values
+from .reference import _latent
+
+
+def mla_decode(
+    q: Tensor | Sequence[Tensor],
+    kv_cache: Tensor | Sequence[Tensor],
+    page_table: Tensor | None = None,
+    seqlens: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    kv_descale: Tensor | None = None,
+    out_scale: float = 1.0,
+    sink: Tensor | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    validate: bool = False,
+) -> Any:
+    """Absorbed latent attention: all heads share keys of 576 channels, whose first 512 are values.
+
+    CUDA tensors run kernels or raise; CPU tensors run `reference.mla_decode`.
+
+    Args:
+        q: `(batch, tokens, heads, 576)`, or `(tokens, heads, 576)` with `cu_seqlens_q`; or a
+            (latent, rotary) pair, 512 and 64 wide. bf16, fp16 or e4m3.
+        kv_cache: `(pages, page size, 576)` with `page_table`; else `(batch, tokens, 576)`, or
+            `(tokens, 576)` with `cu_seqlens_k`. It may have a head axis of size 1 before the last,
+            and be a pair. It has `q`'s dtype; e4m3 may come as uint8.
+        page_table: int32 `(batch, pages a request)`.
+        seqlens: int32 `(batch,)`: how many keys each request has. Others may hold anything.
+        causal: A query sees no later key. The last query sits at the last key.
+        scale: Positive; `576 ** -0.5` by default, which is not the scale of most models.
+        cu_seqlens_q: int32 `(batch + 1,)`: where each request starts, then where the last ends.
+        cu_seqlens_k: The same for an unpaged cache.
+        q_descale: float32, one number or one for each request; it multiplies `q`.
+        kv_descale: The same for the cache.
+        out_scale: Multiplies the output.
+        sink: `(heads,)`: a logit that joins each row's softmax denominator.
+        batch_invariant: A request's bits do not depend on the rest of the batch.
+        return_lse: Also return the natural log of each row's softmax denominator.
+        out: Written in place and returned. It must not overlap an input.
+        workspace: uint8 of `mla_workspace_bytes`, in place of a temporary allocation.
+        validate: Raise for an offset, length or page that is out of range. This waits for the GPU.
+
+    Returns:
+        The output, shaped like `q` but 512 wide, in its dtype or bf16 for e4m3; with `return_lse`,
+        a pair of that and the float32 LSE. Rows that see no key get zeros and an LSE of `-inf`, or
+        of their sink.
+    """
+    q, q_rotary = (q, None) if type(q) is Tensor else parts("q", q)
+    kv, kv_rotary = (kv_cache, None) if type(kv_cache) is Tensor else parts("kv_cache", kv_cache)
+    tensors = (
+        q, q_rotary, kv, kv_rotary, page_table, seqlens, cu_seqlens_q, cu_seqlens_k,
+        q_descale, kv_descale, sink, out, None, workspace,
+    )  # fmt: skip
+    options = causal, scale, out_scale, batch_invariant, return_lse
+    compiling = torch.compiler.is_compiling()
+    if validate or (not compiling and getattr(q, "is_meta", False)):
+        describe_latent(tensors, options[:-1])
+    if validate:
+        check_latent_values(Tensors(*tensors))
+    lse: Tensor | None
+    if compiling or is_traced(q, kv, kv):
+        refuse_gradients("mla_decode", NAMES, tensors)
+        result, lse = through_op(tensors, options)
+    elif runs_kernel("q", q):
+        refuse_gradients("mla_decode", NAMES, tensors)
+        result, lse = _mla_eager.mla_decode(tensors, options)
+    else:
+        result, lse = _latent.attend(Tensors(*tensors), options[:-1])
+    return (result, lse) if return_lse else result
+
+
+def mla_workspace_bytes(
+    *,
+    batch: int,
+    heads: int,
+    batch_invariant: bool = False,
+    device: torch.device | str | int = "cuda",
+) -> int:
+    """The most workspace that `mla_decode` needs for these heads and up to this batch.
+
+    It does not depend on lengths, and without `batch_invariant` on nothing but the GPU.
+    """
+    place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if place.type != "cuda" and not runs_host_tensors():
+        return 0  # the reference needs none
+    current = place.index is None and place.type == "cuda" and torch.cuda.is_available()
+    ordinal = torch.cuda.current_device() if current else place.index or 0
+    return cute_mla_decode.workspace_bytes(
+        batch=batch, heads=heads, batch_invariant=batch_invariant, device=ordinal
+    )

@@ -1,0 +1,46 @@
+"""Keeps launch plans by signature.
+
+All checking and planning depends on shapes, strides and options alone, so it is done once for each
+such signature. A model's layers share one, and a repeated call only reads addresses.
+"""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from cute_core.device import Device
+from cute_core.launch import device_of
+from cute_core.tensors import CPU, CUDA
+
+P = TypeVar("P")
+
+_MAX_PLANS = 1024
+
+
+def gpu_of(x: Tensor) -> Device:
+    return device_of(CUDA if x.is_cuda else CPU, x.get_device())
+
+
+class Plans(Generic[P]):
+    def __init__(self, make: Callable[[tuple[Any, ...], tuple[Any, ...]], P]) -> None:
+        self._make = make
+        self._known: dict[tuple[Any, ...], P] = {}
+
+    def get(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> P:
+        key: tuple[Any, ...] | None
+        try:
+            key = (options, *[
+                x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors
+            ])  # fmt: skip
+            return self._known[key]
+        except KeyError:
+            pass
+        except (AttributeError, TypeError, RuntimeError):  # planning says what is wrong
+            key = None
+        plan = self._make(tensors, options)
+        if len(self._known) >= _MAX_PLANS:
+            self._known.clear()
+        if key is not None:
+            self._known[key] = plan
+        return plan

@@ -1,0 +1,69 @@
+"""Which way a call goes: through its registered op, straight to a kernel, or to the reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from cute_core.launch import runs_host_tensors
+
+_NO_GRADIENT = (
+    "{} has no backward pass on CUDA or under torch.compile, and {} requires a gradient: "
+    "use torch.no_grad(), or detach it"
+)
+
+library = torch.library.Library("cute_attention", "FRAGMENT")
+
+
+def is_traced(a: Any, b: Any, c: Any) -> bool:
+    """Whether a call must go through the dispatcher: fake or meta tensors, or a tracing mode."""
+    if type(a) is type(b) is type(c) is Tensor:
+        return a.is_meta or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return all(isinstance(x, Tensor) for x in (a, b, c)) and not all(
+        type(x) in (Tensor, torch.nn.Parameter) for x in (a, b, c)
+    )
+
+
+def runs_kernel(name: str, x: Any) -> bool:
+    """Else the reference runs, and it reports an argument that is no tensor."""
+    if getattr(x, "is_cuda", False) or runs_host_tensors():
+        return True
+    if isinstance(x, Tensor) and not x.is_cpu:
+        raise NotImplementedError(f"{name} must be on a CUDA device or the CPU, got {x.device}")
+    return False
+
+
+def refuse_gradients(function: str, names: Sequence[str], tensors: Sequence[Any]) -> None:
+    backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
+    for name, x in zip(names, tensors, strict=False) if backward or forward else ():
+        if (
+            x is not None
+            and isinstance(x, Tensor)
+            and (
+                (backward and x.requires_grad)
+                or (forward and forward_ad.unpack_dual(x).tangent is not None)
+            )
+        ):
+            raise NotImplementedError(_NO_GRADIENT.format(function, name))
+
+
+def new_lse(q: Tensor, wanted: bool) -> Tensor:
+    """An op's LSE is empty unless it was asked for."""
+    dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
+    return q.new_empty(q.shape[:-1] if wanted else (0,), dtype=dtype)
+
+
+def register(name: str, schema: str, real: Any, fake: Any) -> None:
+    """Define an op. An op may not return what it mutates, so `out=` takes one of its own."""
+
+    def backward(context: Any, *gradients: Tensor) -> None:
+        raise NotImplementedError(_NO_GRADIENT.format(name, "an input"))
+
+    library.define(name + schema)
+    for key in ("CPU", "CUDA"):
+        library.impl(name, real, key)
+    torch.library.register_fake(f"cute_attention::{name}", fake, lib=library)
+    if "!" not in schema:
+        torch.library.register_autograd(f"cute_attention::{name}", backward, lib=library)

@@ -1,0 +1,99 @@
+"""Latent attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_core import Sequences
+from cute_core.mask import Mask
+from cute_mla_decode.problem import Tensors, parts
+from cute_mla_decode.sizes import KEY, LATENT
+
+from .._arguments import describe_latent
+from ._attention import attend_request, requests
+
+
+def result_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype.itemsize == 1 else dtype
+
+
+def _descale(x: Tensor | None, request: int) -> Any:
+    return 1.0 if x is None else x.reshape(-1)[request if x.numel() > 1 else 0]
+
+
+def _keys(t: Tensors, request: int, offset: int, length: int, exact: torch.dtype) -> Tensor:
+    """A request's (keys, 576). A page outside the cache reads as zeros."""
+    positions = torch.arange(offset, offset + length, device=t.q.device)
+    index: tuple[Any, ...] = (request, positions) if t.cu_seqlens_k is None else (positions,)
+    exists = torch.ones_like(positions, dtype=torch.bool)
+    if t.page_table is not None:
+        size = t.kv_cache.shape[1]
+        pages = t.page_table[request, positions // size].long()
+        exists = (pages >= 0) & (pages < len(t.kv_cache))
+        index = pages[exists], (positions % size)[exists]
+    found = []
+    for part in (x for x in (t.kv_cache, t.kv_rotary) if x is not None):
+        rows = (part.view(torch.uint8) if part.itemsize == 1 else part)[index]
+        found.append(rows.view(t.q.dtype) if part.itemsize == 1 else rows)
+    keys = torch.zeros(length, KEY, dtype=exact, device=t.q.device)
+    keys[exists] = torch.cat([rows.flatten(1).to(exact) for rows in found], dim=1)
+    return keys
+
+
+def attend(t: Tensors, options: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    problem = describe_latent(t, options)
+    if not t.q.is_floating_point():
+        raise TypeError(f"q must have a floating dtype, got {t.q.dtype}")
+    causal, scale, out_scale, _ = problem.options
+    mask, scale = Mask.of(causal, None), KEY**-0.5 if scale is None else float(scale)
+    exact = torch.float64 if t.q.dtype == torch.float64 else torch.float32
+    q = torch.cat([x.to(exact) for x in (t.q, t.q_rotary) if x is not None], dim=-1)
+    out, lse = q.new_zeros(problem.out_shape), q.new_full(problem.out_shape[:-1], -math.inf)
+    room = t.kv_cache.shape[t.cu_seqlens_k is None]
+    room *= 1 if t.page_table is None else t.page_table.shape[1]
+    arrays = (0 if x is None else x.tolist() for x in (t.cu_seqlens_k, t.seqlens))
+    queries, keys = (
+        requests(problem.batch, q, t.cu_seqlens_q, None),
+        Sequences(problem.batch, room, *arrays),
+    )
+    for request in range(problem.batch if out.numel() else 0):
+        span, cached = queries.read(request), keys.read(request)
+        rows = (span.batch, slice(span.offset, span.offset + span.length))[4 - q.dim() :]
+        if span.length and cached.length:
+            k = _keys(t, request, cached.offset, cached.length, exact)[:, None]
+            k, own = k * _descale(t.kv_descale, request), q[rows] * _descale(t.q_descale, request)
+            out[rows], lse[rows] = attend_request(own, k, k[..., :LATENT], mask, scale)
+        if t.sink is not None:
+            joint = torch.logaddexp(alone := lse[rows].clone(), t.sink.to(exact))
+            share = (alone - joint.nan_to_num(neginf=0)).exp()
+            out[rows], lse[rows] = out[rows].clone() * share[..., None], joint
+    out = (out * out_scale).to(result_dtype(t.q.dtype))
+    return out if t.out is None else t.out.copy_(out), lse
+
+
+def mla_decode(
+    q: Tensor | Sequence[Tensor],
+    kv_cache: Tensor | Sequence[Tensor],
+    page_table: Tensor | None = None,
+    seqlens: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    kv_descale: Tensor | None = None,
+    out_scale: float = 1.0,
+    sink: Tensor | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Any:
+    """`cute_attention.mla_decode` for any floating dtype and strides."""
+    inputs = *parts("q", q), *parts("kv_cache", kv_cache), page_table, seqlens
+    tensors = Tensors(*inputs, cu_seqlens_q, cu_seqlens_k, q_descale, kv_descale, sink, out)
+    result, lse = attend(tensors, (causal, scale, out_scale, batch_invariant))
+    return (result, lse) if return_lse else result
