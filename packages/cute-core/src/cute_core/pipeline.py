@@ -71,6 +71,10 @@ class Ring(Record):
         (barrier,) = asm(text, self.ready(item), rank & (ctas - 1), returns=[Int32], pure=True)
         asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", barrier, when=rank < ctas)
 
+    def publish_copies(self, item: Value) -> None:
+        """Producer, where `lanes_write`: the lane's part is written once its `cp.async`s land."""
+        asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self.ready(item))
+
     def wait(self, item: Value) -> None:
         """Consumer: wait until the item is ready."""
         cute.arch.mbarrier_wait(shared_pointer(Int64, self.ready(item), 8), self._phase(item))
