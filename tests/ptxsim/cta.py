@@ -58,7 +58,7 @@ class Cta:
         self.name = f"CTA {index}"
         launch, program = device.launch, device.program
         end = program.static_shared_end + launch.shared_bytes
-        self.shared = SharedMemory(self.name, end, device.missing_fence)
+        self.shared = SharedMemory(self.name, rank, end, device.missing_fence)
         self.named_barriers: dict[int, Rendezvous] = {}
 
         threads = math.prod(launch.block)
@@ -129,7 +129,7 @@ class Cluster:
         shape = device.launch.cluster
         size = math.prod(shape)
         warps = -(-math.prod(device.launch.block) // WARP_SIZE)
-        self.agents = Agents(size * (2 * warps + _COPY_BARRIERS))
+        self.agents = Agents(size * (2 * warps + _COPY_BARRIERS), size)
         self.was_refused = False  # by cluster launch control
         self.ctas = []
         for rank in range(size):

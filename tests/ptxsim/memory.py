@@ -106,8 +106,9 @@ def lane_footprint(offsets: bytes, size: int) -> Footprint:
 class SharedMemory:
     """One CTA's shared memory."""
 
-    def __init__(self, owner: str, end: int, missing_fence: Callable[..., None]) -> None:
+    def __init__(self, owner: str, rank: int, end: int, missing_fence: Callable[..., None]) -> None:
         self._missing_fence = missing_fence
+        self._fenced = PROXY_FENCED + rank
         self.owner = owner
         self.end = end
         self.data = poisoned(end)
@@ -133,7 +134,7 @@ class SharedMemory:
         for old in self._history.record(footprint, access, clock):
             crosses_proxies = access.asynchronous and not old.asynchronous
             needs_fence = crosses_proxies and (old.writes or access.fenced_from_reads)
-            if needs_fence and old.epoch > clock.item(PROXY_FENCED, old.agent):
+            if needs_fence and old.epoch > clock.item(self._fenced, old.agent):
                 self._missing_fence(access.site, "fence.proxy.async", old)
         if access.writes:
             self.matrices.clear()

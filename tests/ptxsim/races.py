@@ -19,9 +19,9 @@ from .errors import Race, Unsupported
 
 # A clock has a column per agent and these rows. Clocks are shared, so never changed in place.
 ORDERED = 0  # events that happen before
-PROXY_FENCED = 1  # ... with a fence.proxy.async on the way
-STORES_WAITED, LOADS_WAITED = 2, 3  # tcgen05.st and .ld that their warp has waited for
-STORES_FENCED, LOADS_FENCED = 4, 5  # ... and then fenced
+STORES_WAITED, LOADS_WAITED = 1, 2  # tcgen05.st and .ld that their warp has waited for
+STORES_FENCED, LOADS_FENCED = 3, 4  # ... and then fenced
+PROXY_FENCED = 5  # plus a CTA's rank: ordered, with a fence.proxy.async for its memory on the way
 Clock = np.ndarray
 
 join = np.maximum
@@ -36,8 +36,8 @@ def advanced(clock: Clock, row: int, agent: int, epoch: int) -> Clock:
 class Agents:
     """Numbers the agents of one cluster."""
 
-    def __init__(self, capacity: int) -> None:
-        self.zero: Clock = np.zeros((6, capacity), np.int32)
+    def __init__(self, capacity: int, ctas: int) -> None:
+        self.zero: Clock = np.zeros((PROXY_FENCED + ctas, capacity), np.int32)
         self._count = 0
 
     def new(self) -> int:
@@ -74,9 +74,9 @@ class Timeline:
     def fence(self) -> None:
         self.at_fence = self.release()
 
-    def fence_proxy(self) -> None:
+    def fence_proxy(self, ranks: slice) -> None:
         before = self.release()
-        self.clock[PROXY_FENCED] = before[ORDERED]  # release() has just made this copy
+        self.clock[PROXY_FENCED:][ranks] = before[ORDERED]  # release() has just made this copy
 
 
 _PAGE = 4096

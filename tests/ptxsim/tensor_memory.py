@@ -46,6 +46,7 @@ class Issue:
 
     def __init__(self, warp: Warp, *, needs_fences: bool = True) -> None:
         self.needs_fences = needs_fences  # as the asynchronous instructions do
+        self.follows_reads = True  # of its own queue; the manual does not say so of tcgen05.cp
         self.device = warp.device
         self.site = warp.site
         self.agent, self.epoch = warp.time.agent, warp.time.epoch
@@ -137,6 +138,7 @@ class TensorMemory:
 
         for old in self._history.record(_footprint(lanes, columns), access, issue.clock, report):
             in_one_queue = access.asynchronous and old.agent == access.agent
+            in_one_queue &= old.writes or issue.follows_reads
             if not in_one_queue and (lack := issue.lacks(old)):
                 issue.device.missing_fence(issue.site, lack, old)
         return self.cells[lanes.start : lanes.stop, columns.start : columns.stop]

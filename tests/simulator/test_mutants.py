@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from latent_runs import LatentRun
 from prefill_runs import PrefillRun
 
 from ptxsim.mutation import harmless, mutants, summary, verdict
@@ -14,6 +15,11 @@ RUNS = {
     "sm_90a": {"arch": "sm_90a", "queries": (270,), "keys": (270,), "heads": 3},
     "sm_100a": {"arch": "sm_100a", "queries": (270,), "keys": (270,), "heads": 5},
     "sm_100a-pair": {"arch": "sm_100a", "queries": (290,), "keys": (260,), "heads": 7},
+}
+# A lone CTA loads by TMA, and a pair gathers.
+LATENT_RUNS = {
+    "latent-sm_100a": {"heads": 40, "page": 64, "lengths": (250, 9, 9, 70, 9, 9)},
+    "latent-sm_100a-pair": {"heads": 70, "page": 8, "lengths": (260, 9, 9, 9, 9)},
 }
 CHANGES = {
     "drop wait",
@@ -37,6 +43,8 @@ def explain(mutant, instructions):
 
     if opcode == "bar.sync" and len(mutant.instruction.operands) == 2:
         return "the warp groups take turns only for speed: no data passes with a turn"
+    if opcode == "cp.async.wait_all":
+        return "it keeps a warp alive until its copies land, which the manual does not ask for"
     if "mbarrier_init" in opcode and next_of(opcode, "barrier.cluster") == opcode:
         return "the scheduler fences its own mbarriers, and the pipes' fence follows"
     return None
@@ -44,7 +52,10 @@ def explain(mutant, instructions):
 
 def mutate(name, stride=1):
     """How each mutant was caught. Survivors need a reason."""
-    run = PrefillRun(dim=128, causal=not name.endswith("pair"), **RUNS[name])
+    if name in LATENT_RUNS:
+        run = LatentRun("sm_100a", **LATENT_RUNS[name])
+    else:
+        run = PrefillRun(dim=128, causal=not name.endswith("pair"), **RUNS[name])
     launch, (healthy,) = run.gpu.launch, run.gpu.reports
     assert launch.cluster[0] == (2 if name.endswith("pair") else 1)
     broken = itertools.islice(mutants(launch, healthy), 0, None, stride)
@@ -58,7 +69,8 @@ def mutate(name, stride=1):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.full] * n.startswith("sm_100a")) for n in RUNS]
+    "name",
+    [pytest.param(n, marks=[pytest.mark.full] * ("sm_100a" in n)) for n in RUNS | LATENT_RUNS],
 )
 def test_nine_in_ten_mutants_are_caught(name):
     verdicts = mutate(name)

@@ -127,6 +127,19 @@ def test_the_shared_memory_of_a_cta_that_has_exited():
     report(kernel(only("eq cta, 0", late), grid=2, cluster=2), OutOfBounds, "has exited")
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_proxy_fence_covers_only_its_own_ctas_memory(rank):
+    meet = "barrier.cluster.arrive; barrier.cluster.wait;"
+    fence = only(f"eq cta, {rank}", "fence.proxy.async.shared::cta;")
+    store = only("eq cta, 0", only("eq tid, 0", STORE + DRAIN))
+    body = f"st.shared.b32 [smem+16], 1; {meet} {fence} {meet} {store}"
+    launch = kernel(body, grid=2, cluster=2, data=words(4))
+    if rank == 0:
+        simulate(launch)
+    else:
+        report(launch, MissingFence, "fence.proxy.async")
+
+
 def test_an_exit_that_is_not_ordered_after_a_peers_signal():
     """The flag makes the signal come first in every schedule, but global memory orders nothing."""
     signal = "mapa.shared::cluster.u32 %r0, smem, 1; mbarrier.arrive.shared::cluster.b64 _, [%r0];"

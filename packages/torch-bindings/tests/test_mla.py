@@ -10,8 +10,6 @@ from cute_attention import mla_decode
 from support.attention import int32, offsets
 from support.latent import FP8, check, make_keys, make_paged, paginate
 
-pytestmark = pytest.mark.arch("sm_90a")
-
 BF16, FP16 = torch.bfloat16, torch.float16
 #: A request that is split, one that is not, one with less than a block; more blocks than stages.
 LENGTHS = [700, 130, 9]

@@ -137,6 +137,12 @@ def _fence(d: Decoder) -> Action:
 
 @decodes("fence.proxy.async")
 def _proxy_fence(d: Decoder) -> Action:
-    if d.option("global", "shared::cta", "shared::cluster") == "global":
+    space = d.option("global", "shared::cta", "shared::cluster")
+    if space == "global":
         return Action(no_effect)  # the order of global accesses is not checked
-    return Action(lambda warp, lanes: warp.time.fence_proxy())
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        rank = warp.cta.rank
+        warp.time.fence_proxy(slice(rank, rank + 1) if space == "shared::cta" else slice(None))
+
+    return Action(run)

@@ -184,6 +184,7 @@ def _copy(d: Decoder) -> Action:
 
     def start(warp: Warp, lane: int) -> None:
         cta, queued = warp.cta, _Queued(warp)
+        queued.issue.follows_reads = False
         columns = _columns(warp.address(target, lane), 4)
         offsets = chunk_offsets(tcgen05_descriptor(warp.value(source, lane)), range(64))[:, 0]
 

@@ -221,7 +221,7 @@ class Team:
             )
             _require(
                 not pipe.paired or self._leads((pipe.producer,)) or self._leads(pipe.consumers),
-                f"pipe {pipe.name} is paired, so one end must be a leader, of {self.leaders}, alone",
+                f"pipe {pipe.name} is paired, so one end must be a leader alone: {self.leaders}",
             )
             for role in map(self.role, ends if pipe.alternating else ()):
                 _require(

@@ -80,14 +80,20 @@ class Softmax(Record):
 
     @classmethod
     def start(cls, scores: ScoreTile, scale: Value) -> tuple["Softmax", Shifted]:
-        references = tuple(warp_max(peak, scores.sharers) for peak in _peaks(scores))
+        references = tuple(warp_max(peak, scores.sharers) for peak in peaks_of(scores))
         softmax = cls(references, (Float32(0.0),) * len(references), scale, scores.sharers)
         return softmax, softmax._shift(scores)
 
-    @cute.jit
     def advance(self, scores: ScoreTile) -> tuple["Softmax", Shifted, Rescale]:
         """Move the references that this block outgrows."""
-        peaks, shifted, softmax = _peaks(scores), Shifted(scores, self._folded()), self
+        return self.advance_to(scores, peaks_of(scores))
+
+    @cute.jit
+    def advance_to(
+        self, scores: ScoreTile, peaks: list[Value]
+    ) -> tuple["Softmax", Shifted, Rescale]:
+        """`advance` for warps that share rows, and so must agree on their `peaks`."""
+        shifted, softmax = Shifted(scores, self._folded()), self
         factors = tuple([Float32(1.0) for peak in peaks])
         needed = _any_lane(self._outgrown(peaks) + self._too_large())
         if needed:
@@ -176,5 +182,5 @@ def shares(lse: Value, other: Value) -> tuple[Value, Value, Value]:
     )
 
 
-def _peaks(scores: ScoreTile) -> list[Value]:
+def peaks_of(scores: ScoreTile) -> list[Value]:
     return [_fold(cute.arch.fmax, row) for row in scores.values]

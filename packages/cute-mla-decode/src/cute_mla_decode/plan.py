@@ -21,10 +21,11 @@ from .params import Numbers, Pages, Params
 from .problem import SINK_DTYPES, Options, Problem, Tensors, check_dtype, check_kernel_limits
 from .sizes import DTYPES, KEY, LATENT, ROTARY, out_dtype
 from .sm90 import MlaSm90
+from .sm100 import MlaSm100
 from .spec import MlaSpec
 from .workspace import Workspace
 
-_CHOOSERS = {"sm_90a": MlaSm90.choose}
+_CHOOSERS = {"sm_90a": MlaSm90.choose, "sm_100a": MlaSm100.choose}
 ARCHITECTURES = tuple(_CHOOSERS)
 #: A request's rows, tokens x heads, are rounded up to one of these to choose a kernel.
 ROW_CLASSES = (16, 32, 64, 128)
@@ -150,7 +151,7 @@ def _params(spec: MlaSpec, problem: Problem, rows: int, sm_count: int) -> Params
     (_, tokens, heads, _), (pages, page, _, _) = t.q.shape, t.kv_cache.shape
     table = t.page_table or TensorInfo((batch, 1), (0, 0), "int32")
     width, heads = table.shape[1], max(heads, 1)
-    run = math.gcd(page, spec.block_keys) if t.page_table else spec.block_keys
+    run = math.gcd(page if t.page_table else 0, spec.block_keys // spec.ctas)
     queries = Sequences(batch, tokens, _SLOTS.cu_seqlens_q)
     keys = Sequences(batch, min(width * page, UNBOUNDED - 1), _SLOTS.cu_seqlens_k, _SLOTS.seqlens)
     line = _scheduler(spec, queries, keys, heads, rows, options.batch_invariant, sm_count)

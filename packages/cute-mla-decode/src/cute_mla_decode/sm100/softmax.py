@@ -1,0 +1,101 @@
+"""The softmax warp group. It has time to spare, so it also rescales and stores the output.
+
+Results are folded: a thread has half of a row, and its twin two warps away has the other half.
+"""
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from cute_core.fast_math import select
+from cute_core.pipeline import shared_start
+from cute_core.ptx import Value, asm, load_shared, pack_all, store_shared
+from cute_core.scores import ScoreTile
+from cute_core.sm100 import tmem
+from cute_core.sm100.tcgen05 import fence_after_sync, fence_before_sync
+from cute_core.softmax import Arithmetic, Softmax, peaks_of
+
+from ..params import Tile
+from ..rows import finish_row, score_scale
+from ..sizes import LATENT
+from .epilogue import PIECE, Epilogue
+from .spec import EXCHANGE_BYTES, ROWS
+
+
+class SoftmaxWarps(Epilogue):
+    @cute.jit
+    def run(self) -> None:
+        arithmetic = Arithmetic(packed=True).for_weights(self.spec.dtype)
+        number, step = Int32(0), Int32(0)
+        tile = self.receive(number)
+        while tile.active:
+            softmax = Softmax.empty(1, score_scale(self.params, tile), 1, arithmetic)
+            block = tile.last
+            while block >= tile.first:
+                scores = self.read_scores(step)
+                if block > tile.last_whole:
+                    scores = self.masked(scores, tile, block)
+                (peak,) = peaks_of(scores)
+                peak = cute.arch.fmax(peak, self.twins(peak, step + number))
+                softmax, shifted, rescale = softmax.advance_to(scores, [peak])
+                softmax, weights = softmax.weigh(shifted)
+                words = pack_all(weights.values[0], self.spec.dtype)
+                self.weights.acquire(step)  # so the output holds every earlier block
+                self.write_weights(words)
+                if rescale.needed & (block != tile.last):
+                    self.rescale(rescale.factors[0])
+                self.weights.publish(step)
+                block, step = block - 1, step + 1
+            self.finish(softmax, number, step)
+            number += 1
+            tile = self.receive(number)
+        self.finished.broadcast(0, self.spec.ctas)
+
+    def read_scores(self, step: Value) -> ScoreTile:
+        columns = self.spec.block_keys // 2
+        self.scores.wait(step)
+        fence_after_sync()
+        values = tmem.load(tmem.own_lanes(self.scores_at(step)), columns)
+        fence_before_sync()
+        self.scores.done(step)
+        return ScoreTile((values,), self.fold() * columns, sharers=1)
+
+    def masked(self, scores: ScoreTile, tile: Tile, block: Value) -> ScoreTile:
+        token = self.params.heads.divide(tile.row + self.row_in_tile())[0]
+        end = self.params.mask.last_key(tile.position + token, tile.key_count) + 1
+        return scores.keep([(0, end - block * self.spec.block_keys)])
+
+    def twins(self, value: Value, turn: Value) -> Value:
+        """The twin's `value`. Turns alternate between two buffers, so one barrier is enough."""
+        thread = cute.arch.thread_idx()[0]
+        buffer = shared_start() + self.spec.team.spare + (turn & 1) * (EXCHANGE_BYTES // 2)
+        store_shared(buffer + 4 * thread, [value])
+        asm(f"bar.sync $0, {ROWS};", 1 + (cute.arch.warp_idx() & 1))
+        return load_shared(buffer + 4 * (thread ^ ROWS), [Float32])[0]
+
+    def write_weights(self, words: list[Value]) -> None:
+        first = self.fold() * (len(words) // 4)
+        for i in range(len(words) // 4):
+            store_shared(self.in_weights(self.row(), first + i), words[4 * i : 4 * i + 4])
+        cute.arch.fence_proxy("async.shared", space="cta")
+
+    @cute.jit
+    def rescale(self, factor: Value) -> None:
+        if cute.arch.vote_any_sync(factor != 1.0):
+            fence_after_sync()
+            for column in cutlass.range(0, LATENT // 2, PIECE, unroll=1):
+                address = tmem.own_lanes(self.column("output")) + column
+                tmem.store(address, tmem.load_scaled(address, PIECE, factor))
+            tmem.finish_stores()
+
+    def finish(self, softmax: Softmax, number: Value, step: Value) -> None:
+        (own,), turn, leads = softmax.sums, step + number, self.fold() == 0
+        (inverse,), (lse,) = softmax.replace(sums=(own + self.twins(own, turn),)).finish()
+        tile = self.reread(number)
+        self.tiles.done(number)
+        total = finish_row(self.params, tile, self.row_in_tile(), inverse, lse, leads)
+        # The leading twin may have replaced the earlier segments' LSE before the other read it.
+        factor = select(leads, total.factor, self.twins(total.factor, turn + 1))
+        kept = select(leads, total.kept, self.twins(total.kept, turn))
+        self.weights.acquire(step)
+        fence_after_sync()
+        self.store(tile, total.replace(factor=factor, kept=kept))

@@ -1,0 +1,104 @@
+"""Tiles, roles, pipes and tensor memory of the Blackwell kernel; `kernel` draws the map."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from cute_core.roles import Columns, Pipe, Role, Team
+from cute_core.tma import ROW_BYTES
+
+from ..params import TILE_BYTES
+from ..sizes import LATENT, ROTARY
+from ..spec import MlaSpec
+
+#: A CTA's query rows, and the keys of a stage.
+ROWS = KEYS = 64
+CHUNK_BYTES = KEYS * ROW_BYTES
+#: Bytes of each key in a latent stage: a *part*. A 16-bit key has two.
+PART_BYTES = 512
+#: Channels of the widest output product.
+WIDEST = 256
+#: Of shared memory: two floats for each softmax thread.
+EXCHANGE_BYTES = 2 * 4 * 2 * ROWS
+
+_REGISTERS = 168  # every warp's equal share
+_HELD_BYTES = 896  # of a query: all that fits in tensor memory beside the output and the scores
+_SEGMENT_KEYS = 1 << 16  # as on Hopper, in case these tensor cores truncate alike
+#: (CTAs, element bytes) -> stages of (latent, rotary, values).
+_STAGES = {(1, 2): (6, 1, 0), (1, 1): (5, 5, 0), (2, 2): (2, 1, 2), (2, 1): (3, 2, 4)}
+
+
+def chunks(size: int) -> int:
+    """How many chunks hold `size` bytes of each row."""
+    return -(-size // ROW_BYTES)
+
+
+@dataclass(frozen=True)
+class MlaSm100(MlaSpec):
+    proven: ClassVar[bool] = False
+
+    @classmethod
+    def choose(cls, dtype: str, row_class: int, gathers: bool) -> "MlaSm100":
+        # A pair loads the values apart from the keys, which pays only if it has rows for both.
+        ctas = 1 if row_class <= ROWS else 2
+        keys = KEYS * ctas
+        return cls("sm_100a", dtype, ROWS * ctas, keys, gathers, 2, ctas, _SEGMENT_KEYS // keys)
+
+    @property
+    def latent_bytes(self) -> int:
+        return LATENT * self.element_bytes
+
+    @property
+    def rotary_bytes(self) -> int:
+        return ROTARY * self.element_bytes
+
+    @property
+    def parts(self) -> int:
+        return self.latent_bytes // PART_BYTES
+
+    @property
+    def held_bytes(self) -> int:
+        """Of a query, in tensor memory. That leaves a lone CTA room for three blocks of keys."""
+        return min(self.latent_bytes, _HELD_BYTES) if self.ctas == 1 else 0
+
+    @cached_property
+    def team(self) -> Team:
+        warps = {"softmax": 4, "scores": 1, "output": 1, "schedule": 1, "rotary": 1}
+        roles, first = [], 0
+        for name, count in (warps | {"latent": 2, "queries": 2}).items():
+            roles.append(Role(name, range(first, first + count), _REGISTERS))
+            first += count
+        followers = tuple(role.name for role in roles if role.name != "schedule")
+
+        latent, rotary, values = _STAGES[self.ctas, self.element_bytes]
+        q_chunks = chunks(self.latent_bytes - self.held_bytes) + 1
+        value_chunks = chunks(self.latent_bytes // 2)
+        weight_chunks = chunks(self.block_keys * self.element_bytes)
+        scores, output = ("scores",), ("output",)
+        keeper = scores if values else output  # the last to read a latent stage
+        loaded: dict[str, Any] = {"lanes_write": True, "relayed": True}
+        pipes = [
+            Pipe("tiles", "schedule", followers, 4, TILE_BYTES, align=16, lanes_read=True),
+            Pipe("q", "queries", scores, 1, q_chunks * CHUNK_BYTES, **loaded),
+            Pipe("latent", "latent", keeper, latent, chunks(PART_BYTES) * CHUNK_BYTES, **loaded),
+            Pipe("rotary", "rotary", scores, rotary, CHUNK_BYTES, **loaded),
+            Pipe("scores", "scores", ("softmax",), self.ctas, 0, paired=True),
+            Pipe("weights", "softmax", output, 1, weight_chunks * CHUNK_BYTES, paired=True),
+            Pipe("finished", "softmax", scores, 1, 0, broadcast=True),
+        ]
+        if values:
+            pipes += [
+                Pipe("values", "queries", output, values, value_chunks * CHUNK_BYTES, **loaded)
+            ]
+        tmem = (
+            Columns("output", LATENT // 2),
+            Columns("scores", self.block_keys // 2, buffers=self.ctas),
+            Columns("queries", self.held_bytes // 4),
+        )
+        spare = EXCHANGE_BYTES + 4  # and the address of the tensor memory
+        return Team(self.arch, (*roles,), (*pipes,), tmem, self.ctas, scores + output, spare)
+
+    def trace(self, params: Any) -> None:
+        from .kernel import run
+
+        run(self, params)

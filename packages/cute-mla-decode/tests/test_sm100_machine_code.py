@@ -1,0 +1,32 @@
+"""What the assembler made of the Blackwell kernels; a spill would cost speed in silence."""
+
+from collections import Counter
+
+import pytest
+
+from cute_core.compiler import build
+from cute_mla_decode import kernel_specs
+from cute_mla_decode.sizes import DTYPES
+from cute_mla_decode.sm100 import MlaSm100
+from support import sass
+
+pytestmark = pytest.mark.skipif(
+    not sass.find_nvdisasm(), reason="needs Triton's or CUDA's nvdisasm"
+)
+
+
+def every_kernel():
+    specs = (spec for dtype in DTYPES for spec in kernel_specs("sm_100a", dtype=dtype))
+    for spec in specs:
+        if isinstance(spec, MlaSm100):
+            usual = spec.dtype == "bfloat16" and not spec.gathers
+            name = f"sm_100a-{spec.dtype}-{spec.ctas=}-{spec.gathers=}"
+            yield pytest.param(spec, id=name, marks=() if usual else pytest.mark.full)
+
+
+@pytest.mark.parametrize("spec", list(every_kernel()))
+def test_no_spills(tmp_path, spec):
+    (tmp_path / "kernel.cubin").write_bytes(build(spec).cubin)
+    opcodes = Counter(x.opcode for x in sass.read(tmp_path / "kernel.cubin"))
+    assert sass.count(opcodes, "UTCQMMA" if spec.fp8 else "UTCHMMA") > 0
+    assert sass.count(opcodes, "STL", "LDL") == 0

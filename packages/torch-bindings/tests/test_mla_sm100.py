@@ -1,0 +1,38 @@
+"""The paths of the Blackwell latent kernel that small inputs on three SMs would not reach."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cute_attention import _mla_eager
+from cute_attention._plans import Plans
+from cute_core.launch import _hooked
+from cute_mla_decode import plan
+from ptxsim.hook import SimulatedGpu
+from support.attention import offsets
+from support.latent import FP8, check, make_paged
+from support.target import Target
+
+FULL = pytest.mark.full
+
+
+@pytest.mark.arch("sm_100a")
+@pytest.mark.parametrize("heads", [24, pytest.param(100, marks=FULL)])
+def test_rows_summed_in_segments(target, monkeypatch, heads):
+    """With segments of two key blocks, in place of hundreds."""
+    usual = plan.kernel_spec
+    monkeypatch.setattr(plan, "kernel_spec", lambda *a: replace(usual(*a), segment_blocks=2))
+    monkeypatch.setattr(_mla_eager, "_plans", Plans(_mla_eager._make_plan))
+    inputs = make_paged(target, [900, 300, 0], 1, heads)
+    check(*inputs, sink=torch.linspace(-3, 14, heads, device=target.torch_device))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(FP8, marks=FULL)], ids=str)
+def test_several_pairs_split_ragged_requests(request, dtype):
+    gpu = SimulatedGpu("sm_100a", sm_count=6, seed=request.config.getoption("--schedule"))
+    with _hooked(gpu):
+        q, *rest = make_paged(Target(gpu.device, is_gpu=False), [1300, 0, 70], (6,), 40, 16, dtype)
+        sink = torch.linspace(-3, 14, 40)
+        check(q, *rest, causal=True, sink=sink, cu_seqlens_q=offsets([3, 1, 1], q))
+    assert any("cta_group::2" in form for form in gpu.reports[0].executed_forms)
