@@ -13,9 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from cute_attention import attention, reference
 
-from .case import FP8, Call, Case, causal_scores, int32, randn, size
+from .case import FP8, Call, Case, causal_scores, error_share, int32, randn, size
 
-BF16_LIMIT = 5e-3
 _BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
 
 
@@ -45,9 +44,7 @@ def _sdpa(backend: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor
 def _with_ours(case: Case, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Case:
     def check(out: Tensor) -> float:
         exact = reference.attention(q.double(), k.double(), v.double(), **options)
-        error = out.double() - exact
-        rows = error.norm(dim=-1) / exact.norm(dim=-1) / 3
-        return float(torch.maximum(error.norm() / exact.norm(), rows.max())) / BF16_LIMIT
+        return error_share(out, exact, q.dtype)
 
     case.ours, case.check = partial(attention, q, k, v, **options), check
     return case

@@ -9,6 +9,7 @@ from torch import Tensor
 
 OURS, MISSING = "ours", "not installed"
 FP8 = torch.float8_e4m3fn
+_LIMITS = {torch.bfloat16: 5e-3, FP8: 4e-2}
 Call = Callable[[], Any]
 
 
@@ -21,6 +22,13 @@ class Case:
     ours: Call | None = None
     #: The error of our result, as a share of what the accuracy limit allows.
     check: Callable[[Any], float] | None = None
+
+
+def error_share(out: Tensor, exact: Tensor, dtype: torch.dtype) -> float:
+    """For `Case.check`, given the inputs' dtype. A single row may have three times the limit."""
+    error = out.double() - exact
+    rows = error.norm(dim=-1) / exact.norm(dim=-1) / 3
+    return float(torch.maximum(error.norm() / exact.norm(), rows.max())) / _LIMITS[dtype]
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

@@ -1,4 +1,4 @@
-"""Latent attention and indexer cases. The library has no such kernels, so only peers are timed."""
+"""Latent attention and indexer cases. The library has no sparse kernels: there, only peers run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .case import FP8, Call, Case, causal_scores, int32, randn, serving_lengths, size
+from cute_attention import mla_decode, reference
+
+from .case import FP8, Call, Case, causal_scores, error_share, int32, randn, serving_lengths, size
 
 PAGE, LATENT, KEY, TOP_K, CONTEXT = 64, 512, 576, 2048, 32768
 INDEX_HEADS, INDEX_DIM = 64, 128
@@ -21,8 +23,8 @@ def _peer(name: str, make: Callable[[Any], Call]) -> dict[str, Callable[[], Call
     return {name: lambda: make(import_module(module))}
 
 
-def _page_table(lengths: list[int]) -> Tensor:
-    shape = len(lengths), -(-max(lengths) // PAGE)
+def _page_table(lengths: list[int], page: int = PAGE) -> Tensor:
+    shape = len(lengths), -(-max(lengths) // PAGE) * PAGE // page
     return torch.randperm(shape[0] * shape[1], device="cuda", dtype=torch.int32).view(shape)
 
 
@@ -38,7 +40,16 @@ def _sm_count() -> int:
     return torch.cuda.get_device_properties().multi_processor_count
 
 
-def mla(lengths: list[int], heads: int, tokens: int = 1, *, fp8: bool = False) -> Case:
+def mla(
+    lengths: list[int],
+    heads: int,
+    tokens: int = 1,
+    *,
+    fp8: bool = False,
+    page: int = PAGE,
+    batch_invariant: bool = False,
+) -> Case:
+    """Whatever our `page` size is, FlashMLA's is 64."""
     table, used, dtype = _page_table(lengths), int32(lengths), FP8 if fp8 else torch.bfloat16
     q = randn(len(lengths), tokens, heads, KEY).to(dtype)
     pages = randn(table.numel(), PAGE, 1, KEY).to(dtype)
@@ -53,7 +64,16 @@ def mla(lengths: list[int], heads: int, tokens: int = 1, *, fp8: bool = False) -
         return partial(peer.flash_mla_with_kvcache, *arguments, causal=tokens > 1, **options)
 
     moved = sum(lengths) * KEY * dtype.itemsize + size(q) + 2 * q[..., :LATENT].numel()
-    return Case(sum(lengths) * tokens * heads * _SCORE_FLOPS, moved, _peer("flashmla", make))
+    case = Case(sum(lengths) * tokens * heads * _SCORE_FLOPS, moved, _peer("flashmla", make))
+    ours = pages.view(-1, page, KEY), table if page == PAGE else _page_table(lengths, page), used
+    case.ours = partial(mla_decode, q, *ours, causal=True, batch_invariant=batch_invariant)
+
+    def check(out: Tensor) -> float:
+        exact = reference.mla_decode(q.double(), ours[0].double(), *ours[1:], causal=True)
+        return error_share(out, exact, dtype)
+
+    case.check = check
+    return case
 
 
 def sparse_decode(batch: int, heads: int, tokens: int = 1) -> Case:

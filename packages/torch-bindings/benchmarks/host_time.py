@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from cute_attention import attention
+from cute_attention import attention, mla_decode
 
 CALLS = 200  # few enough that the launch queue never fills
 FIRST_CALL = """
@@ -54,12 +54,15 @@ def main() -> None:
         "seqused_k": starts.diff(),
     }
     ragged = partial(attention, q[:1024], k, k, causal=True, **lengths)
+    latent = q.new_zeros(2, 1, 16, 576), q.new_zeros(8, 64, 576), starts.new_zeros(2, 4), starts[:2]
     heads_first: Any = [x.transpose(1, 2) for x in dense]
     sdpa: Any = scaled_dot_product_attention
     repeated: dict[str, Callable[[], object]] = {
         "dense": partial(attention, *dense, causal=True),
         "ragged, with `out=`": partial(ragged, out=torch.empty_like(q[:1024])),
         "ragged, with the LSE": partial(ragged, return_lse=True),
+        "`mla_decode`": partial(mla_decode, *latent),
+        "`mla_decode`, with `out=`": partial(mla_decode, *latent, out=q.new_zeros(2, 1, 16, 512)),
         "PyTorch's SDPA": lambda: sdpa(*heads_first, is_causal=True, enable_gqa=True),
     }
     print(f"{torch.cuda.get_device_name()}\n| Call | Host time, µs |\n|---|---:|")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..decode import Action, Decoder, decodes
+import numpy as np
+
+from ..decode import Action, Decoder, Formula, decodes
 from ..errors import UndefinedBehaviour
 from ..lanes import Lanes
 from ..warp import Wait
@@ -82,3 +84,11 @@ def _prefetch(d: Decoder) -> Action:
     d.choose("tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal")
     d.pointer()
     return Action(no_effect)
+
+
+@decodes("createpolicy")
+def _cache_policy(d: Decoder) -> Formula:
+    """Its bits are opaque, and no instruction's result depends on them."""
+    d.require("fractional", "b64")
+    d.choose("L2::evict_first", "L2::evict_normal", "L2::evict_last")
+    return d.formula(lambda fraction: np.zeros_like(fraction, np.uint64), "b64", "f32")

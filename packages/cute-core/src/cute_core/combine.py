@@ -14,8 +14,8 @@ from .rows import Rows
 from .spec import Block, Launch, Pointer, Spec
 from .tensors import TensorInfo
 
-THREADS = 512
-CHANNELS = 4  # that a thread merges at a time
+THREADS = 256
+CHANNELS = 8  # that a thread merges at a time
 JOB_BYTES = 32
 _CTAS_PER_SM = 8
 
@@ -37,6 +37,10 @@ class Job(Record):
     rows: int
 
 
+#: With a list of jobs, what the kernel runs through while it waits; it reaches every loop.
+REHEARSAL = Job(8, 0, 0, 0, 0, 0, 0, 0)
+
+
 class State(Record):
     out: Rows
     lse: Rows
@@ -48,6 +52,7 @@ class CombineParams(Record):
     merged: State  # its LSE may be absent
     jobs: Address  # absent for `job` alone
     job: Job
+    halfway: int  # through the list, rounded up
     spread: Divisor  # CTAs for each entry
     heads: Divisor
     groups: Divisor  # of `CHANNELS` in a row
@@ -58,6 +63,8 @@ class Combine(Spec):
     part_dtype: str
     dtype: str
     reserved: int = 0
+    per_sm: int = 2
+    carveout: int = 0
 
     @property
     def proven(self) -> bool:  # type: ignore[override]
@@ -65,7 +72,9 @@ class Combine(Spec):
 
     @property
     def block(self) -> Block:
-        return Block(THREADS, self.reserved, chained=True)
+        return Block(
+            THREADS, self.reserved, per_sm=self.per_sm, carveout=self.carveout, chained=True
+        )
 
     def example(self) -> Record:
         x = TensorInfo.contiguous((1, 1, 1, CHANNELS), "float32")
@@ -92,6 +101,6 @@ def plan_merge(device: Device, tensors: tuple[TensorInfo, ...]) -> Launch:
     groups, job = dim // CHANNELS, Job(1 + others, 0, 0, 0, 0, 0, 0, tokens * heads)
     grid = min(-(-job.rows * groups // THREADS), _CTAS_PER_SM * device.sm_count)
     divisors = (Divisor.of(max(count, 1)) for count in (grid, heads, groups))
-    params = CombineParams(first, rest, merged, Pointer(6), job, *divisors)
+    params = CombineParams(first, rest, merged, Pointer(6), job, 0, *divisors)
     spec = Combine(device.arch, tensors[0].dtype, tensors[4].dtype)
     return Launch(spec, grid, params, (*tensors, None))

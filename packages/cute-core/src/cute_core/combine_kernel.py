@@ -1,4 +1,4 @@
-"""The body of `combine.Combine`. A task is four channels of a row, for one or several lanes."""
+"""The body of `combine.Combine`. A task is eight channels of a row, for one or several lanes."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ from .ptx import Value, asm, load_global, pack_all, store_global, unpack
 from .record import Record, Static, leaves
 
 _IN_FLIGHT = 4  # states that a lane loads before it uses the first
-_MOST_LANES_LOG2 = 4  # two lanes side by side still read a whole sector
+
+
+def _factor(top: Value, new_top: Value) -> Value:
+    return exp2((top - select(new_top == -math.inf, 0.0, new_top)) * LOG2_E)
 
 
 class Sum(Record):
@@ -23,66 +26,69 @@ class Sum(Record):
     weight: float
     values: tuple[float, ...]
 
+    def under(self, top: Value) -> "Sum":
+        factor = _factor(self.top, top)
+        return Sum(top, self.weight * factor, tuple(value * factor for value in self.values))
 
-def _added(sums: Sequence[Sum]) -> Sum:
-    top = reduce(cute.arch.fmax, (one.top for one in sums))
-    base = select(top == -math.inf, 0.0, top)
-    weight, values = Float32(0.0), (Float32(0.0),) * CHANNELS
-    for one in sums:
-        factor = exp2((one.top - base) * LOG2_E)
-        weight += factor * one.weight
-        # A state without keys may hold anything.
-        kept = (select(one.top == -math.inf, 0.0, value) for value in one.values)
-        values = tuple(total + factor * x for total, x in zip(values, kept, strict=True))
-    return Sum(top, weight, values)
+    def plus(self, lse: Value, values: Sequence[Value]) -> "Sum":
+        """With one more state; one without keys may hold anything."""
+        factor, pairs = _factor(lse, self.top), zip(self.values, values, strict=True)
+        sums = (select(lse == -math.inf, old, cute.math.fma(x, factor, old)) for old, x in pairs)
+        return Sum(self.top, self.weight + factor, tuple(sums))
 
 
 class Merger(Record):
     spec: Static[Combine]
     params: CombineParams
     job: Job
+    live: bool
 
     @cute.jit
     def run(self, share: Value, shares: Value) -> None:
         """With many states, `2**shift` adjacent lanes share a task."""
-        shift = clamp(floor_log2(self.job.states - 1) - 1, 0, _MOST_LANES_LOG2)
-        lane, warp = cute.arch.lane_idx(), cute.arch.warp_idx()
-        tasks, warps = self.job.rows * self.params.groups.value, THREADS // WARP_SIZE
-        step = WARP_SIZE >> shift
-        for first in cutlass.range(
-            (share * warps + warp) * step, tasks, shares * warps * step, unroll=1
-        ):
+        shift = clamp(floor_log2(self.job.states - 1) - 1, 0, floor_log2(WARP_SIZE))
+        lane, warps, step = cute.arch.lane_idx(), THREADS // WARP_SIZE, WARP_SIZE >> shift
+        tasks = select(self.live, self.job.rows * self.params.groups.value, 1)
+        first = (share * warps + cute.arch.warp_idx()) * step
+        while first < tasks:
             task, part = first + (lane >> shift), lane & ((1 << shift) - 1)
             row, group = self.params.groups.divide(task)
-            token, head = self.params.heads.divide(self.job.row + row)
+            place = (*self.params.heads.divide(self.job.row + row), group)
+            wanted, state = (task < tasks) & self.live, Int32(0)
             total = Sum(Float32(-math.inf), Float32(0.0), (Float32(0.0),) * CHANNELS)
-            for state in cutlass.range(0, self.job.states, _IN_FLIGHT << shift, unroll=1):
-                states = [state + (i << shift) + part for i in range(_IN_FLIGHT)]
-                total = self.add_states(total, states, (token, head, group), task < tasks)
-            for bit in cutlass.range(shift, unroll=1):
-                total = _added([total, _from_lane(total, 1 << bit)])
-            self.store(total, (token, head, group), (task < tasks) & (part == 0))
+            while state < self.job.states:
+                total = self.add_states(total, state + part * _IN_FLIGHT, place, wanted)
+                state += _IN_FLIGHT << shift
+            if shift > 0:
+                total = _across_lanes(total, shift)
+            self.store(total, place, wanted & (part == 0))
+            first += shares * warps * step
 
-    def add_states(self, total: Sum, states: list[Value], place: tuple, wanted: Value) -> Sum:
-        (token, head, group), params, job = place, self.params, self.job
-        dtype, loaded = self.spec.part_dtype, []
-        words = CHANNELS if dtype == "float32" else CHANNELS // 2
-        for i, state in enumerate(states):
-            out, lse = (
-                rows.address(state - 1, token, head + job.rest_origin)
-                for rows in (params.rest.out, params.rest.lse)
-            )
-            if i == 0:
-                where = 0, token, head + job.first_origin
-                out = select(state == 0, params.first.out.address(*where), out)
-                lse = select(state == 0, params.first.lse.address(*where), lse)
-            exists = wanted & (state < job.states)
-            (top,) = load_global(lse, [Float32(-math.inf)], exists)
-            zeros = [(Float32 if dtype == "float32" else Int32)(0)] * words
-            loaded.append((top, load_global(out + Int64(group * words * 4), zeros, exists)))
+    def addresses(self, name: str, first: Value, place: tuple) -> list[Value]:
+        """Of a row's `out` or `lse`, in the states from `first` on."""
+        rows, own = getattr(self.params.rest, name), getattr(self.params.first, name)
+        start = rows.address(first - 1, place[0], place[1] + self.job.rest_origin)
+        zeroth = own.address(0, place[0], place[1] + self.job.first_origin)
+        later = [start + rows.batch_stride * i for i in range(1, _IN_FLIGHT)]
+        return [select(first == 0, zeroth, start), *later]
+
+    def add_states(self, total: Sum, first: Value, place: tuple, wanted: Value) -> Sum:
+        dtype, count = self.spec.part_dtype, select(wanted, self.job.states - first, 0)
+        size, zero = (4 * CHANNELS, Float32(0)) if dtype == "float32" else (2 * CHANNELS, Int32(0))
+        skipped, parts = Int64(place[2] * size), range(0, size, 16)
+        states = [
+            sum((load_global(start + skipped + j, [zero] * 4, i < count) for j in parts), ())
+            for i, start in enumerate(self.addresses("out", first, place))
+        ]
+        lses = enumerate(self.addresses("lse", first, place))
+        tops = [load_global(start, [Float32(-math.inf)], i < count)[0] for i, start in lses]
+        cute.arch.sync_warp()  # or the assembler waits for the LSE before it loads the rest
         if dtype != "float32":
-            loaded = [(top, sum((unpack(w, dtype) for w in raw), ())) for top, raw in loaded]
-        return _added([total, *(Sum(top, Float32(1.0), values) for top, values in loaded)])
+            states = [sum((unpack(word, dtype) for word in words), ()) for words in states]
+        total = total.under(reduce(cute.arch.fmax, tops, total.top))
+        for top, values in zip(tops, states, strict=True):
+            total = total.plus(top, values)
+        return total
 
     def store(self, total: Sum, place: tuple, wanted: Value) -> None:
         (token, head, group), merged = place, self.params.merged
@@ -91,31 +97,52 @@ class Merger(Record):
         words = [value * inverse for value in total.values]
         if self.spec.dtype != "float32":
             words = pack_all(words, self.spec.dtype)
-        store_global(merged.out.address(*where) + Int64(group * len(words) * 4), words, wanted)
+        start = merged.out.address(*where) + Int64(group * len(words) * 4)
+        for i in range(0, len(words), 4):
+            store_global(start + 4 * i, words[i : i + 4], wanted)
         lse = total.top + log2(total.weight) * (1 / LOG2_E)
         has_lse = wanted & (group == 0) & (merged.lse.start != 0)
         store_global(merged.lse.address(*where), [lse], has_lse)
 
 
-def _from_lane(own: Sum, distance: Value) -> Sum:
-    top, weight, *values = (cute.arch.shuffle_sync_bfly(x, distance) for _, x in leaves(own))
-    return Sum(top, weight, tuple(values))
-
-
-def run(spec: Combine, params: CombineParams) -> None:
-    entry, part = params.spread.divide(cute.arch.block_idx()[0])
-    listed, address = params.jobs != 0, params.jobs + Int64(entry) * JOB_BYTES
-    own = [value for _, value in leaves(params.job)]
-    asm("griddepcontrol.wait;")
-    job = Job(*load_global(address, own[:4], listed), *load_global(address + 16, own[4:], listed))
-    shares = select(listed, job.states, 1) * params.spread.value
-    _merge(Merger(spec, params, job), job.share * params.spread.value + part, shares)
+@cute.jit
+def _across_lanes(total: Sum, shift: Value) -> Sum:
+    top = total.top
+    for bit in cutlass.range(shift, unroll=1):
+        top = cute.arch.fmax(top, cute.arch.shuffle_sync_bfly(top, 1 << bit))
+    total = total.under(top)
+    sums = (total.weight, *total.values)
+    for bit in cutlass.range(shift, unroll=1):
+        sums = tuple([x + cute.arch.shuffle_sync_bfly(x, 1 << bit) for x in sums])
+    return Sum(top, sums[0], sums[1:])
 
 
 @cute.jit
-def _merge(merger: Merger, share: Value, shares: Value) -> None:
-    if merger.job.states > 0:
-        merger.run(share, shares)
+def run(spec: Combine, params: CombineParams) -> None:
+    """A round without memory accesses comes first, while the kernel before is still running.
+
+    It brings the code from DRAM, which takes longer than a small merge does.
+    """
+    entry, part = params.spread.divide(cute.arch.block_idx()[0])
+    # CTAs land on the SMs in runs, and a list often has one half full and the other empty.
+    listed, entry = params.jobs != 0, (entry >> 1) + (entry & 1) * params.halfway
+    for turn in cutlass.range(select(listed, 0, 1), 2, unroll=1):
+        live = turn > 0
+        if live:
+            asm("griddepcontrol.wait;")
+        job = _read_job(params, entry, listed & live)
+        share = select(live, job.share * params.spread.value + part, 0)
+        if job.states > 0:
+            shares = select(listed, job.states, 1) * params.spread.value
+            Merger(spec, params, job, live).run(share, shares)
+
+
+def _read_job(params: CombineParams, entry: Value, when: Value) -> Job:
+    own, address = (
+        [value for _, value in leaves(params.job)],
+        params.jobs + Int64(entry) * JOB_BYTES,
+    )
+    return Job(*load_global(address, own[:4], when), *load_global(address + 16, own[4:], when))
 
 
 def write_job(jobs: Value, entry: Value, job: Job, when: Value) -> None:

@@ -51,15 +51,16 @@ def device_of(device_type: int, ordinal: int) -> Device:
     )
 
 
-def launcher(launch: Launch, device: Device) -> Run:
+def launcher(launch: Launch, device: Device, *later: Launch) -> Run:
     """A function of (tensor addresses by slot, stream) that enqueues `launch`.
 
-    All the work that does not depend on addresses is done here, so keep the function.
+    `later` launches follow it; their slots are its first ones. All the work that does not depend
+    on addresses is done here, so keep the function.
     """
     if launch.grid == 0:
         return lambda addresses, stream: None
-    hooked = _hook is not None and device == _hook.device
-    run = _run_hooked(launch) if hooked else _run_on_gpu(launch, device)
+    hooked, launches = _hook is not None and device == _hook.device, (launch, *later)
+    run = _run_hooked(launches) if hooked else _run_on_gpu(launches, device)
     empty = [tensor is not None and 0 in tensor.shape for tensor in launch.tensors]
     if not any(empty):
         return run
@@ -69,21 +70,23 @@ def launcher(launch: Launch, device: Device) -> Run:
     return lambda addresses, stream: run(tuple(addresses[slot] for slot in slots), stream)
 
 
-def _run_on_gpu(launch: Launch, device: Device) -> Run:
+def _run_on_gpu(launches: tuple[Launch, ...], device: Device) -> Run:
     import tvm_ffi
 
     require_driver()
-    if not launch.spec.proven:
-        _warn_once(launch.spec.arch)
-    kernel, ordinal = cache.load(launch.spec), device.ordinal
-    words, slots = tvm_ffi.convert(launch.words()), launch.slots
+    if not launches[0].spec.proven:
+        _warn_once(device.arch)
+    calls = [(cache.load(x.spec), x.slots, tvm_ffi.convert(x.words())) for x in launches]
+    ordinal = device.ordinal
 
     def run(addresses: tuple[int, ...], stream: int) -> None:
         if is_current(ordinal):
-            kernel(addresses[:slots], words, stream)
+            for kernel, slots, words in calls:
+                kernel(addresses[:slots], words, stream)
         else:
             with made_current(ordinal):
-                kernel(addresses[:slots], words, stream)
+                for kernel, slots, words in calls:
+                    kernel(addresses[:slots], words, stream)
 
     return run
 
@@ -97,9 +100,10 @@ def _warn_once(arch: str) -> None:
     )
 
 
-def _run_hooked(launch: Launch) -> Run:
+def _run_hooked(launches: tuple[Launch, ...]) -> Run:
     def run(addresses: tuple[int, ...], stream: Any) -> None:
         assert _hook is not None
-        _hook.run(launch, addresses)
+        for launch in launches:
+            _hook.run(launch, addresses)
 
     return run

@@ -89,7 +89,7 @@ class Softmax(Record):
         """Move the references that this block outgrows."""
         peaks, shifted, softmax = _peaks(scores), Shifted(scores, self._folded()), self
         factors = tuple([Float32(1.0) for peak in peaks])
-        needed = _any_lane(self._outgrown(peaks) + self._too_large())
+        needed = self._any_sharer(self._outgrown(peaks) + self._too_large())
         if needed:
             softmax, factors = self._moved(peaks)
             shifted = softmax._shift(scores)
@@ -110,6 +110,13 @@ class Softmax(Record):
         logs = zip(self._lowered(self._folded()), sums, strict=True)
         return inverses, [(shift + log2(total)) * (1 / LOG2_E) for shift, total in logs]
 
+    def _any_sharer(self, flags: Sequence[Value]) -> Value:
+        """The same in all threads that share a row."""
+        return _any_lane(flags)
+
+    def _row_peaks(self, peaks: Sequence[Value]) -> list[Value]:
+        return [warp_max(peak, self.sharers) for peak in peaks]
+
     def _lowered(self, shifts: Row) -> Row:
         offset = self.arithmetic.offset
         return tuple(shift - offset for shift in shifts) if offset else shifts
@@ -125,7 +132,7 @@ class Softmax(Record):
         return [(peak - reference) * self.scale > headroom for peak, reference in pairs]
 
     def _moved(self, peaks: Sequence[Value]) -> tuple["Softmax", tuple[Value, ...]]:
-        peaks = [warp_max(peak, self.sharers) for peak in peaks]
+        peaks = self._row_peaks(peaks)
         rows = list(zip(self._outgrown(peaks), self.references, peaks, strict=True))
         references = tuple(select(moves, new, old) for moves, old, new in rows)
         factors = tuple(

@@ -1,13 +1,12 @@
 """From a problem to two launches: the attention kernel, and the combine kernel after it."""
 
-import dataclasses
 import math
 from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
 from cute_core import Sequences, UnsupportedDeviceError
-from cute_core.combine import CHANNELS, THREADS, Combine, CombineParams, Job, State
+from cute_core.combine import CHANNELS, REHEARSAL, Combine, CombineParams, State
 from cute_core.device import Device
 from cute_core.fast_math import LOG2_E, Divisor
 from cute_core.mask import UNBOUNDED, Mask
@@ -29,9 +28,11 @@ ARCHITECTURES = tuple(_CHOOSERS)
 #: A request's rows, tokens x heads, are rounded up to one of these to choose a kernel.
 ROW_CLASSES = (16, 32, 64, 128)
 
-#: The attention kernel's slots are the call's tensors, with the workspace in three parts.
-_SLOTS = Tensors(*map(Pointer, range(len(Tensors._fields))))
-_PARTIAL_OUT, _PARTIAL_LSE, _JOBS = (Pointer(_SLOTS.workspace.slot + i) for i in range(3))
+#: The combine kernel's slots come first, with the partial results as both its first state and the
+#: others. The inputs follow.
+_PARTIAL_OUT, _PARTIAL_LSE, _MORE_OUT, _MORE_LSE, _OUT, _LSE, _JOBS = map(Pointer, range(7))
+_INPUTS = Tensors._fields.index("out")
+_SLOTS = Tensors(*map(Pointer, range(7, 7 + _INPUTS)))._replace(out=_OUT, lse=_LSE)
 #: TMA loads runs of consecutive keys, and shorter ones than this are faster gathered.
 _SHORTEST_RUN = 16
 _LARGEST_GANG = 8
@@ -39,14 +40,16 @@ _LARGEST_GANG = 8
 _ROWS_PER_LOAD = 170
 #: With `batch_invariant`: the slots for each request, and the fewest keys in a piece.
 _FIXED_SLOTS, _FIXED_KEYS = 16, 1024
-_MOST_SPREAD = 2
+#: A CTA of the combine kernel takes this many rows of a slot, up to so many CTAs a slot.
+_ROWS_PER_COMBINER, _MOST_SPREAD = 16, 2
+_SPREAD = 0
 
 
 @cache
 def kernel_spec(arch: str, dtype: str, row_class: int, gathers: bool) -> MlaSpec:
     if arch not in _CHOOSERS:
         raise UnsupportedDeviceError(
-            f"mla_decode has no kernel for {arch}; it runs on sm_90a (H100, H200) and sm_100a (B200)"
+            f"mla_decode has no kernel for {arch}, only sm_90a (H100, H200) and sm_100a (B200)"
         )
     check_dtype(dtype)
     return _CHOOSERS[arch](dtype, row_class, gathers)
@@ -181,26 +184,25 @@ def example_params(spec: MlaSpec) -> Params:
     return _params(spec, Problem(_unpacked(Tensors(x, None, x, None, out=x)), Options()), 1, 2)
 
 
-def _combine(spec: MlaSpec, params: Params, t: Tensors, workspace: Workspace) -> Launch:
+def _combine_params(spec: MlaSpec, params: Params) -> CombineParams:
     """A slot's rows are consecutive, so a job's origins can count in heads."""
-    heads, gang = params.heads.value, params.scheduler.gang.value
+    strides = params.scheduler.gang.value * spec.tile_rows, params.heads.value, 1
 
-    def partial(out: int, lse: int) -> State:
-        strides = gang * spec.tile_rows, heads, 1
-        rows = ((Pointer(out), 4 * LATENT), (Pointer(lse), 4))
-        return State(*(Rows(start, *(n * size for n in strides)) for start, size in rows))
+    def partial(out: Pointer, lse: Pointer) -> State:
+        sizes = (out, 4 * LATENT), (lse, 4)
+        return State(*(Rows(start, *(n * size for n in strides)) for start, size in sizes))
 
-    groups = LATENT // CHANNELS
-    spread = min(spec.tile_rows * groups // (4 * THREADS), _MOST_SPREAD)
-    merged = State(Rows.of(Pointer(4), t.out), Rows.of(Pointer(5), t.lse))
-    divisors = map(Divisor.of, (spread, heads, groups))
-    combine = CombineParams(
-        partial(0, 1), partial(2, 3), merged, Pointer(6), Job(*[0] * 8), *divisors
+    return CombineParams(
+        first=partial(_PARTIAL_OUT, _PARTIAL_LSE),
+        rest=partial(_MORE_OUT, _MORE_LSE),
+        merged=params.final,
+        jobs=_JOBS,
+        job=REHEARSAL,
+        halfway=-(-params.scheduler.slots // 2),
+        spread=Divisor.of(_SPREAD or min(spec.tile_rows // _ROWS_PER_COMBINER, _MOST_SPREAD)),
+        heads=params.heads,
+        groups=Divisor.of(LATENT // CHANNELS),
     )
-    out, lse, jobs = workspace.tensors
-    tensors = out, lse, out, lse, t.out, t.lse, jobs
-    grid = params.scheduler.slots * spread
-    return Launch(combine_spec(spec.arch, spec.dtype), grid, combine, tensors)
 
 
 class Plan(NamedTuple):
@@ -222,9 +224,11 @@ def plan(problem: Problem, device: Device) -> Plan:
     gathers = t.page_table is not None and t.kv_cache.shape[1] % _SHORTEST_RUN != 0
     spec = kernel_spec(device.arch, t.q.dtype, _row_class(max(most, 1) * heads), gathers)
     params = _params(spec, problem._replace(tensors=t), max(usual, 1) * heads, device.sm_count)
-    workspace, grid = Workspace.of(spec, params.scheduler), params.scheduler.workers * spec.ctas
-    attend = Launch(spec, grid, params, (*t[:-1], *workspace.tensors))
-    launches = [attend, _combine(spec, params, t, workspace)]
-    if 0 in t.out.shape:
-        launches = [dataclasses.replace(launch, grid=0) for launch in launches]
-    return Plan(launches[0], launches[1], workspace)
+    line, combine = params.scheduler, _combine_params(spec, params)
+    workspace = Workspace.of(spec, line)
+    out, lse, jobs = workspace.tensors
+    tensors = out, lse, out, lse, t.out, t.lse, jobs, *t[:_INPUTS]
+    grid = 0 if 0 in t.out.shape else line.workers * spec.ctas
+    combiner, combiners = combine_spec(spec.arch, spec.dtype), line.slots * combine.spread.value
+    launches = Launch(spec, grid, params, tensors), Launch(combiner, combiners, combine, tensors)
+    return Plan(*launches, workspace)

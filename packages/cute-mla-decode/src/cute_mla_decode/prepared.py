@@ -1,6 +1,6 @@
 """A planned call that waits only for addresses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cute_core import checks
@@ -15,7 +15,7 @@ from .sizes import LATENT
 
 class Prepared(NamedTuple):
     #: Takes the addresses of `Tensors`, 0 for those that are absent, and a stream.
-    run: Callable[[tuple[int, ...], int], None]
+    run: Callable[[Sequence[int], int], None]
     workspace_bytes: int
 
 
@@ -28,19 +28,20 @@ def prepare(problem: Problem, device: Device) -> Prepared:
         got = f"{given.dtype} of shape {given.shape}"
         expect(fits and given.shape[0] >= workspace.bytes, "workspace", wanted, got)
         checks.check_contiguous("workspace", given)
-    run_attend, run_combine = launcher(attend, device), launcher(combine, device)
+    launch = launcher(attend, device, combine)
     rotary_offset, (_, lse_offset, jobs_offset) = LATENT * t.q.element_bytes, workspace.offsets
 
-    def run(addresses: tuple[int, ...], stream: int) -> None:
-        q, q_rotary, kv, kv_rotary, *middle, out, lse, parts = addresses
+    def run(addresses: Sequence[int], stream: int) -> None:
+        q, q_rotary, kv, kv_rotary, *others, out, lse, parts = addresses
         if (q | q_rotary | kv | kv_rotary | out | parts) % ALIGN_BYTES:
             for i in (0, 1, 2, 3, -3, -1):
                 checks.check_address(NAMES[i], addresses[i])
         if out and out in (q, kv):
             raise ValueError("out must not overlap q or kv_cache, got the same address")
         lses, jobs = parts + lse_offset, parts + jobs_offset
-        inputs = q, q_rotary or q + rotary_offset, kv, kv_rotary or kv + rotary_offset
-        run_attend((*inputs, *middle, out, lse, parts, lses, jobs), stream)
-        run_combine((parts, lses, parts, lses, out, lse, jobs), stream)
+        q_rotary, kv_rotary = q_rotary or q + rotary_offset, kv_rotary or kv + rotary_offset
+        launch(
+            (parts, lses, parts, lses, out, lse, jobs, q, q_rotary, kv, kv_rotary, *others), stream
+        )
 
     return Prepared(run, workspace.bytes)

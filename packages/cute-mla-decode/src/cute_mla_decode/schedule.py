@@ -1,31 +1,14 @@
 """The warp that turns pieces into tiles for the other roles, and into jobs for the combine."""
 
 import cutlass
-from cutlass import Int32, Int64, const_expr, cute
+from cutlass import Int32, const_expr, cute
 
 from cute_core.combine_kernel import clear_job, write_job
 from cute_core.fast_math import WARP_SIZE, divide
-from cute_core.ptx import Value, asm
+from cute_core.ptx import Value
 
-from .params import ANY_TILE, Params, Tile
+from .params import ANY_TILE, Tile
 from .worker import Worker
-
-_LINE_ENTRIES = 32  # int32s in a line of L2
-
-
-def warm_up(params: Params) -> None:
-    """Ask L2 for the lengths and the start of the page table at once, not one after the other."""
-    thread, pages, batch = cute.arch.thread_idx()[0], params.pages, params.scheduler.keys.batch
-    lengths, entry = params.scheduler.keys.seqused, thread * _LINE_ENTRIES
-    _prefetch(lengths + Int64(entry) * 4, (lengths != 0) & (entry < batch))
-    request, page = pages.width.divide(entry + cute.arch.block_idx()[0] * WARP_SIZE * _LINE_ENTRIES)
-    address = pages.table + pages.request_stride * request + pages.page_stride * page
-    has_entry = (pages.table != 0) & (request < batch) & (params.scheduler.keys.tokens > 0)
-    _prefetch(address, has_entry & (thread < WARP_SIZE))
-
-
-def _prefetch(address: Value, when: Value) -> None:
-    asm("prefetch.global.L2 [$0];", address, when=when)
 
 
 class Schedule(Worker):

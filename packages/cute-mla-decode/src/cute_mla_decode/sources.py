@@ -15,24 +15,33 @@ from .params import Params, Tile
 _LANES = ROW_BYTES // 16  # that copy a chunk's row
 
 
-def locate_key(params: Params, tile: Tile, key: Value) -> tuple[Value, Value, Value]:
-    """A key's place on the cache's first two axes, and whether it exists.
-
-    No page past the request's length is looked up, and one outside the cache reads as zeros.
-    """
-    pages, inside = params.pages, key < tile.key_count
-    paged, (entry, within) = pages.table != 0, pages.size.divide(key)
+def find_page(params: Params, tile: Tile, key: Value) -> Value:
+    """A key's index on the cache's first axis. No page outside the request's keys is looked up."""
+    pages = params.pages
+    entry = pages.size.divide(key)[0]
     address = pages.table + pages.request_stride * tile.request + pages.page_stride * entry
     unpaged = select(params.scheduler.keys.is_ragged, 0, tile.request)
-    (page,) = load_global(address, [Int32(unpaged)], paged & inside)
-    exists = inside & (page >= 0) & (page < pages.count)
-    return page, select(paged, within, tile.key_offset + key), exists
+    listed = (pages.table != 0) & (key >= 0) & (key < tile.key_count)
+    return load_global(address, [Int32(unpaged)], listed)[0]
 
 
-def key_address(params: Params, rows: Rows, tile: Tile, key: Value) -> Value:
+def find_token(params: Params, tile: Tile, key: Value, page: Value) -> tuple[Value, Value]:
+    """Its index on the second axis, and whether it exists: a page outside the cache is zeros."""
+    pages = params.pages
+    token = select(pages.table != 0, pages.size.divide(key)[1], tile.key_offset + key)
+    return token, (key < tile.key_count) & (page >= 0) & (page < pages.count)
+
+
+def key_address(params: Params, rows: Rows, tile: Tile, key: Value, page: Value) -> Value:
     """0 for a key that does not exist."""
-    page, token, exists = locate_key(params, tile, key)
+    token, exists = find_token(params, tile, key, page)
     return select(exists, rows.address(page, token, 0), 0)
+
+
+def streaming() -> Value:
+    """A cache policy for keys, which are read once and should displace nothing from L2."""
+    text = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
+    return asm(text, returns=[Int64], pure=True)[0]
 
 
 def query_address(params: Params, rows: Rows, tile: Tile, row: Value) -> Value:
@@ -42,14 +51,21 @@ def query_address(params: Params, rows: Rows, tile: Tile, row: Value) -> Value:
 
 
 @cute.jit
-def gather(address: Any, span: range, skipped: Value, target: Value, chunk_bytes: int) -> None:
-    """Start to copy bytes `skipped + span` of each lane's row into 32 rows of a swizzled tile.
+def gather(
+    address: Any,
+    span: range,
+    skipped: Value,
+    target: Value,
+    chunk_bytes: int,
+    rows: int = WARP_SIZE,
+) -> None:
+    """Start to copy bytes `skipped + span` of each lane's row into a swizzled tile.
 
     An address of 0 gives zeros.
     """
     lane = cute.arch.lane_idx()
     piece = lane & (_LANES - 1)
-    for first in cutlass.range(0, WARP_SIZE, WARP_SIZE // _LANES, unroll=2):
+    for first in cutlass.range(0, rows, WARP_SIZE // _LANES, unroll=2):
         row = first + (lane >> 3)
         source = cute.arch.shuffle_sync(address, row)
         destination = target + row * ROW_BYTES + ((piece ^ (row & 7)) << 4)
@@ -59,5 +75,12 @@ def gather(address: Any, span: range, skipped: Value, target: Value, chunk_bytes
 
 def _copy(to: Value, chunk_bytes: int, start: Value, size: Value, span: range, own: Value) -> None:
     for i, offset in enumerate(span[::ROW_BYTES]):
-        text = f"cp.async.cg.shared.global [$0 + {i * chunk_bytes}], [$1 + {offset}], 16, $2;"
-        asm(text, to, start, size, when=own < len(span) if len(span) < ROW_BYTES else None)
+        text = f"cp.async.cg.shared.global.L2::cache_hint [$0 + {i * chunk_bytes}], [$1 + {offset}], 16, $2, $3;"
+        asm(
+            text,
+            to,
+            start,
+            size,
+            streaming(),
+            when=own < len(span) if len(span) < ROW_BYTES else None,
+        )

@@ -22,7 +22,7 @@ from cute_core.fast_math import (
 
 from .orders import check_counts
 
-#: A uniform batch is left unsplit if that lengthens a stretch by at most one part in 2**this.
+#: Stretches that end where passes end cut fewer of them. They may be longer by one part in 2**this.
 _TOLERANCE_LOG2 = 4
 
 
@@ -45,6 +45,7 @@ class Piece(Record):
     _covered: int
     _worker: int
     _stretch: int
+    _pass_length: int
     _next: int  # a position on the line
     _passed: int  # the position at which `request` starts
 
@@ -64,6 +65,7 @@ class Balanced(Record):
     overhead: int
     fixed_pieces: int  # 0 unless splits depend on the request alone
     fixed_blocks: int
+    pass_length: int = 0  # of every pass, if they are padded to one
 
     padding = True  # for `warp_search`
 
@@ -88,14 +90,19 @@ class Balanced(Record):
 
             total, passes, longest = survey(self)
         even = maximum(self._shared(total), 2 * self.overhead)
-        whole = self._shared(passes) * longest
-        unsplit = (total == passes * longest) & (whole <= even + (even >> _TOLERANCE_LOG2))
-        stretch = select(unsplit, maximum(whole, 1), even)
-        return self._locate(worker, stretch, self.gang.divide(worker)[0] * stretch, 0, 0, 0)
+        # If all passes are about as long, each can take whole gangs, or each gang whole passes.
+        gangs = maximum(divide(self.gangs.value, maximum(passes, 1))[0], 1)
+        part = maximum(ceil_div(maximum(longest - self.overhead, 1), gangs), self.overhead)
+        rounds = maximum(self._shared(passes), 1)
+        fits = rounds * (part + self.overhead) - self.overhead <= even + (even >> _TOLERANCE_LOG2)
+        line = self.replace(pass_length=select(fits, gangs * part, 0))
+        stretch = select(fits, rounds * part, even)
+        return line._locate(worker, stretch, self.gang.divide(worker)[0] * stretch, 0, 0, 0)
 
     def next(self, piece: Piece) -> Piece:
         at = piece._next, piece.request, piece._passed, piece._covered
-        return self._locate(piece._worker, piece._stretch, *at)
+        line = self.replace(pass_length=piece._pass_length)
+        return line._locate(piece._worker, piece._stretch, *at)
 
     def may_stay_empty(self, slot: Any) -> Any:
         """Worker `slot % workers` may mark such a slot as empty before it takes its first piece."""
@@ -111,7 +118,7 @@ class Balanced(Record):
         return self._passes(self.queries.read(request, covered))
 
     def cost(self, request: Any) -> Any:
-        return self._blocks(self.keys.read(request)) + self.overhead
+        return self._cost(self._blocks(self.keys.read(request)))
 
     def tiles(self, request: Any, covered: Any) -> Any:
         """The request's length on the line."""
@@ -128,6 +135,9 @@ class Balanced(Record):
     def _blocks(self, keys: Span) -> Any:
         """At least one: a request without keys still has zeros to write."""
         return self.block_keys.divide(maximum(keys.length - 1, 0))[0] + 1
+
+    def _cost(self, blocks: Any) -> Any:
+        return select(self.pass_length > 0, self.pass_length, blocks + self.overhead)
 
     def _shared(self, amount: Any) -> Any:
         return self.gangs.divide(amount + (self.gangs.value - 1))[0]
@@ -154,9 +164,11 @@ class Balanced(Record):
         gang, member = self.gang.divide(worker)
         queries, keys = self.queries.read(request, covered), self.keys.read(request)
         passes, blocks = self._passes(queries), self._blocks(keys)
-        number, within = divide(at - passed, blocks + self.overhead)
-        origin = at - within + self.overhead  # where the pass's block 0 lies
-        first, limit = maximum(within - self.overhead, 0), (gang + 1) * stretch - origin
+        number, within = divide(at - passed, self._cost(blocks))
+        # The overhead comes before a pass's blocks, and padding after them.
+        lead = select(self.pass_length > 0, 0, self.overhead)
+        origin = at - within + lead
+        first, limit = maximum(within - lead, 0), (gang + 1) * stretch - origin
 
         opener = divide(origin, stretch)[0]
         closer = minimum(divide(origin + blocks - 1, stretch)[0], self.gangs.value - 1)
@@ -178,7 +190,7 @@ class Balanced(Record):
         row = self._row(number, member)
         has_rows = row < queries.room * self.pack
         return Piece(
-            active=active & (origin > 0),
+            active=active & (origin >= 0),
             valid=active & has_rows & (first < stop) & (index >= 0) & (index < count),
             request=request,
             queries=queries,
@@ -194,7 +206,8 @@ class Balanced(Record):
             _covered=covered,
             _worker=worker,
             _stretch=stretch,
-            _next=origin + stop,
+            _pass_length=self.pass_length,
+            _next=select(stop < blocks, origin + stop, at - within + self._cost(blocks)),
             _passed=passed,
         )
 

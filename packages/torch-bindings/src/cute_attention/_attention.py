@@ -14,8 +14,6 @@ from ._arguments import describe
 from ._routes import is_traced, refuse_gradients, runs_kernel
 from ._validate import check_values
 
-_DIFFERENTIABLE = Tensors._fields[:4]
-
 
 class _Options(TypedDict, total=False):
     causal: bool
@@ -95,10 +93,10 @@ def attention(
     if validate:
         check_values(Tensors(*tensors))
     if compiling or is_traced(q, k, v):
-        refuse_gradients("attention", _DIFFERENTIABLE, tensors)
+        refuse_gradients("attention", Tensors._fields, tensors)
         result, lse = _through_op(tensors, causal, window, scale, return_lse)
     elif runs_kernel("q", q):
-        refuse_gradients("attention", _DIFFERENTIABLE, tensors)
+        refuse_gradients("attention", Tensors._fields, tensors)
         window = tuple(window) if type(window) is list else window
         result, lse = _eager.attention(tensors, causal, window, scale, return_lse)
     else:

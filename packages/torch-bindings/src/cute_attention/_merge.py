@@ -20,7 +20,7 @@ from .reference._merge import merge_stacks
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _NAMES = ("outs", "lses", "outs", "lses", "out", "lse")
-_MOST_ELEMENTS = CHANNELS << 30
+_MOST_ELEMENTS = 1 << 33
 
 
 def merge_states(
@@ -96,7 +96,7 @@ def _make_plan(tensors: tuple[Any, ...], _: object) -> Callable[[tuple[int, ...]
     for x in (lse, other_lse):
         expect(x.dtype == torch.float32, "lses", "be float32", x.dtype, TypeError)
     dim, size = first.shape[-1], first.numel()
-    expect(dim > 0 and dim % 8 == 0, "outs", "have a last axis that is a multiple of 8", dim)
+    expect(dim > 0 and dim % CHANNELS == 0, "outs", f"be a multiple of {CHANNELS} wide", dim)
     expect(size <= _MOST_ELEMENTS, "outs", f"have at most {_MOST_ELEMENTS} elements a state", size)
     for name, info in zip(_NAMES[::2], infos[::2], strict=True):
         checks.check_strides(name, info)

@@ -1,6 +1,6 @@
 """Allocates for `mla_decode` and launches its kernels, without PyTorch's dispatcher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +15,12 @@ from ._plans import Plans, gpu_of
 
 
 class _Plan(NamedTuple):
-    run: Callable[[tuple[int, ...], int], None]
+    run: Callable[[Sequence[int], int], None]
     out: tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
     lse: tuple[tuple[int, ...], tuple[int, ...]]
     dtype: torch.dtype
     device: torch.device
+    gpu: int  # -1 for none
     workspace_bytes: int
 
 
@@ -30,7 +31,7 @@ def _make_plan(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
     lse = TensorInfo.contiguous(problem.out_shape[:-1], "float32")
     infos = problem.tensors._replace(out=out, lse=lse if options[-1] else None)
     run, size = prepare(problem._replace(tensors=infos), gpu_of(q))
-    return _Plan(run, out[:2], lse[:2], getattr(torch, dtype), q.device, size)
+    return _Plan(run, out[:2], lse[:2], getattr(torch, dtype), q.device, q.get_device(), size)
 
 
 _plans = Plans(_make_plan)
@@ -38,18 +39,28 @@ _plans = Plans(_make_plan)
 
 def mla_decode(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
     """In the order of `Tensors`, without an LSE, and of `Options`, followed by `return_lse`."""
-    plan, (*inputs, out, lse, workspace) = _plans.get(tensors, options), tensors
-    device = plan.device
+    plan, out, lse = _plans.get(tensors, options), tensors[-3], None
+    device, addresses = plan.device, [0 if x is None else x.data_ptr() for x in tensors]
     if out is None:
         out = torch.empty_strided(*plan.out, dtype=plan.dtype, device=device)
+        addresses[-3] = out.data_ptr()
     else:
         torch.autograd.graph.increment_version(out)
     if options[-1]:
         lse = torch.empty_strided(*plan.lse, dtype=torch.float32, device=device)
-    if workspace is None:
-        # Freed on return, it stays the stream's or the graph's until the kernels are done.
+        addresses[-2] = lse.data_ptr()
+    stream = 0 if plan.gpu < 0 else torch._C._cuda_getCurrentRawStream(plan.gpu)
+    # A freed workspace stays the stream's, or the graph's, until the kernels are done with it.
+    if tensors[-1] is not None:
+        plan.run(addresses, stream)
+    elif plan.gpu >= 0 and plan.gpu == torch._C._cuda_getDevice():
+        # The allocator itself, as making a tensor would be a tenth of the call.
+        addresses[-1] = torch._C._cuda_cudaCachingAllocator_raw_alloc(plan.workspace_bytes, stream)
+        try:
+            plan.run(addresses, stream)
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(addresses[-1])
+    else:
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
-    stream = 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
-    addresses = [0 if x is None else x.data_ptr() for x in (*inputs, out, lse, workspace)]
-    plan.run(tuple(addresses), stream)
+        plan.run([*addresses[:-1], workspace.data_ptr()], stream)
     return out, lse

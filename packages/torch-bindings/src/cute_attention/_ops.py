@@ -34,7 +34,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Ten
 
 
 def _attention_out(*arguments: Any) -> Tensor:
-    refuse_gradients("attention", Tensors._fields[:4], arguments)
+    refuse_gradients("attention", Tensors._fields, arguments[:4])
     return _run(*arguments)[1]
 
 

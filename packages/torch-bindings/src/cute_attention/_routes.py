@@ -36,17 +36,15 @@ def runs_kernel(name: str, x: Any) -> bool:
 
 
 def refuse_gradients(function: str, names: Sequence[str], tensors: Sequence[Any]) -> None:
-    backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
-    for name, x in zip(names, tensors, strict=False) if backward or forward else ():
-        if (
-            x is not None
-            and isinstance(x, Tensor)
-            and (
-                (backward and x.requires_grad)
-                or (forward and forward_ad.unpack_dual(x).tangent is not None)
-            )
-        ):
-            raise NotImplementedError(_NO_GRADIENT.format(function, name))
+    if forward_ad._current_level >= 0:
+        for name, x in zip(names, tensors, strict=False):
+            if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+                raise NotImplementedError(_NO_GRADIENT.format(function, name))
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x is not None and getattr(x, "requires_grad", False):
+                name = next(n for n, y in zip(names, tensors, strict=False) if y is x)
+                raise NotImplementedError(_NO_GRADIENT.format(function, name))
 
 
 def new_lse(q: Tensor, wanted: bool) -> Tensor:

@@ -1,14 +1,15 @@
-"""Accumulators that hold a transposed output: 64 channels, by as many query rows as there are.
+"""Transposed accumulators: 64 channels or keys, by as many query rows as there are.
 
-Register `4 * g + 2 * r + c` is query row `8 * g + 2 * (lane % 4) + c`. In a warp's 16 channels, it
-is number `lane // 4 + 8 * r`; for FP8, `2 * (lane // 4) + r`.
+Register `4 * g + 2 * r + c` is query row `8 * g + 2 * (lane % 4) + c`. In a warp's 16 channels or
+keys, it is number `lane // 4 + 8 * r`; for FP8, `2 * (lane // 4) + r`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cutlass import Int32, cute
 
-from ..ptx import Value, asm, operands
+from ..ptx import Value, asm, operands, pack_all
+from ..scores import ScoreTile
 from ..tma import ROW_BYTES
 from .fragments import WARP_ROWS, trade
 
@@ -24,6 +25,31 @@ def rows(count: int) -> list[Value]:
 def row_of(register: int) -> int:
     """An index into `rows`."""
     return register >> 2 << 1 | register & 1
+
+
+def as_scores(accumulator: Sequence[Value], warp: Value) -> ScoreTile:
+    """A row is shared by the lanes that are a multiple of four apart, in all four warps."""
+    count = len(accumulator) // 2
+    values = (tuple(x for i, x in enumerate(accumulator) if row_of(i) == r) for r in range(count))
+    return ScoreTile(tuple(values), warp * WARP_ROWS + (cute.arch.lane_idx() >> 2), 1, period=8)
+
+
+def across_lanes(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Over the lanes of this warp that share a row."""
+    for distance in (4, 8, 16):
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
+
+
+def store_weights(chunk: Value, warp: Value, weights: ScoreTile, dtype: str) -> None:
+    """Round them to 16 bits, into a swizzled chunk with a row for each query row."""
+    lane, rows = cute.arch.lane_idx(), weights.values
+    row, piece = (lane >> 4 << 3) + (lane & 7), 2 * warp + (lane >> 3 & 1)
+    start = chunk + row * ROW_BYTES + ((piece ^ (lane & 7)) << 4)
+    text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {operands(1, 4)};"
+    for first in range(0, len(rows), 4):
+        values = [rows[first + 2 * g + c][r] for g in (0, 1) for r in (0, 1) for c in (0, 1)]
+        asm(text, start + 4 * first * ROW_BYTES, *pack_all(values, dtype))
 
 
 def first_channel(warp: Value, fp8: bool) -> Value:

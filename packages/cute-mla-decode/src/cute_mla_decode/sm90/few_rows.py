@@ -7,6 +7,8 @@ cores' own truncate, and for FP8 keep only about 14 bits.
 """
 
 import operator
+from collections.abc import Iterator
+from itertools import islice
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -14,6 +16,7 @@ from cutlass import Float32, Int32, Int64, cute
 from cute_core.fast_math import select
 from cute_core.ptx import Value, load_shared, pack_all, pin, store_global
 from cute_core.sm90 import transposed, wgmma
+from cute_core.tma import ROW_BYTES
 
 from ..sizes import LATENT
 from .spec import CHUNK_BYTES, KEYS
@@ -23,6 +26,7 @@ Registers = tuple[Value, ...]
 
 _CHANNELS = LATENT // 2
 _FRESH_REGISTERS = 32  # for the products in flight
+_PRODUCT_ROWS = 32  # with more in one product, the assembler spills
 
 
 class FewRows(GroupWorker):
@@ -64,26 +68,29 @@ class FewRows(GroupWorker):
         )
 
     def add_block(self, out: tuple[Registers, ...], item: Value) -> tuple[Registers, ...]:
-        at_once, sums = _FRESH_REGISTERS // len(out[0]), []
-        for first in range(0, len(out), at_once):
-            products = [self.start_product(item, part) for part in range(first, first + at_once)]
-            fresh = wgmma.wait(sum(products, ()))
-            if first + at_once == len(out):
+        old, products = sum(out, ()), self.start_products(item)
+        sums: list[Value] = []
+        at_once = _FRESH_REGISTERS // min(len(out[0]), _PRODUCT_ROWS // 2)
+        while len(sums) < len(old):
+            fresh = wgmma.wait(sum(islice(products, at_once), ()))
+            if len(sums) + len(fresh) == len(old):
                 self.keys.done(item)
-            for i, part in enumerate(out[first : first + at_once]):
-                sums.append(pin(tuple(map(operator.add, part, fresh[i * len(part) :]))))
-        return tuple(sums)
+            sums += pin(tuple(map(operator.add, old[len(sums) :], fresh)))
+        return tuple(tuple(sums[i : i + len(out[0])]) for i in range(0, len(sums), len(out[0])))
 
-    def start_product(self, item: Value, part: int) -> Registers:
-        spec, weights = self.spec, self.weights_at(item)
+    def start_products(self, item: Value) -> Iterator[Registers]:
+        spec, rows = self.spec, min(self.spec.tile_rows, _PRODUCT_ROWS)
         values = self.keys.buffer(item) + self.group * (spec.latent_bytes // 2)
-        if not spec.fp8:
-            chunk = values + part * CHUNK_BYTES
-            return wgmma.transposed_product(chunk, KEYS, weights, spec.tile_rows, spec.dtype)
-        held = transposed.fp8_operand(values + part // 2 * CHUNK_BYTES, part % 2, self.warp(), KEYS)
-        return wgmma.times_transposed(
-            weights, wgmma.ROWS, weights, spec.tile_rows, KEYS // 2, spec.dtype, held
-        )
+        for part in range(_CHANNELS // transposed.CHANNELS):
+            if not spec.fp8:
+                chunk = values + part * CHUNK_BYTES
+                yield wgmma.transposed_product(chunk, KEYS, self.weights_at(item), rows, spec.dtype)
+                continue
+            chunk = values + part // 2 * CHUNK_BYTES
+            held = transposed.fp8_operand(chunk, part % 2, self.warp(), KEYS)
+            for row in range(0, spec.tile_rows, rows):
+                weights = self.weights_at(item) + row * ROW_BYTES
+                yield wgmma.times_transposed(weights, 0, weights, rows, KEYS // 2, spec.dtype, held)
 
     def store(self, out: tuple[Registers, ...], number: Value, dtype: str) -> None:
         size, fp8 = 4 if dtype == "float32" else 2, self.spec.fp8

@@ -18,10 +18,12 @@ from cute_core.ptx import Value, asm
 from cute_core.roles import Team
 from cute_core.transfers import prefetch_map
 
+from ..head_start import prefetch_keys, prefetch_tables
 from ..params import Params
-from ..schedule import Schedule, warm_up
+from ..schedule import Schedule
 from ..sizes import LATENT, ROTARY
 from .few_rows import FewRows
+from .few_scores import FewScores
 from .load import Loader
 from .many_rows import ManyRows
 from .scores import Scores
@@ -29,18 +31,29 @@ from .spec import MlaSm90
 
 
 def run(spec: MlaSm90, params: Params) -> None:
-    warm_up(params)
+    prefetch_tables(params)
     for tiles in () if spec.gathers else (params.latent, params.rotary):
         prefetch_map(tiles)  # type: ignore[arg-type]
     asm("griddepcontrol.launch_dependents;")
     team, warp, rings = spec.team, cute.arch.warp_idx(), open_rings(spec.team)
+    if spec.head_start:
+        _head_start(spec, params, warp - team.role("scores").warps.start)
     half, width = warp - team.role("load").warps.start, LATENT * spec.element_bytes // 2
     latent = params.q_latent, params.latent, width, half * width, half * (spec.latent_bytes // 2)
     rotary = params.q_rotary, params.rotary, ROTARY * spec.element_bytes, 0, spec.latent_bytes
     common = spec, params, *(rings[n] for n in ("tiles", "keys", "weights", "totals", "queries"))
     output = ManyRows(*common) if spec.own_channels else FewRows(*common, (warp >> 2) & 1)
+    scores = (FewScores if spec.few_scores else Scores)(*common)
     loaders = Loader(*common, *latent), Loader(*common, *rotary)
-    _part(team, warp, Schedule(*common[:3]), *loaders, Scores(*common), output)
+    _part(team, warp, Schedule(*common[:3]), *loaders, scores, output)
+
+
+@cute.jit
+def _head_start(spec: MlaSm90, params: Params, warp: Value) -> None:
+    """By eight warps that have nothing to do yet."""
+    lane, each = cute.arch.lane_idx(), spec.head_start // 8
+    if (warp >= 0) & (warp < 8):
+        prefetch_keys(params, spec.element_bytes, warp * each + lane, lane < each)
 
 
 @cute.jit
@@ -50,7 +63,7 @@ def _part(
     schedule: Schedule,
     latent: Loader,
     rotary: Loader,
-    scores: Scores,
+    scores: FewScores | Scores,
     output: FewRows | ManyRows,
 ) -> None:
     if warp < team.role("load").warps.stop:

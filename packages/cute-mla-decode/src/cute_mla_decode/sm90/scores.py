@@ -1,9 +1,9 @@
-"""The score warp group: a block's scores, its softmax, and its weights into shared memory."""
+"""The score warp group for 64 rows: a block's scores, its softmax and its weights."""
 
 from cutlass import Float32, Int32, const_expr, cute
 
 from cute_core.descriptors import DEPTH
-from cute_core.ptx import Value, asm, pin, store_shared
+from cute_core.ptx import Value, pin, store_shared
 from cute_core.scores import ScoreTile
 from cute_core.sm90 import fragments, wgmma
 from cute_core.softmax import Arithmetic, Rescale, Softmax
@@ -11,17 +11,9 @@ from cute_core.softmax import Arithmetic, Rescale, Softmax
 from ..rows import finish_row, score_scale
 from .many_rows import store
 from .spec import KEYS, ROWS
-from .worker import GroupWorker
+from .worker import GroupWorker, meet, to_tensor_cores
 
 Registers = tuple[Value, ...]
-
-
-def _meet() -> None:
-    asm("bar.sync 1, 128;")
-
-
-def _to_tensor_cores() -> None:
-    cute.arch.fence_proxy("async.shared", space="cta")
 
 
 class Scores(GroupWorker):
@@ -37,10 +29,8 @@ class Scores(GroupWorker):
             block = tile.last
             while block >= tile.first:
                 scores = self.start_scores(self.item(number, step), held)
-                if const_expr(spec.lags):
-                    # The output product then runs under this block's softmax, not beside its scores.
-                    if block != tile.last:
-                        self.weights.publish(step - 1)
+                if block != tile.last:
+                    self.publish(step - 1, late=True)
                 scores = fragments.as_scores(wgmma.wait(scores))
                 if block > tile.last_whole:
                     scores = self.masked(scores, number, block)
@@ -48,18 +38,24 @@ class Scores(GroupWorker):
                 softmax, weights = softmax.weigh(shifted)
                 words = fragments.as_operand(weights, spec.dtype)
                 self.write_weights(words, rescale, number, step)
-                if const_expr(not spec.lags):
-                    self.weights.publish(step)
+                self.publish(step, late=False)
                 if const_expr(spec.own_channels):
                     if rescale.needed:
                         out = fragments.scale_rows(out, rescale.factors)
                     out = self.add_own(out, words, self.item(number, step))
                 block, step = block - 1, step + 1
-            if const_expr(spec.lags):
-                self.weights.publish(step - 1)
+            self.publish(step - 1, late=True)
             self.finish(softmax, number, out)
             number += 1
             tile = self.receive(number)
+
+    def publish(self, step: Value, late: bool) -> None:
+        """Where the tensor cores are the limit, weights are announced after the next scores start.
+
+        The output product then runs under the next softmax, and not beside the scores.
+        """
+        if late == bool(self.spec.own_channels):
+            self.weights.publish(step)
 
     def take_queries(self, item: Value) -> Registers:
         """Move them out of their stage, and free it for both of the groups that free keys."""
@@ -69,8 +65,8 @@ class Scores(GroupWorker):
             words = fragments.load_operand(stage, warp, range(step, step + 1))
             fragments.store_operand(self.queries.buffer(0), warp, words, step - first)
         held = fragments.load_operand(stage, warp, range(first))
-        _to_tensor_cores()
-        _meet()
+        to_tensor_cores()
+        meet()
         for _ in range(2):
             self.keys.release(item)
         return held
@@ -79,21 +75,19 @@ class Scores(GroupWorker):
         spec, q, k = self.spec, self.queries.buffer(0), self.keys.buffer(item)
         self.keys.wait(item)
         if spec.gathers:
-            _to_tensor_cores()
+            to_tensor_cores()
         return wgmma.times_transposed(q, ROWS, k, KEYS, spec.channels, spec.dtype, held)
 
     def masked(self, scores: ScoreTile, number: Value, block: Value) -> ScoreTile:
-        params, tile = self.params, self.reread(number)
-        tokens = (params.heads.divide(tile.row + row)[0] for row in fragments.rows_of(self.warp()))
-        ends = (params.mask.last_key(tile.position + t, tile.key_count) + 1 for t in tokens)
-        return scores.keep([(0, end - block * KEYS) for end in ends])
+        ends = self.key_ends(number, block, fragments.rows_of(self.warp()))
+        return scores.keep([(0, end) for end in ends])
 
     def write_weights(self, words: Registers, rescale: Rescale, number: Value, step: Value) -> None:
-        _meet()  # until no warp's product reads the rotary chunk
+        meet()  # until no warp's product reads the rotary chunk
         fragments.store_operand(self.weights_at(self.item(number, step)), self.warp(), words)
         for row, factor in zip(fragments.rows_of(self.warp()), rescale.factors, strict=True):
             store_shared(self.weights.buffer(step) + 4 * row, [factor], fragments.leads_row())
-        _to_tensor_cores()
+        to_tensor_cores()
 
     def add_own(self, out: Registers, words: Registers, item: Value) -> Registers:
         out = wgmma.add_product(pin(out), words, self.keys.buffer(item), self.spec.dtype)
@@ -102,16 +96,11 @@ class Scores(GroupWorker):
         return out
 
     def finish(self, softmax: Softmax, number: Value, out: Registers) -> None:
-        tile, leads, rows = (
-            self.reread(number),
-            fragments.leads_row(),
-            fragments.rows_of(self.warp()),
-        )
+        tile, leads = self.reread(number), fragments.leads_row()
         self.totals.acquire(number)
-        for row, inverse, lse in zip(rows, *softmax.finish(), strict=True):
-            self.write_total(
-                number, row, finish_row(self.params, tile, row, inverse, lse, leads), leads
-            )
+        for row, *state in zip(fragments.rows_of(self.warp()), *softmax.finish(), strict=True):
+            total = finish_row(self.params, tile, row, state[0], state[1], leads)
+            self.write_total(number, row, total, leads)
         self.totals.publish(number)
         if out:
             self.totals.wait(number)

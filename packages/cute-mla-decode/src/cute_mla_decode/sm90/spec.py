@@ -1,6 +1,6 @@
 """Tile sizes, warp roles and pipes of the Hopper kernel; `kernel` draws the map."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,30 +14,44 @@ from ..spec import MlaSpec
 ROWS = KEYS = 64  # of the score product
 CHUNK_BYTES = tile_bytes(KEYS, CHUNK)
 TOTAL_BYTES = 16  # a `rows.Total`
+EXCHANGE_BYTES = 3 * 4 * 32 * 4  # peaks, sums and references, of four warps and 32 rows
 #: Up to here, the accumulator loses less than the rounding of fp16.
 _SEGMENT_BLOCKS = 1024
 
 
 @dataclass(frozen=True)
 class MlaSm90(MlaSpec):
-    registers: tuple[int, int, int] = (32, 192, 144)  # of a loading, score and output thread
-    stages: int = 3
+    registers: tuple[int, int, int] = (56, 104, 176)  # of a loading, score and output thread
+    stages: int = 2
     own_channels: int = 0  # of the output, that the score group computes itself
-    lags: bool = False
-    prefetches: bool = False
-    all_lanes: bool = True
+    head_start: int = KEYS  # keys that a CTA prefetches
+    few_scores: bool = True
 
     @classmethod
     def choose(cls, dtype: str, row_class: int, gathers: bool) -> "MlaSm90":
         rows = min(row_class, ROWS)
-        common = "sm_90a", dtype, rows, KEYS, gathers, 3 if rows == ROWS else 1
+        spec = cls("sm_90a", dtype, rows, KEYS, gathers, overhead=3 if rows == ROWS else 1)
         if dtype == FP8:
-            return cls(*common, registers=(32, 80, 200), stages=4)
+            return replace(
+                spec,
+                registers=(24, 72, 208) if rows == ROWS else (56, 104, 176),
+                stages=4 if rows == ROWS else 3,
+                head_start=2 * KEYS,
+                few_scores=False,
+            )
         if rows < ROWS:
-            return cls(*common)
+            return spec
         # Every warp group loses 26 registers to the assembler. Four groups cannot hold the queries
         # and this output, so there are three, and the output is spread over two of them.
-        return cls(*common, 1, _SEGMENT_BLOCKS, (24, 224, 256), own_channels=CHUNK, lags=True)
+        return replace(
+            spec,
+            segment_blocks=_SEGMENT_BLOCKS,
+            registers=(24, 256, 224),
+            stages=3,
+            own_channels=2 * CHUNK,
+            head_start=2 * KEYS,
+            few_scores=False,
+        )
 
     @property
     def channels(self) -> int:
@@ -52,7 +66,7 @@ class MlaSm90(MlaSpec):
     @property
     def held_channels(self) -> int:
         """Of the queries, in registers. That makes room for a third stage of 16-bit keys."""
-        return 0 if self.fp8 else LATENT
+        return 0 if self.fp8 or self.few_scores else LATENT
 
     @cached_property
     def team(self) -> Team:
@@ -65,36 +79,18 @@ class MlaSm90(MlaSpec):
         )
         followers, stage_bytes = ("load", "scores", "output"), tile_bytes(KEYS, self.channels)
         lanes: dict[str, Any] = {"lanes_write": True, "lanes_read": True}
+        output_groups = ("scores", "output") if self.own_channels else ("output",)
+        queries = 1, tile_bytes(ROWS, self.channels - self.held_channels)
+        if self.few_scores:
+            queries = 2, tile_bytes(self.tile_rows, self.channels)
         pipes = (
             Pipe("tiles", "schedule", followers, 4, TILE_BYTES, align=16, lanes_read=True),
-            Pipe(
-                "keys",
-                "load",
-                ("scores", "output") if self.own_channels else ("output",),
-                self.stages,
-                stage_bytes,
-                lanes_write=True,
-                lanes_read=self.all_lanes,
-            ),
-            Pipe(
-                "weights",
-                "scores",
-                ("output",),
-                self.stages,
-                4 * ROWS,
-                16,
-                lanes_write=self.all_lanes,
-            ),
+            Pipe("keys", "load", output_groups, self.stages, stage_bytes, **lanes),
+            Pipe("weights", "scores", ("output",), self.stages, 4 * ROWS, 16, **lanes),
             Pipe("totals", "scores", ("output",), 1, TOTAL_BYTES * ROWS, 16, **lanes),
-            Pipe(
-                "queries",
-                "load",
-                ("scores",),
-                1,
-                tile_bytes(ROWS, self.channels - self.held_channels),
-            ),
+            Pipe("queries", "load", ("scores",), *queries, **lanes),
         )
-        return Team(self.arch, roles, pipes)
+        return Team(self.arch, roles, pipes, spare_bytes=EXCHANGE_BYTES * self.few_scores)
 
     def trace(self, params: Any) -> None:
         from .kernel import run

@@ -4,31 +4,47 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from cute_core import Static
 from cute_core.pipeline import Ring
-from cute_core.ptx import Value, load_shared, store_shared
+from cute_core.ptx import Value, asm, load_shared, store_shared
 
 from ..rows import Total
 from ..worker import Worker
-from .spec import TOTAL_BYTES, MlaSm90
+from .spec import KEYS, TOTAL_BYTES, MlaSm90
+
+
+def meet() -> None:
+    """Of the score group."""
+    asm("bar.sync 1, 128;")
+
+
+def to_tensor_cores() -> None:
+    cute.arch.fence_proxy("async.shared", space="cta")
 
 
 class GroupWorker(Worker):
     """`number` counts the CTA's tiles, and `step` its key blocks.
 
-    `weights` counts steps and `totals` tiles. `keys` counts both, since a tile's queries have the
-    shape of a key block and come through the same stages, ahead of its keys.
+    `weights` counts steps, and `totals` and `queries` tiles. Queries of 64 rows have the shape of a
+    key block and come through its stages, ahead of their keys; `keys` then counts both, and
+    `queries` is only the memory for the channels that no register holds.
     """
 
     spec: Static[MlaSm90]
     keys: Ring
     weights: Ring  # holds each row's rescaling; the weights replace their block's rotary chunk
     totals: Ring
-    queries: Ring  # only its memory is used: the channels that no register holds
+    queries: Ring
 
     def item(self, number: Value, step: Value) -> Value:
-        return number + step + 1
+        return step if self.spec.few_scores else number + step + 1
 
     def weights_at(self, item: Value) -> Value:
         return self.keys.buffer(item) + self.spec.latent_bytes
+
+    def key_ends(self, number: Value, block: Value, rows: list[Value]) -> list[Value]:
+        """For each row, the first of the block's keys that it does not see."""
+        params, tile = self.params, self.reread(number)
+        positions = (tile.position + params.heads.divide(tile.row + row)[0] for row in rows)
+        return [params.mask.last_key(p, tile.key_count) + 1 - block * KEYS for p in positions]
 
     def factor(self, step: Value, row: Value) -> Value:
         return load_shared(self.weights.buffer(step) + 4 * row, [Float32])[0]

@@ -1,0 +1,117 @@
+"""The score warp group for few rows of 16 bits: keys lie on the M axis, and rows on the N axis.
+
+That shortens the product and spreads the softmax over all four warps. They share every row, but
+only exchange values when a reference moves, and at the end.
+"""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+from cutlass import Boolean, Float32, Int32, cute
+
+from cute_core import Record
+from cute_core.pipeline import shared_start
+from cute_core.ptx import Value, asm, load_shared, store_shared
+from cute_core.scores import ScoreTile
+from cute_core.sm90 import transposed, wgmma
+from cute_core.softmax import Arithmetic, Rescale, Softmax
+
+from ..rows import finish_row, score_scale
+from .spec import EXCHANGE_BYTES, KEYS
+from .worker import GroupWorker, meet, to_tensor_cores
+
+
+class Exchange(Record):
+    """A float for each row and warp, in shared memory."""
+
+    start: int
+
+    def write(self, values: Sequence[Value]) -> None:
+        own = self.start + 4 * (cute.arch.warp_idx() & 3)
+        for row, value in zip(transposed.rows(4 * len(values)), values, strict=True):
+            store_shared(own + 16 * row, [value], cute.arch.lane_idx() < 4)
+
+    def read(self, row: Value) -> tuple[Value, ...]:
+        return load_shared(self.start + 16 * row, [Float32] * 4)
+
+
+class GroupSoftmax(Softmax):
+    exchange: Exchange = Exchange(0)
+
+    def _any_sharer(self, flags: Sequence[Value]) -> Value:
+        """This also waits until no warp's product reads the rotary chunk."""
+        flag = Boolean(reduce(operator.or_, flags))
+        return asm("bar.red.or.pred $0, 1, 128, $1;", flag, returns=[Boolean])[0]
+
+    def _row_peaks(self, peaks: Sequence[Value]) -> list[Value]:
+        self.exchange.write([transposed.across_lanes(peak, cute.arch.fmax) for peak in peaks])
+        meet()
+        rows = transposed.rows(4 * len(peaks))
+        return [reduce(cute.arch.fmax, self.exchange.read(row)) for row in rows]
+
+
+class FewScores(GroupWorker):
+    @cute.jit
+    def run(self) -> None:
+        number, step = Int32(0), Int32(0)
+        tile = self.receive(number)
+        while tile.active:
+            scale, rows = score_scale(self.params, tile), self.spec.tile_rows // 4
+            softmax = GroupSoftmax.empty(rows, scale, 1, Arithmetic())
+            softmax = softmax.replace(exchange=self.exchange(0))
+            self.queries.wait(number)
+            to_tensor_cores()
+            block = tile.last
+            while block >= tile.first:
+                scores = self.multiply(number, step)
+                if block > tile.last_whole:
+                    scores = self.masked(scores, number, block)
+                softmax, shifted, rescale = softmax.advance(scores)
+                softmax, weights = softmax.weigh(shifted)
+                self.send_weights(weights, rescale, step)
+                block, step = block - 1, step + 1
+            self.queries.done(number)
+            self.finish(softmax, number)
+            number += 1
+            tile = self.receive(number)
+
+    def exchange(self, index: int) -> Exchange:
+        return Exchange(shared_start() + self.spec.team.spare + index * (EXCHANGE_BYTES // 3))
+
+    def multiply(self, number: Value, step: Value) -> ScoreTile:
+        spec, q, k = self.spec, self.queries.buffer(number), self.keys.buffer(step)
+        self.keys.wait(step)
+        if spec.gathers:
+            to_tensor_cores()
+        scores = wgmma.times_transposed(k, KEYS, q, spec.tile_rows, spec.channels, spec.dtype)
+        return transposed.as_scores(wgmma.wait(scores), self.warp())
+
+    def masked(self, scores: ScoreTile, number: Value, block: Value) -> ScoreTile:
+        ends = self.key_ends(number, block, transposed.rows(self.spec.tile_rows))
+        return scores.keep([(0, end) for end in ends])
+
+    def send_weights(self, weights: ScoreTile, rescale: Rescale, step: Value) -> None:
+        transposed.store_weights(self.weights_at(step), self.warp(), weights, self.spec.dtype)
+        leads = (self.warp() == 0) & (cute.arch.lane_idx() < 4)
+        for i, row in list(enumerate(transposed.rows(self.spec.tile_rows)))[::2]:
+            store_shared(self.weights.buffer(step) + 4 * row, rescale.factors[i : i + 2], leads)
+        to_tensor_cores()
+        self.weights.publish(step)
+
+    def finish(self, softmax: Softmax, number: Value) -> None:
+        """Each row goes to one lane of the first warp; the other warps repeat that, unheard."""
+        tile, row = self.reread(number), cute.arch.lane_idx() & (self.spec.tile_rows - 1)
+        sums, references = self.exchange(1), self.exchange(2)
+        self.tiles.done(number)
+        sums.write([transposed.across_lanes(total, operator.add) for total in softmax.sums])
+        references.write(softmax.references)
+        meet()
+        total = reduce(operator.add, sums.read(row))
+        own = softmax.replace(references=references.read(row)[:1], sums=(total,))
+        (inverse,), (lse,) = own.finish()
+        leads = (self.warp() == 0) & (cute.arch.lane_idx() == row)
+        total = finish_row(self.params, tile, row, inverse, lse, leads)
+        self.totals.acquire(number)
+        self.write_total(number, row, total, leads)
+        self.totals.publish(number)
