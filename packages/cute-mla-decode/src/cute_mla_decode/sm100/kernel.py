@@ -26,8 +26,9 @@ from cute_core.sm100 import tmem
 from cute_core.tma import TokenTiles
 from cute_core.transfers import prefetch_map
 
+from ..head_start import prefetch_tables
 from ..params import Params
-from ..schedule import Schedule, warm_up
+from ..schedule import Schedule
 from .load import Loader
 from .output import Output
 from .scores import Scores
@@ -36,7 +37,7 @@ from .spec import EXCHANGE_BYTES, MlaSm100
 
 
 def run(spec: MlaSm100, params: Params) -> None:
-    warm_up(params)
+    prefetch_tables(params)
     for cache in (params.latent, params.rotary):
         if isinstance(cache, TokenTiles):
             prefetch_map(cache)

@@ -13,7 +13,7 @@ from cute_core.rows import Rows
 from cute_core.tma import CHUNK, ROW_BYTES, TokenTiles
 
 from ..params import Tile
-from ..sources import gather, key_address, locate_key, query_address
+from ..sources import find_page, find_token, gather, key_address, query_address, streaming
 from .spec import CHUNK_BYTES, KEYS, PART_BYTES, ROWS, chunks
 from .worker import TensorWorker
 
@@ -77,12 +77,13 @@ class Stream(Record):
     def _load_run(self, corner: list[Value], first: Value, item: Value, skipped: Value) -> None:
         own, ready = self.own_chunks(skipped), self.ring.ready(item)
         text = "cp.async.bulk.tensor.5d.shared::cta.global.tile.mbarrier::complete_tx::bytes"
+        text += f".L2::cache_hint [$5], {_BOX}, [$6], $7;"
         with cute.arch.elect_one():
             size = self.tiles.tokens * (len(own) * ROW_BYTES)
             asm("mbarrier.expect_tx.shared::cta.b64 [$0], $1;", ready, size)
             for chunk, channel in own:
                 target = self.ring.buffer(item) + chunk * CHUNK_BYTES + first * ROW_BYTES
-                asm(f"{text} [$5], {_BOX}, [$6];", self.tiles.map, channel, *corner, target, ready)
+                asm(text, self.tiles.map, channel, *corner, target, ready, streaming())
 
 
 def _corner(corners: tuple[Value, ...], key: Value) -> list[Value]:
@@ -170,7 +171,8 @@ class Loader(TensorWorker):
         """The request's `KEYS` keys number `group`: an item for each first byte in `starts`."""
         if isinstance(stream.cache, Rows):
             keys = (group * KEYS + first + cute.arch.lane_idx() for first in stream.own_rows())
-            addresses = [key_address(self.params, stream.cache, tile, key) for key in keys]
+            places = [(key, find_page(self.params, tile, key)) for key in keys]
+            addresses = [key_address(self.params, stream.cache, tile, *place) for place in places]
             for address in addresses if stream.prefetches else ():
                 for offset in range(0, len(starts) * stream.width, ROW_BYTES):
                     asm(f"prefetch.global.L2 [$0 + {offset}];", address, when=address != 0)
@@ -179,7 +181,8 @@ class Loader(TensorWorker):
             return
         # TMA loads a run of keys from one page at a time. Each lane looks up its own key's run.
         key = group * KEYS + 2 * cute.arch.lane_idx()
-        page, token, exists = locate_key(self.params, tile, key)
+        page = find_page(self.params, tile, key)
+        token, exists = find_token(self.params, tile, key, page)
         count = select(exists, clamp(tile.key_count - key, 0, stream.cache.tokens), 0)
         corners = stream.cache.corner(page, token, count, 0)[1:]
         for start in starts if stream.prefetches else ():

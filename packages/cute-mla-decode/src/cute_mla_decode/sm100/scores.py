@@ -27,7 +27,8 @@ class Scores(TensorWorker):
             self.tiles.done(number)
             if const_expr(self.spec.held_bytes):
                 self.hold_queries(number, step)
-            self.take(self.q, number, True, relays)
+            # Queries are always gathered. If the keys are too, their fence serves for both.
+            self.take(self.q, number, not self.spec.gathers, relays)
             for block in cutlass.range(tile.last, tile.first - 1, -1, unroll=1):
                 if const_expr(relays):
                     self.relay(number, step)
