@@ -1,5 +1,6 @@
 """The paths of the Blackwell latent kernel that small inputs on three SMs would not reach."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from cute_core.launch import _hooked
 from cute_mla_decode import plan
 from ptxsim.hook import SimulatedGpu
 from support.attention import offsets
-from support.latent import FP8, check, make_paged
+from support.latent import FP8, check, make_keys, make_paged
 from support.target import Target
 
 FULL = pytest.mark.full
@@ -36,3 +37,16 @@ def test_several_pairs_split_ragged_requests(request, dtype):
         sink = torch.linspace(-3, 14, 40)
         check(q, *rest, causal=True, sink=sink, cu_seqlens_q=offsets([3, 1, 1], q))
     assert any("cta_group::2" in form for form in gpu.reports[0].executed_forms)
+
+
+@FULL
+@pytest.mark.arch("sm_100a")
+@pytest.mark.parametrize("dtype", [torch.float16, FP8], ids=str)
+def test_a_pair_with_an_unpaged_cache_in_two_tensors(target, dtype):
+    generator, device = torch.Generator().manual_seed(0), target.torch_device
+    q, keys = torch.randn(3, 1, 72, 576, generator=generator), make_keys(600, generator)
+    keys[390:] = math.nan
+    q, keys = (tuple(p.to(device, dtype).contiguous() for p in x.split(512, -1)) for x in (q, keys))
+    descales = {"q_descale": [0.3, 1.0, 1.7], "kv_descale": [0.6, 0.9, 0.5]}
+    descales = {name: torch.tensor(values, device=device) for name, values in descales.items()}
+    check(q, keys, cu_seqlens_k=offsets([1, 300, 84], q[0], start=5), out_scale=2, **descales)
