@@ -52,8 +52,8 @@ class CombineParams(Record):
     merged: State  # its LSE may be absent
     jobs: Address  # absent for `job` alone
     job: Job
-    halfway: int  # through the list, rounded up
-    spread: Divisor  # CTAs for each entry
+    entries: int  # of the list; a CTA takes one from each half, as one half is often empty
+    spread: Divisor  # CTAs that share an entry
     heads: Divisor
     groups: Divisor  # of `CHANNELS` in a row
 
@@ -62,9 +62,6 @@ class CombineParams(Record):
 class Combine(Spec):
     part_dtype: str
     dtype: str
-    reserved: int = 0
-    per_sm: int = 2
-    carveout: int = 0
 
     @property
     def proven(self) -> bool:  # type: ignore[override]
@@ -72,9 +69,7 @@ class Combine(Spec):
 
     @property
     def block(self) -> Block:
-        return Block(
-            THREADS, self.reserved, per_sm=self.per_sm, carveout=self.carveout, chained=True
-        )
+        return Block(THREADS, chained=True)
 
     def example(self) -> Record:
         x = TensorInfo.contiguous((1, 1, 1, CHANNELS), "float32")

@@ -13,6 +13,7 @@ from .ptx import Value, asm, load_global, pack_all, store_global, unpack
 from .record import Record, Static, leaves
 
 _IN_FLIGHT = 4  # states that a lane loads before it uses the first
+_NO_JOB = Job(0, 0, 0, 0, 0, 0, 0, 0)
 
 
 def _factor(top: Value, new_top: Value) -> Value:
@@ -124,25 +125,23 @@ def run(spec: Combine, params: CombineParams) -> None:
     It brings the code from DRAM, which takes longer than a small merge does.
     """
     entry, part = params.spread.divide(cute.arch.block_idx()[0])
-    # CTAs land on the SMs in runs, and a list often has one half full and the other empty.
-    listed, entry = params.jobs != 0, (entry >> 1) + (entry & 1) * params.halfway
-    for turn in cutlass.range(select(listed, 0, 1), 2, unroll=1):
-        live = turn > 0
-        if live:
+    listed, job, later = params.jobs != 0, params.job, params.job
+    for turn in cutlass.range(select(listed, 0, 1), select(listed, 3, 2), unroll=1):
+        if turn == 1:
             asm("griddepcontrol.wait;")
-        job = _read_job(params, entry, listed & live)
-        share = select(live, job.share * params.spread.value + part, 0)
+            job = _read_job(params, entry, params.job)
+            later = _read_job(params, entry + ((params.entries + 1) >> 1), _NO_JOB)
         if job.states > 0:
+            share = select(turn > 0, job.share * params.spread.value + part, 0)
             shares = select(listed, job.states, 1) * params.spread.value
-            Merger(spec, params, job, live).run(share, shares)
+            Merger(spec, params, job, turn > 0).run(share, shares)
+        job = later
 
 
-def _read_job(params: CombineParams, entry: Value, when: Value) -> Job:
-    own, address = (
-        [value for _, value in leaves(params.job)],
-        params.jobs + Int64(entry) * JOB_BYTES,
-    )
-    return Job(*load_global(address, own[:4], when), *load_global(address + 16, own[4:], when))
+def _read_job(params: CombineParams, entry: Value, default: Job) -> Job:
+    words, listed = [Int32(value) for _, value in leaves(default)], entry < params.entries
+    start = params.jobs + Int64(entry) * JOB_BYTES
+    return Job(*load_global(start, words[:4], listed), *load_global(start + 16, words[4:], listed))
 
 
 def write_job(jobs: Value, entry: Value, job: Job, when: Value) -> None:

@@ -79,9 +79,7 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
             smem=block.shared_bytes,
             stream=stream,
             use_pdl=block.chained,
-            # Left to itself, the DSL asks the driver for this.
-            preferred_smem_carveout=block.carveout if block.per_sm > 1 else None,
-            min_blocks_per_mp=block.per_sm,  # without a register cap, setmaxnreg is ignored
+            min_blocks_per_mp=1,  # without a register cap, setmaxnreg is ignored
         )
 
     @cute.jit

@@ -40,8 +40,6 @@ class Block(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
-    per_sm: int = 1  # CTAs that the registers must leave room for
-    carveout: int = 0
     chained: bool = False  # may start before the stream's last kernel ends, and waits for it itself
 
 

@@ -7,7 +7,6 @@ from cute_core.combine import Job, State
 from cute_core.fast_math import Divisor, clamp, divide, maximum, select
 from cute_core.mask import Mask
 from cute_core.rows import Rows
-from cute_core.tma import TokenTiles
 from cute_schedulers import Balanced, Piece
 
 
@@ -71,8 +70,8 @@ class Numbers(Record):
 class Params(Record):
     q_latent: Rows
     q_rotary: Rows
-    latent: Rows | TokenTiles  # of the cache: rows for a kernel that gathers
-    rotary: Rows | TokenTiles
+    latent: Any  # of the cache: `TokenTiles`, or `Rows` for a kernel that gathers
+    rotary: Any
     pages: Pages
     final: State
     partial: State  # batch is the slot, token the row of its tile

@@ -199,7 +199,7 @@ def _combine_params(spec: MlaSpec, params: Params) -> CombineParams:
         merged=params.final,
         jobs=_JOBS,
         job=REHEARSAL,
-        halfway=-(-params.scheduler.slots // 2),
+        entries=params.scheduler.slots,
         spread=Divisor.of(_SPREAD or min(spec.tile_rows // _ROWS_PER_COMBINER, _MOST_SPREAD)),
         heads=params.heads,
         groups=Divisor.of(LATENT // CHANNELS),
@@ -230,6 +230,6 @@ def plan(problem: Problem, device: Device) -> Plan:
     out, lse, jobs = workspace.tensors
     tensors = out, lse, out, lse, t.out, t.lse, jobs, *t[:_INPUTS]
     grid = 0 if 0 in t.out.shape else line.workers * spec.ctas
-    combiner, combiners = combine_spec(spec.arch, spec.dtype), line.slots * combine.spread.value
+    combiner, combiners = combine_spec(spec.arch, spec.dtype), -(-line.slots // 2) * combine.spread.value
     launches = Launch(spec, grid, params, tensors), Launch(combiner, combiners, combine, tensors)
     return Plan(*launches, workspace)

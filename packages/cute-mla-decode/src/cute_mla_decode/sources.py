@@ -5,6 +5,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, Int64, cute
 
+from cute_core import Long, Record, Static
 from cute_core.fast_math import WARP_SIZE, select
 from cute_core.ptx import Value, asm, load_global
 from cute_core.rows import Rows
@@ -50,37 +51,37 @@ def query_address(params: Params, rows: Rows, tile: Tile, row: Value) -> Value:
     return select(row < tile.used, rows.address(tile.batch, tile.token + token, head), 0)
 
 
-@cute.jit
-def gather(
-    address: Any,
-    span: range,
-    skipped: Value,
-    target: Value,
-    chunk_bytes: int,
-    rows: int = WARP_SIZE,
-) -> None:
-    """Start to copy bytes `skipped + span` of each lane's row into a swizzled tile.
+class Part(Record):
+    """Bytes `skipped + span` of a row for each lane, and their place in a swizzled tile."""
 
-    An address of 0 gives zeros.
+    address: Long  # 0, in the first part, gives zeros
+    span: Static[range]
+    skipped: int
+    target: int
+
+
+@cute.jit
+def gather_parts(parts: tuple[Part, ...], chunk_bytes: int, rows: Value) -> None:
+    """Start to copy the first `rows` lanes' rows.
+
+    A round takes as long for one copy as for many, so it pays to take the parts together.
     """
     lane = cute.arch.lane_idx()
-    piece = lane & (_LANES - 1)
     for first in cutlass.range(0, rows, WARP_SIZE // _LANES, unroll=2):
-        row = first + (lane >> 3)
-        source = cute.arch.shuffle_sync(address, row)
-        destination = target + row * ROW_BYTES + ((piece ^ (row & 7)) << 4)
-        size, start = select(source != 0, 16, 0), source + Int64(skipped + 16 * piece)
-        _copy(destination, chunk_bytes, start, size, span, 16 * piece)
+        _copy_row(parts, chunk_bytes, first + (lane >> 3), lane & (_LANES - 1))
 
 
-def _copy(to: Value, chunk_bytes: int, start: Value, size: Value, span: range, own: Value) -> None:
-    for i, offset in enumerate(span[::ROW_BYTES]):
-        text = f"cp.async.cg.shared.global.L2::cache_hint [$0 + {i * chunk_bytes}], [$1 + {offset}], 16, $2, $3;"
-        asm(
-            text,
-            to,
-            start,
-            size,
-            streaming(),
-            when=own < len(span) if len(span) < ROW_BYTES else None,
-        )
+def gather(address: Any, span: range, skipped: Value, target: Value, chunk_bytes: int) -> None:
+    gather_parts((Part(address, span, skipped, target),), chunk_bytes, WARP_SIZE)
+
+
+def _copy_row(parts: tuple[Part, ...], chunk_bytes: int, row: Value, piece: Value) -> None:
+    sources = [cute.arch.shuffle_sync(part.address, row) for part in parts]
+    for part, source in zip(parts, sources, strict=True):
+        target = part.target + row * ROW_BYTES + ((piece ^ (row & 7)) << 4)
+        size, start = select(sources[0] != 0, 16, 0), source + Int64(part.skipped + 16 * piece)
+        inside = 16 * piece < len(part.span) if len(part.span) < ROW_BYTES else None
+        for i, offset in enumerate(part.span[::ROW_BYTES]):
+            text = "cp.async.cg.shared.global.L2::cache_hint"
+            text += f" [$0 + {i * chunk_bytes}], [$1 + {offset}], 16, $2, $3;"
+            asm(text, target, start, size, streaming(), when=inside)

@@ -1,14 +1,18 @@
 """The Hopper latent attention kernel: persistent CTAs whose warps each have one role.
 
-    Role      Warps  Registers  Waits for                 Signals
-    schedule  0      24         tiles free                tiles ready
-    load      1-3    24         tiles ready, keys free    keys ready
-    scores    4-7    184        tiles and keys ready      weights and totals ready
-    output    8-15   152        weights and totals ready  keys and totals free
+    Role      Warps       Waits for                    Signals
+    schedule  0           tiles free                   tiles ready
+    load      1-3         keys and queries free        keys and queries ready
+    scores    4-7         keys and queries ready       weights and totals ready
+    output    8-11 or 15  weights and totals ready     keys and totals free
 
-    Shared memory for 16 bits: 3 x keys 72 + the queries' rotary part 8 = 224 KiB of 227.
+    Rows, type     Scores      Output     Registers    Shared memory, KiB of 227
+    16, 16 bits    FewScores   FewRows    56 104 176   2 x (keys 72 + queries 18) = 180
+    64, 16 bits    Scores      ManyRows   24 256 224   3 x keys 72 + rotary queries 8 = 224
+    64, FP8        Scores      FewRows    24  72 208   3 x keys 40 + queries 40 = 160
 
-A block of keys is loaded once, and its latent channels then serve as its values.
+A block of keys is loaded once. Its latent channels then serve as its values, and its weights take
+the place of its rotary ones.
 """
 
 from cutlass import cute
@@ -21,7 +25,6 @@ from cute_core.transfers import prefetch_map
 from ..head_start import prefetch_keys, prefetch_tables
 from ..params import Params
 from ..schedule import Schedule
-from ..sizes import LATENT, ROTARY
 from .few_rows import FewRows
 from .few_scores import FewScores
 from .load import Loader
@@ -33,19 +36,15 @@ from .spec import MlaSm90
 def run(spec: MlaSm90, params: Params) -> None:
     prefetch_tables(params)
     for tiles in () if spec.gathers else (params.latent, params.rotary):
-        prefetch_map(tiles)  # type: ignore[arg-type]
+        prefetch_map(tiles)
     asm("griddepcontrol.launch_dependents;")
     team, warp, rings = spec.team, cute.arch.warp_idx(), open_rings(spec.team)
-    if spec.head_start:
-        _head_start(spec, params, warp - team.role("scores").warps.start)
-    half, width = warp - team.role("load").warps.start, LATENT * spec.element_bytes // 2
-    latent = params.q_latent, params.latent, width, half * width, half * (spec.latent_bytes // 2)
-    rotary = params.q_rotary, params.rotary, ROTARY * spec.element_bytes, 0, spec.latent_bytes
+    _head_start(spec, params, warp - team.role("scores").warps.start)
     common = spec, params, *(rings[n] for n in ("tiles", "keys", "weights", "totals", "queries"))
     output = ManyRows(*common) if spec.own_channels else FewRows(*common, (warp >> 2) & 1)
     scores = (FewScores if spec.few_scores else Scores)(*common)
-    loaders = Loader(*common, *latent), Loader(*common, *rotary)
-    _part(team, warp, Schedule(*common[:3]), *loaders, scores, output)
+    loader = Loader(*common, warp - team.role("load").warps.start)
+    _part(team, warp, Schedule(*common[:3]), loader, scores, output)
 
 
 @cute.jit
@@ -61,8 +60,7 @@ def _part(
     team: Team,
     warp: Value,
     schedule: Schedule,
-    latent: Loader,
-    rotary: Loader,
+    loader: Loader,
     scores: FewScores | Scores,
     output: FewRows | ManyRows,
 ) -> None:
@@ -70,10 +68,8 @@ def _part(
         take_registers(team, team.role("load"))
         if warp == team.role("schedule").warps.start:
             schedule.run()
-        elif warp < team.role("load").warps[-1]:
-            latent.run()
         else:
-            rotary.run()
+            loader.run()
     elif warp < team.role("scores").warps.stop:
         take_registers(team, team.role("scores"))
         scores.run()

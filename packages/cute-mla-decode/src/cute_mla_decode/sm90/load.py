@@ -1,113 +1,116 @@
-"""The loading warps: two take half of the latent channels each, and one the rotary ones."""
+"""The loading warps. They share out a block's rows if they gather it, else its channels."""
 
 import cutlass
 from cutlass import Int32, const_expr, cute
 
-from cute_core import Static
-from cute_core.fast_math import WARP_SIZE, clamp, divide, select
+from cute_core.fast_math import clamp, select
+from cute_core.pipeline import Ring
 from cute_core.ptx import Value, asm
-from cute_core.rows import Rows
-from cute_core.tma import CHUNK, ROW_BYTES, TokenTiles
+from cute_core.tma import CHUNK, ROW_BYTES, TokenTiles, tile_bytes
 
 from ..params import Tile
-from ..sources import find_page, find_token, gather, key_address, query_address, streaming
-from .spec import CHUNK_BYTES, KEYS
+from ..sizes import LATENT, ROTARY
+from ..sources import (
+    Part,
+    find_page,
+    find_token,
+    gather_parts,
+    key_address,
+    query_address,
+    streaming,
+)
+from .spec import CHUNK_BYTES, KEYS, LOADERS
 from .worker import GroupWorker
-
-_HALVES = range(0, KEYS, WARP_SIZE)
 
 
 class Loader(GroupWorker):
-    """Copies `width` bytes of each row, from byte `skipped` on, to `offset` in a stage."""
-
-    q: Rows
-    cache: Rows | TokenTiles
-    width: Static[int]
-    skipped: int
-    offset: int
+    member: int  # among the loading warps
 
     @cute.jit
     def run(self) -> None:
         number, item = Int32(0), Int32(0)
         tile = self.receive(number)
         while tile.active:
-            pages = self.find_pages(tile, tile.last)
+            page = find_page(self.params, tile, self.own_key(tile.last))
             self.load_queries(tile, number, item)
             item += int(not self.spec.few_scores)
             for block in cutlass.range(tile.last, tile.first - 1, -1, unroll=1):
-                own, now = self.reread(number), pages
-                pages = self.find_pages(own, block - 1)  # early, as the table may be in DRAM
+                own, now = self.reread(number), page
+                page = find_page(self.params, own, self.own_key(block - 1))  # it may be in DRAM
                 if const_expr(self.spec.gathers):
-                    self.gather_keys(own, block, now, item)
+                    self.gather_keys(own, self.own_key(block), now, item)
                 else:
-                    self.load_runs(own, block, now[0], item)
+                    self.load_part(own, self.own_key(block), now, item)
                 item += 1
             self.tiles.done(number)
             number += 1
             tile = self.receive(number)
         asm("cp.async.wait_all;")
 
-    def load_queries(self, tile: Tile, number: Value, item: Value) -> None:
-        rows, lane = self.spec.tile_rows, cute.arch.lane_idx()
-        addresses = [query_address(self.params, self.q, tile, first + lane) for first in _HALVES]
-        if not self.spec.few_scores:
-            self.gather_rows(addresses, item)
-            return
-        self.queries.acquire(number)
-        target = self.queries.buffer(number) + divide(self.offset, KEYS)[0] * rows
-        gather(addresses[0], range(self.width), self.skipped, target, rows * ROW_BYTES, rows)
-        self.queries.publish_copies(number)
+    def share(self, rows: int) -> tuple[Value, Value]:
+        """The first of this warp's rows, and how many they are."""
+        each = -(-rows // (8 * LOADERS)) * 8
+        return self.member * each, clamp(rows - self.member * each, 0, each)
 
-    def own_keys(self, block: Value) -> list[Value]:
-        """The keys that this lane looks up. For TMA, every other key is more than enough."""
+    def own_key(self, block: Value) -> Value:
+        """The key that this lane looks up: one of its warp's, or for TMA every other one."""
         lane = cute.arch.lane_idx()
-        places = [first + lane for first in _HALVES] if self.spec.gathers else [2 * lane]
-        return [block * KEYS + place for place in places]
+        if self.spec.gathers:
+            return block * KEYS + self.share(KEYS)[0] + lane
+        return block * KEYS + 2 * lane
 
-    def find_pages(self, tile: Tile, block: Value) -> tuple[Value, ...]:
-        return tuple(find_page(self.params, tile, key) for key in self.own_keys(block))
+    def load_queries(self, tile: Tile, number: Value, item: Value) -> None:
+        params, few = self.params, self.spec.few_scores
+        rows, ring, item = (self.spec.tile_rows, self.queries, number) if few else (KEYS, self.keys, item)
+        row = self.share(rows)[0] + cute.arch.lane_idx()
+        addresses = [query_address(params, q, tile, row) for q in (params.q_latent, params.q_rotary)]
+        self.gather(addresses, rows, ring, item)
 
-    def gather_keys(self, tile: Tile, block: Value, pages: tuple[Value, ...], item: Value) -> None:
-        assert isinstance(self.cache, Rows)
-        places = zip(self.own_keys(block), pages, strict=True)
-        self.gather_rows([key_address(self.params, self.cache, tile, *x) for x in places], item)
+    def gather_keys(self, tile: Tile, key: Value, page: Value, item: Value) -> None:
+        parts = self.params.latent, self.params.rotary
+        addresses = [key_address(self.params, part, tile, key, page) for part in parts]
+        self.gather(addresses, KEYS, self.keys, item)
 
-    def gather_rows(self, addresses: list[Value], item: Value) -> None:
-        self.keys.acquire(item)
-        for first, address in zip(_HALVES, addresses, strict=True):
-            target = self.keys.buffer(item) + self.offset + first * ROW_BYTES
-            gather(address, range(self.width), self.skipped, target, CHUNK_BYTES)
-        self.keys.publish_copies(item)
+    def gather(self, addresses: list[Value], rows: int, ring: Ring, item: Value) -> None:
+        (first, count), size = self.share(rows), self.spec.element_bytes
+        target = ring.buffer(item) + first * ROW_BYTES
+        latent = Part(addresses[0], range(LATENT * size), 0, target)
+        target += tile_bytes(rows, LATENT * size // 2)
+        ring.acquire(item)
+        parts = latent, Part(addresses[1], range(ROTARY * size), 0, target)
+        gather_parts(parts, rows * ROW_BYTES, count)
+        ring.publish_copies(item)
 
     @cute.jit
-    def load_runs(self, tile: Tile, block: Value, page: Value, item: Value) -> None:
-        """By TMA, a run of keys from one page at a time."""
-        run, key = self.cache.tokens, self.own_keys(block)[0]
+    def load_part(self, tile: Tile, key: Value, page: Value, item: Value) -> None:
+        """By TMA: two warps take half of the latent chunks each, and one the rotary chunk."""
+        half = self.spec.latent_bytes // CHUNK_BYTES // 2
         token, exists = find_token(self.params, tile, key, page)
-        count = select(exists, clamp(tile.key_count - key, 0, run), 0)
-        corner = self.cache.corner(page, token, count, 0)[1:]
-        self.keys.acquire(item)
-        for first in cutlass.range(0, KEYS, run, unroll=1):
-            self.load_run([cute.arch.shuffle_sync(x, first >> 1) for x in corner], first, item)
+        place = page, token, select(exists, clamp(tile.key_count - key, 0, self.params.latent.tokens), 0)
+        if self.member < 2:
+            self.load_runs(self.params.latent, place, half, self.member * half, item)
+        else:
+            self.load_runs(self.params.rotary, place, 1, 2 * half, item)
         self.keys.publish(item)
 
-    def load_run(self, corner: list[Value], first: Value, item: Value) -> None:
-        assert isinstance(self.cache, TokenTiles)
-        chunks, ready = -(-self.width // ROW_BYTES), self.keys.ready(item)
-        target = self.keys.buffer(item) + self.offset + first * ROW_BYTES
-        text = "cp.async.bulk.tensor.5d.shared::cta.global.tile.mbarrier::complete_tx::bytes"
-        text += ".L2::cache_hint [$0], [$2, {$3, 0, $4, $5, $6}], [$1], $7;"
-        with cute.arch.elect_one():
-            size = self.cache.tokens * (chunks * ROW_BYTES)
-            asm("mbarrier.expect_tx.shared::cta.b64 [$0], $1;", ready, size)
-            for i in range(chunks):
-                channel = (self.skipped >> 1) + i * CHUNK
-                asm(
-                    text,
-                    target + i * CHUNK_BYTES,
-                    ready,
-                    self.cache.map,
-                    channel,
-                    *corner,
-                    streaming(),
-                )
+    @cute.jit
+    def load_runs(self, cache: TokenTiles, place: tuple, chunks: int, first: Value, item: Value) -> None:
+        """A run of keys from one page at a time, into `chunks` chunks from the `first` on."""
+        corner = cache.corner(*place, 0)[1:]
+        channel = select(self.member < 2, first * CHUNK, 0)
+        self.keys.acquire(item)
+        for row in cutlass.range(0, KEYS, cache.tokens, unroll=1):
+            own = [cute.arch.shuffle_sync(x, row >> 1) for x in corner]
+            target = self.keys.buffer(item) + first * CHUNK_BYTES + row * ROW_BYTES
+            _load_run(cache, (channel, *own), chunks, target, self.keys.ready(item))
+
+
+def _load_run(cache: TokenTiles, corner: tuple, chunks: int, target: Value, ready: Value) -> None:
+    text = "cp.async.bulk.tensor.5d.shared::cta.global.tile.mbarrier::complete_tx::bytes"
+    text += ".L2::cache_hint [$0], [$2, {$3, 0, $4, $5, $6}], [$1], $7;"
+    with cute.arch.elect_one():
+        size = cache.tokens * (chunks * ROW_BYTES)
+        asm("mbarrier.expect_tx.shared::cta.b64 [$0], $1;", ready, size)
+        for i in range(chunks):
+            where = corner[0] + i * CHUNK, *corner[1:]
+            asm(text, target + i * CHUNK_BYTES, ready, cache.map, *where, streaming())

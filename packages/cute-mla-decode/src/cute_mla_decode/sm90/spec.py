@@ -15,6 +15,7 @@ ROWS = KEYS = 64  # of the score product
 CHUNK_BYTES = tile_bytes(KEYS, CHUNK)
 TOTAL_BYTES = 16  # a `rows.Total`
 EXCHANGE_BYTES = 3 * 4 * 32 * 4  # peaks, sums and references, of four warps and 32 rows
+LOADERS = 3  # warps
 #: Up to here, the accumulator loses less than the rounding of fp16.
 _SEGMENT_BLOCKS = 1024
 
@@ -22,36 +23,28 @@ _SEGMENT_BLOCKS = 1024
 @dataclass(frozen=True)
 class MlaSm90(MlaSpec):
     registers: tuple[int, int, int] = (56, 104, 176)  # of a loading, score and output thread
-    stages: int = 2
+    stages: int = 2  # more only lengthen DRAM's queues, unless the products hold two
     own_channels: int = 0  # of the output, that the score group computes itself
     head_start: int = KEYS  # keys that a CTA prefetches
-    few_scores: bool = True
 
     @classmethod
     def choose(cls, dtype: str, row_class: int, gathers: bool) -> "MlaSm90":
         rows = min(row_class, ROWS)
-        spec = cls("sm_90a", dtype, rows, KEYS, gathers, overhead=3 if rows == ROWS else 1)
+        few = cls("sm_90a", dtype, rows, KEYS, gathers, overhead=1)
+        many = replace(few, overhead=3, stages=3, head_start=2 * KEYS)
         if dtype == FP8:
-            return replace(
-                spec,
-                registers=(24, 72, 208) if rows == ROWS else (56, 104, 176),
-                stages=4 if rows == ROWS else 3,
-                head_start=2 * KEYS,
-                few_scores=False,
-            )
+            return replace(many, registers=(24, 72, 208)) if rows == ROWS else replace(many, overhead=1)
         if rows < ROWS:
-            return spec
-        # Every warp group loses 26 registers to the assembler. Four groups cannot hold the queries
-        # and this output, so there are three, and the output is spread over two of them.
-        return replace(
-            spec,
-            segment_blocks=_SEGMENT_BLOCKS,
-            registers=(24, 256, 224),
-            stages=3,
-            own_channels=2 * CHUNK,
-            head_start=2 * KEYS,
-            few_scores=False,
-        )
+            return few
+        # The assembler keeps 26 registers of every thread from the products. Four warp groups could
+        # not hold the queries and this output, so there are three, and two share the output.
+        many = replace(many, registers=(24, 256, 224), own_channels=2 * CHUNK)
+        return replace(many, segment_blocks=_SEGMENT_BLOCKS)
+
+    @property
+    def few_scores(self) -> bool:
+        """Whether the scores are transposed, as the output is without `own_channels`."""
+        return self.tile_rows < ROWS and not self.fp8
 
     @property
     def channels(self) -> int:
@@ -66,14 +59,14 @@ class MlaSm90(MlaSpec):
     @property
     def held_channels(self) -> int:
         """Of the queries, in registers. That makes room for a third stage of 16-bit keys."""
-        return 0 if self.fp8 or self.few_scores else LATENT
+        return LATENT if self.own_channels else 0
 
     @cached_property
     def team(self) -> Team:
         few, scores, output = self.registers
         roles = (
             Role("schedule", range(0, 1), few),
-            Role("load", range(1, 4), few),
+            Role("load", range(1, 1 + LOADERS), few),
             Role("scores", range(4, 8), scores),
             Role("output", range(8, 12 if self.own_channels else 16), output),
         )
