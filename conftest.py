@@ -35,9 +35,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("arch")
-        present = (
-            [GPU.arch] if GPU else SIMULATED[:1] if is_for_gpu(metafunc.definition) else SIMULATED
-        )
+        once = is_for_gpu(metafunc.definition) or metafunc.definition.get_closest_marker("one_arch")
+        present = [GPU.arch] if GPU else SIMULATED[:1] if once else SIMULATED
         metafunc.parametrize("target", only.args if only else present, indirect=True)
 
 

@@ -6,8 +6,11 @@ import pytest
 import torch
 
 import cute_attention
+import cute_core
+import cute_mla_decode
 from cute_attention._cli import main
 from cute_core import cache
+from cute_core.combine import Combine
 from cute_fmha_prefill.plan import kernel_spec
 
 
@@ -38,6 +41,14 @@ def test_precompile_list_and_clear(capsys, monkeypatch, tmp_path):
     assert "0 kernels" in output(capsys, "cache")
 
 
+def test_precompile_latent_and_merge_kernels(capsys, monkeypatch):
+    asked = []
+    monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs))
+    output(capsys, "precompile", "--mla", "fp8", "--merge", "fp32", "--arch", "sm_90a")
+    latent = cute_mla_decode.kernel_specs("sm_90a", dtype="float8_e4m3fn")
+    assert set(asked) == {*latent, Combine("sm_90a", "float32", "float32")}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["--arch", "sm_80"], "no kernel for sm_80"), (["--head-dim", "100"], "multiple of 8")],
@@ -51,14 +62,15 @@ def test_demo_without_a_gpu(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     text = output(capsys, "demo")
     assert text.startswith("No GPU was found")
-    assert [float(error) < 1e-5 for error in re.findall(r"error (\S+)", text)] == [True, True]
+    assert [float(error) < 1e-5 for error in re.findall(r"error (\S+)", text)] == [True] * 3
+    assert "sm_100a, latent decode" in text
     assert "sm_90a, dim 128, dense" in text
 
 
 @pytest.mark.gpu
 def test_demo_on_a_gpu(capsys):
     errors = re.findall(r" (\d\.\de-\d\d) ", output(capsys, "demo"))
-    assert [float(error) < 5e-3 for error in errors] == [True, True]
+    assert [float(error) < 5e-3 for error in errors] == [True] * 3
 
 
 def test_importing_starts_nothing():

@@ -3,11 +3,13 @@ import sys
 import pytest
 import torch
 
-from cute_attention import _selftest
+import cute_mla_decode
+from cute_attention import _selftest_cases
 from cute_attention._cli import main
-from cute_attention._selftest import Case, SelftestError, cases, supervise, verdict
+from cute_attention._precompile import merge_specs
+from cute_attention._selftest import SelftestError, supervise
+from cute_attention._selftest_cases import BF16, Latent, Merge, Prefill, cases
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.plan import kernel_spec
 
 WORKER = """
 import os, sys, time
@@ -40,24 +42,34 @@ def test_gives_up_on_a_worker_that_cannot_start():
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_cases_reach_every_kernel(arch):
-    reached = {
-        kernel_spec(arch, str(c.dtype).removeprefix("torch."), *c.dims, c.ragged, c.masked)
-        for c in cases(quick=False)
-    }
-    assert reached == {
+    prefill = {
         spec
         for dtype in ("bfloat16", "float16")
         for dim in range(8, 257, 8)
         for value_dim in range(8, 257, 8)
         for spec in kernel_specs(arch, dtype=dtype, head_dim=dim, value_dim=value_dim)
     }
+    dtypes = "bfloat16", "float16", "float8_e4m3fn"
+    latent = {spec for dtype in dtypes for spec in cute_mla_decode.kernel_specs(arch, dtype=dtype)}
+    merges = set(merge_specs(arch, ["bfloat16", "float16", "float32"]))
+    reached = {spec for case in cases(quick=False) for spec in case.specs(arch)}
+    assert reached == prefill | latent | merges
 
 
-def test_verdict_tells_right_from_wrong(target, monkeypatch):
-    case, attention = Case(torch.bfloat16, (128, 128), True, True), _selftest.attention
-    assert verdict(case, target.torch_device, tokens=20).startswith("ok")
-    monkeypatch.setattr(_selftest, "attention", lambda *a, **k: attention(*a, scale=0.09, **k))
-    assert verdict(case, target.torch_device, tokens=20).startswith("WRONG")
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        (Prefill(BF16, (128, 128), True, True), "attention"),
+        (Latent(BF16, 16, 64), "mla_decode"),
+        (Merge(torch.float32, BF16), "merge_states"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_verdict_tells_right_from_wrong(target, monkeypatch, case, name):
+    right = getattr(_selftest_cases, name)
+    assert case.verdict(target.torch_device, tokens=20).startswith("ok")
+    monkeypatch.setattr(_selftest_cases, name, lambda x, *a, **k: right(1.05 * x, *a, **k))
+    assert case.verdict(target.torch_device, tokens=20).startswith("WRONG")
 
 
 def test_without_a_gpu(capsys, monkeypatch):
@@ -69,4 +81,4 @@ def test_without_a_gpu(capsys, monkeypatch):
 @pytest.mark.gpu
 def test_on_a_gpu(capsys):
     assert main(["selftest", "--quick"]) == 0
-    assert capsys.readouterr().out.endswith("24 passed, 0 failed\n")
+    assert capsys.readouterr().out.endswith("42 passed, 0 failed\n")

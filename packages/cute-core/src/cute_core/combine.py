@@ -14,6 +14,7 @@ from .rows import Rows
 from .spec import Block, Launch, Pointer, Spec
 from .tensors import TensorInfo
 
+DTYPES = ("bfloat16", "float16", "float32")
 THREADS = 256
 CHANNELS = 8  # that a thread merges at a time
 JOB_BYTES = 32

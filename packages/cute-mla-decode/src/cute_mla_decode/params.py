@@ -114,5 +114,7 @@ class Params(Record):
         )
 
     def job(self, piece: Piece, tile: Tile, tile_rows: int) -> Job:
-        origins = (slot * tile_rows - tile.row for slot in (piece.first_slot, piece.rest_slot))
-        return Job(piece.count, piece.index, *origins, tile.batch, tile.token, tile.row, tile.room)
+        first, rest = (slot * tile_rows - tile.row for slot in (piece.first_slot, piece.rest_slot))
+        return Job(
+            piece.count, piece.index, first, rest, tile.batch, tile.token, tile.row, tile.room
+        )

@@ -230,6 +230,9 @@ def plan(problem: Problem, device: Device) -> Plan:
     out, lse, jobs = workspace.tensors
     tensors = out, lse, out, lse, t.out, t.lse, jobs, *t[:_INPUTS]
     grid = 0 if 0 in t.out.shape else line.workers * spec.ctas
-    combiner, combiners = combine_spec(spec.arch, spec.dtype), -(-line.slots // 2) * combine.spread.value
+    combiner, combiners = (
+        combine_spec(spec.arch, spec.dtype),
+        -(-line.slots // 2) * combine.spread.value,
+    )
     launches = Launch(spec, grid, params, tensors), Launch(combiner, combiners, combine, tensors)
     return Plan(*launches, workspace)

@@ -19,6 +19,8 @@ from ._precompile import HeadDim, precompile
 from ._selftest import SelftestError, selftest
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MLA_DTYPES = _DTYPES | {"fp8": torch.float8_e4m3fn}
+_MERGE_DTYPES = _DTYPES | {"fp32": torch.float32}
 _DISTRIBUTIONS = ("torch-bindings", "torch", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
 
 
@@ -60,8 +62,10 @@ def _selftest(options: argparse.Namespace) -> None:
 
 def _precompile(options: argparse.Namespace) -> None:
     built = precompile(
-        head_dims=options.head_dim or [128],
+        head_dims=options.head_dim or ([] if options.mla or options.merge else [128]),
         dtypes=[_DTYPES[name] for name in options.dtype or ["bf16"]],
+        mla_dtypes=[_MLA_DTYPES[name] for name in options.mla or ()],
+        merge_dtypes=[_MERGE_DTYPES[name] for name in options.merge or ()],
         architectures=options.arch,
         jobs=options.jobs,
     )
@@ -95,7 +99,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--timeout", type=float, default=60, help="seconds before a kernel counts as hung"
     )
-    command.add_argument("--quick", action="store_true", help="only bf16 and the usual head dims")
+    command.add_argument(
+        "--quick", action="store_true", help="leave out fp16 and the unusual head dims"
+    )
 
     command = add("precompile", help="fill the kernel cache; needs no GPU")
     command.set_defaults(run=_precompile)
@@ -104,10 +110,12 @@ def _parser() -> argparse.ArgumentParser:
         "--head-dim",
         type=head_dim,
         metavar="K[/V]",
-        help="such as 64 or 192/128; default 128",
+        help="such as 64 or 192/128; default 128, unless --mla or --merge is given",
         **several,
     )
     command.add_argument("--dtype", choices=list(_DTYPES), help="default bf16", **several)
+    command.add_argument("--mla", choices=list(_MLA_DTYPES), help="for mla_decode", **several)
+    command.add_argument("--merge", choices=list(_MERGE_DTYPES), help="for merge_states", **several)
     command.add_argument("--arch", help="default: the GPUs present, else all", **several)
     command.add_argument("--jobs", type=int, help="processes; default: one per core")
 

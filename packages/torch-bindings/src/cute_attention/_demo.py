@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+import cute_core
 from cute_core import cache
 from cute_core.device import get_device
+from cute_core.spec import Spec
 from cute_fmha_prefill import ARCHITECTURES
+from cute_mla_decode.plan import combine_spec, kernel_spec
 
 from . import reference
 from ._attention import attention
-from ._precompile import precompile, specs
+from ._mla import mla_decode
+from ._precompile import precompile, prefill_specs
 
 
 class _Shape(NamedTuple):
@@ -29,8 +33,16 @@ class _Shape(NamedTuple):
 
 
 _SHAPES = (_Shape("Llama-3 8B", 32, 8, 128), _Shape("gpt-oss", 64, 8, 64))
-_HEAD_DIMS = [shape.dim for shape in _SHAPES]
+_LATENT_HEADS, _PAGE, _GPU_REQUESTS = 16, 64, 64  # DeepSeek-V3 on one of eight GPUs
+_HEAD_DIMS: list[Any] = [shape.dim for shape in _SHAPES]
 _GPU_TOKENS, _CPU_TOKENS, _CHECKED_ROWS = 8192, 256, 128
+
+
+def _latent_inputs(requests: int, keys: int, device: str, dtype: torch.dtype) -> list[Tensor]:
+    q = torch.randn(requests, 1, _LATENT_HEADS, 576, device=device, dtype=dtype)
+    cache = torch.randn(requests * keys // _PAGE, _PAGE, 576, device=device, dtype=dtype)
+    table = torch.randperm(len(cache), device=device, dtype=torch.int32).view(requests, -1)
+    return [q, cache, table, table.new_full((requests,), keys)]
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -67,6 +79,14 @@ def _on_gpu(arch: str) -> None:
         theirs = _milliseconds(partial(_sdpa, q, k, v))
         print(f"{shape.name:12}{error:9.1e}{ms:8.2f}{tflops:8.0f}{theirs:9.2f}")
     print(f"The error is relative L2 against float64, over the last {_CHECKED_ROWS} tokens.")
+    q, pages, *rest = _latent_inputs(_GPU_REQUESTS, _GPU_TOKENS, "cuda", torch.bfloat16)
+    call = partial(mla_decode, q, pages, *rest)
+    exact = reference.mla_decode(q[:1].float(), pages.float(), *(x[:1] for x in rest))
+    error, ms = _error(call()[:1], exact.double()), _milliseconds(call)
+    print(
+        f"\nLatent decode, {_LATENT_HEADS} heads, {_GPU_REQUESTS} requests of {_GPU_TOKENS} keys:"
+    )
+    print(f"error {error:.1e} in {ms:.2f} ms, reading {pages.nbytes / ms / 1e6:.0f} GB/s")
 
 
 def _on_cpu(reason: str) -> None:
@@ -75,11 +95,22 @@ def _on_cpu(reason: str) -> None:
         qkv = shape.inputs(_CPU_TOKENS, "cpu", torch.float32)
         error = _error(attention(*qkv, causal=True), _sdpa(*(x.double() for x in qkv)))
         print(f"  {shape.name}, {_CPU_TOKENS} tokens: error {error:.1e} against SDPA in float64")
+    q, pages, table, lengths = _latent_inputs(1, _CPU_TOKENS, "cpu", torch.float32)
+    keys = pages[table.long()].view(1, -1, 1, 576).double()
+    exact = scaled_dot_product_attention(q.double(), keys.transpose(1, 2), keys.transpose(1, 2))
+    error = _error(mla_decode(q, pages, table, lengths), exact[..., :512])
+    print(f"  Latent decode, {_CPU_TOKENS} keys: error {error:.1e} against SDPA in float64")
     print("The real kernels, compiled but not run:", flush=True)
-    precompile(head_dims=_HEAD_DIMS, architectures=ARCHITECTURES)
-    for spec in specs(_HEAD_DIMS, [torch.bfloat16], ARCHITECTURES):
+    named: dict[Spec, str] = {}
+    for arch in ARCHITECTURES:
+        for prefill in prefill_specs(arch, _HEAD_DIMS, ["bfloat16"]):
+            named[prefill] = f"dim {prefill.qk_dim}, {'ragged' if prefill.ragged else 'dense'}"
+        named[kernel_spec(arch, "bfloat16", _LATENT_HEADS, False)] = "latent decode"
+        named[combine_spec(arch, "bfloat16")] = "its combine"
+    cute_core.precompile(named)
+    for spec, name in named.items():
         print(
-            f"  {spec.arch}, dim {spec.qk_dim}, {'ragged' if spec.ragged else 'dense'}: "
+            f"  {spec.arch}, {name}: "
             f"{spec.block.threads} threads, {spec.block.shared_bytes >> 10} KiB of shared memory, "
             f"{len(cache.ptx(spec).splitlines())} lines of PTX"
         )

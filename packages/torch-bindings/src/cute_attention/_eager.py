@@ -13,15 +13,15 @@ from cute_fmha_prefill.plan import plan, wants_counter
 from cute_fmha_prefill.problem import Tensors, Window, check_addresses
 
 from ._arguments import describe
-from ._plans import Plans, gpu_of
+from ._plans import Layout, Plans, allocate, gpu_of, is_current
 
 _COUNTER = TensorInfo.contiguous((1,), "int32")
 
 
 class _Plan(NamedTuple):
     run: Callable[[tuple[int, ...], int], None]
-    out: tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
-    lse: tuple[tuple[int, ...], tuple[int, ...]]
+    out: Layout
+    lse: Layout
     device: torch.device
     wants_counter: bool
 
@@ -40,8 +40,8 @@ def _make_plan(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
 _plans = Plans(_make_plan)
 
 
-def _is_capturing(device: torch.device) -> bool:
-    if torch._C._cuda_getDevice() == device.index:
+def _is_capturing(device: torch.device, current: bool) -> bool:
+    if current:
         return torch._C._cuda_isCurrentStreamCapturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
@@ -58,19 +58,18 @@ def attention(
     found = _plans.get(tensors, (causal, window, scale, return_lse))
     q, k, v, out, _, *lengths = tensors
     device, on_gpu = found.device, q.is_cuda
+    current = on_gpu and is_current(device.index)
     if out is None:
-        out = torch.empty_strided(*found.out, dtype=q.dtype, device=device)
+        out = allocate(found.out, q.dtype, device, current)
     else:
         torch.autograd.graph.increment_version(out)
-    lse = (
-        torch.empty_strided(*found.lse, dtype=torch.float32, device=device) if return_lse else None
-    )
+    lse = allocate(found.lse, torch.float32, device, current) if return_lse else None
     stream = torch._C._cuda_getCurrentRawStream(device.index) if on_gpu else 0
     counter = 0
     if found.wants_counter:
         # A stream's launches run in turn and share a counter. A graph may be replayed on any
         # stream, so each captured call has its own, from the graph's memory.
-        if on_gpu and not _is_capturing(device):
+        if on_gpu and not _is_capturing(device, current):
             counter = stream_counter(device.index, stream)
         else:
             own_counter = torch.zeros(1, dtype=torch.int32, device=device)

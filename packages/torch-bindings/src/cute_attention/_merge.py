@@ -1,6 +1,7 @@
 """The public `merge_states`, its registered ops and its launch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from cute_core import UnsupportedDeviceError, checks
 from cute_core.checks import expect
-from cute_core.combine import CHANNELS, plan_merge
+from cute_core.combine import CHANNELS, DTYPES, plan_merge
 from cute_core.launch import launcher
 from cute_core.roles import LIMITS
 
@@ -18,7 +19,6 @@ from ._routes import is_traced, new_lse, refuse_gradients, register, runs_kernel
 from ._states import as_list, check_states
 from .reference._merge import merge_stacks
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _NAMES = ("outs", "lses", "outs", "lses", "out", "lse")
 _MOST_ELEMENTS = 1 << 33
 
@@ -87,15 +87,15 @@ def _first_and_rest(stacks: list[Tensor], shape: tuple[int, ...]) -> list[Tensor
 
 def _make_plan(tensors: tuple[Any, ...], _: object) -> Callable[[tuple[int, ...], int], None]:
     infos: Any = tuple(infos_of(_NAMES, tensors, _NAMES))
-    (first, lse, _, other_lse, out, _), device = tensors, gpu_of(tensors[0])
+    (first, lse, _, other_lse, out, _), device = infos, gpu_of(tensors[0])
     if device.arch not in LIMITS:
         raise UnsupportedDeviceError(f"merge_states has no kernel for {device.arch}")
     expect(first.dtype in DTYPES, "outs", f"be one of {DTYPES}", first.dtype, TypeError)
-    allowed = DTYPES if first.dtype == torch.float32 else (first.dtype,)
+    allowed = DTYPES if first.dtype == "float32" else (first.dtype,)
     expect(out.dtype in allowed, "out", f"be one of {allowed}", out.dtype, TypeError)
     for x in (lse, other_lse):
-        expect(x.dtype == torch.float32, "lses", "be float32", x.dtype, TypeError)
-    dim, size = first.shape[-1], first.numel()
+        expect(x.dtype == "float32", "lses", "be float32", x.dtype, TypeError)
+    dim, size = first.shape[-1], tensors[0].numel()
     expect(dim > 0 and dim % CHANNELS == 0, "outs", f"be a multiple of {CHANNELS} wide", dim)
     expect(size <= _MOST_ELEMENTS, "outs", f"have at most {_MOST_ELEMENTS} elements a state", size)
     for name, info in zip(_NAMES[::2], infos[::2], strict=True):
@@ -112,7 +112,7 @@ def _fake(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 _STATES = "Tensor[] outs, Tensor[] lses"
-register("merge_states", f"({_STATES}) -> (Tensor, Tensor)", lambda *x: _run(*x, None), _fake)
+register("merge_states", f"({_STATES}) -> (Tensor, Tensor)", partial(_run, out=None), _fake)
 register(
     "merge_states_out",
     f"({_STATES}, Tensor(a!) out) -> Tensor",

@@ -11,13 +11,13 @@ from cute_mla_decode.prepared import prepare
 from cute_mla_decode.sizes import out_dtype
 
 from ._arguments import describe_latent
-from ._plans import Plans, gpu_of
+from ._plans import Layout, Plans, allocate, gpu_of, is_current
 
 
 class _Plan(NamedTuple):
     run: Callable[[Sequence[int], int], None]
-    out: tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
-    lse: tuple[tuple[int, ...], tuple[int, ...]]
+    out: Layout
+    lse: Layout
     dtype: torch.dtype
     device: torch.device
     gpu: int  # -1 for none
@@ -41,19 +41,20 @@ def mla_decode(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tens
     """In the order of `Tensors`, without an LSE, and of `Options`, followed by `return_lse`."""
     plan, out, lse = _plans.get(tensors, options), tensors[-3], None
     device, addresses = plan.device, [0 if x is None else x.data_ptr() for x in tensors]
+    current = is_current(plan.gpu)
     if out is None:
-        out = torch.empty_strided(*plan.out, dtype=plan.dtype, device=device)
+        out = allocate(plan.out, plan.dtype, device, current)
         addresses[-3] = out.data_ptr()
     else:
         torch.autograd.graph.increment_version(out)
     if options[-1]:
-        lse = torch.empty_strided(*plan.lse, dtype=torch.float32, device=device)
+        lse = allocate(plan.lse, torch.float32, device, current)
         addresses[-2] = lse.data_ptr()
     stream = 0 if plan.gpu < 0 else torch._C._cuda_getCurrentRawStream(plan.gpu)
     # A freed workspace stays the stream's, or the graph's, until the kernels are done with it.
     if tensors[-1] is not None:
         plan.run(addresses, stream)
-    elif plan.gpu >= 0 and plan.gpu == torch._C._cuda_getDevice():
+    elif current:
         # The allocator itself, as making a tensor would be a tenth of the call.
         addresses[-1] = torch._C._cuda_cudaCachingAllocator_raw_alloc(plan.workspace_bytes, stream)
         try:

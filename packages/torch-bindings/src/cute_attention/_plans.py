@@ -7,6 +7,7 @@ such signature. A model's layers share one, and a repeated call only reads addre
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from cute_core.device import Device
@@ -20,6 +21,21 @@ _MAX_PLANS = 1024
 
 def gpu_of(x: Tensor) -> Device:
     return device_of(CUDA if x.is_cuda else CPU, x.get_device())
+
+
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+
+
+def is_current(gpu: int) -> bool:
+    """`gpu` is -1 for the CPU."""
+    return gpu >= 0 and gpu == torch._C._cuda_getDevice()
+
+
+def allocate(layout: Layout, dtype: torch.dtype, device: torch.device, current: bool) -> Tensor:
+    """On the current GPU, by the short cut that Inductor's code takes: it halves the time."""
+    if current:
+        return torch._C._dynamo.guards._empty_strided_cuda(*layout, dtype)  # type: ignore
+    return torch.empty_strided(*layout, dtype=dtype, device=device)
 
 
 class Plans(Generic[P]):

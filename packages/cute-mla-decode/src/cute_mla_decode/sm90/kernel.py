@@ -40,11 +40,11 @@ def run(spec: MlaSm90, params: Params) -> None:
     asm("griddepcontrol.launch_dependents;")
     team, warp, rings = spec.team, cute.arch.warp_idx(), open_rings(spec.team)
     _head_start(spec, params, warp - team.role("scores").warps.start)
-    common = spec, params, *(rings[n] for n in ("tiles", "keys", "weights", "totals", "queries"))
-    output = ManyRows(*common) if spec.own_channels else FewRows(*common, (warp >> 2) & 1)
-    scores = (FewScores if spec.few_scores else Scores)(*common)
-    loader = Loader(*common, warp - team.role("load").warps.start)
-    _part(team, warp, Schedule(*common[:3]), loader, scores, output)
+    schedule = Schedule(spec, params, rings["tiles"])
+    loader = Loader(spec, params, **rings, member=warp - team.role("load").warps.start)
+    scores = (FewScores if spec.few_scores else Scores)(spec, params, **rings)
+    many, few = ManyRows(spec, params, **rings), FewRows(spec, params, **rings, group=warp >> 2 & 1)
+    _part(team, warp, schedule, loader, scores, many if spec.own_channels else few)
 
 
 @cute.jit

@@ -61,9 +61,13 @@ class Loader(GroupWorker):
 
     def load_queries(self, tile: Tile, number: Value, item: Value) -> None:
         params, few = self.params, self.spec.few_scores
-        rows, ring, item = (self.spec.tile_rows, self.queries, number) if few else (KEYS, self.keys, item)
+        rows, ring, item = (
+            (self.spec.tile_rows, self.queries, number) if few else (KEYS, self.keys, item)
+        )
         row = self.share(rows)[0] + cute.arch.lane_idx()
-        addresses = [query_address(params, q, tile, row) for q in (params.q_latent, params.q_rotary)]
+        addresses = [
+            query_address(params, q, tile, row) for q in (params.q_latent, params.q_rotary)
+        ]
         self.gather(addresses, rows, ring, item)
 
     def gather_keys(self, tile: Tile, key: Value, page: Value, item: Value) -> None:
@@ -86,7 +90,11 @@ class Loader(GroupWorker):
         """By TMA: two warps take half of the latent chunks each, and one the rotary chunk."""
         half = self.spec.latent_bytes // CHUNK_BYTES // 2
         token, exists = find_token(self.params, tile, key, page)
-        place = page, token, select(exists, clamp(tile.key_count - key, 0, self.params.latent.tokens), 0)
+        place = (
+            page,
+            token,
+            select(exists, clamp(tile.key_count - key, 0, self.params.latent.tokens), 0),
+        )
         if self.member < 2:
             self.load_runs(self.params.latent, place, half, self.member * half, item)
         else:
@@ -94,9 +102,16 @@ class Loader(GroupWorker):
         self.keys.publish(item)
 
     @cute.jit
-    def load_runs(self, cache: TokenTiles, place: tuple, chunks: int, first: Value, item: Value) -> None:
+    def load_runs(
+        self,
+        cache: TokenTiles,
+        place: tuple[Value, Value, Value],
+        chunks: int,
+        first: Value,
+        item: Value,
+    ) -> None:
         """A run of keys from one page at a time, into `chunks` chunks from the `first` on."""
-        corner = cache.corner(*place, 0)[1:]
+        corner = cache.corner(*place, head=0)[1:]
         channel = select(self.member < 2, first * CHUNK, 0)
         self.keys.acquire(item)
         for row in cutlass.range(0, KEYS, cache.tokens, unroll=1):

@@ -28,10 +28,10 @@ class Scores(GroupWorker):
             out = tuple([Float32(0.0) for i in range(spec.own_channels // 2)])
             block = tile.last
             while block >= tile.first:
-                scores = self.start_scores(self.item(number, step), held)
+                product = self.start_scores(self.item(number, step), held)
                 if block != tile.last:
                     self.publish(step - 1, late=True)
-                scores = fragments.as_scores(wgmma.wait(scores))
+                scores = fragments.as_scores(wgmma.wait(product))
                 if block > tile.last_whole:
                     scores = self.masked(scores, number, block)
                 softmax, shifted, rescale = softmax.advance(scores)

@@ -33,7 +33,11 @@ class MlaSm90(MlaSpec):
         few = cls("sm_90a", dtype, rows, KEYS, gathers, overhead=1)
         many = replace(few, overhead=3, stages=3, head_start=2 * KEYS)
         if dtype == FP8:
-            return replace(many, registers=(24, 72, 208)) if rows == ROWS else replace(many, overhead=1)
+            return (
+                replace(many, registers=(24, 72, 208))
+                if rows == ROWS
+                else replace(many, overhead=1)
+            )
         if rows < ROWS:
             return few
         # The assembler keeps 26 registers of every thread from the products. Four warp groups could

@@ -1,0 +1,37 @@
+"""What the assembler made of the Hopper kernels; either fault here would cost speed in silence."""
+
+import pytest
+
+from cute_core.compiler import build
+from cute_mla_decode import kernel_specs
+from cute_mla_decode.sizes import DTYPES
+from support import sass
+
+pytestmark = pytest.mark.skipif(
+    not sass.find_nvdisasm(), reason="needs Triton's or CUDA's nvdisasm"
+)
+
+
+def every_kernel():
+    for dtype in DTYPES:
+        for spec in kernel_specs("sm_90a", dtype=dtype)[:-1]:
+            tight = spec.tile_rows == 64 and dtype != "float16" and not spec.gathers
+            name = f"{dtype}-{spec.tile_rows}-{spec.gathers=}"
+            yield pytest.param(spec, id=name, marks=() if tight else pytest.mark.full)
+
+
+@pytest.mark.parametrize("spec", list(every_kernel()))
+def test_main_loops_have_no_spills_and_asynchronous_products(tmp_path, spec):
+    (tmp_path / "kernel.cubin").write_bytes(build(spec).cubin)
+    code = sass.read(tmp_path / "kernel.cubin")
+    # The innermost loops that hold products are those of the score and the output groups.
+    seen, rounds = set(), []
+    for loop in sass.loops(code):
+        products = {i for i in loop if code[i].opcode.startswith(("HGMMA", "QGMMA"))}
+        if products - seen:
+            seen |= products
+            rounds.append(sass.usual_round(code, loop))
+    assert len(rounds) == 2
+    for opcodes in rounds:
+        assert sass.count(opcodes, "STL", "LDL") == 0
+        assert 2 * sass.count(opcodes, "WARPGROUP.DEPBAR") < sass.count(opcodes, "HGMMA", "QGMMA")

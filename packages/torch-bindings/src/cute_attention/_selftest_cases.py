@@ -1,0 +1,124 @@
+"""What `cute-attention selftest` runs. By default a case has more work than there are SMs."""
+
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cute_core.combine import Combine
+from cute_core.spec import Spec
+from cute_fmha_prefill.plan import HEAD_DIMS, kernel_spec
+from cute_mla_decode import plan as latent
+
+from . import reference
+from ._arguments import dtype_name
+from ._attention import attention
+from ._merge import merge_states
+from ._mla import mla_decode
+
+BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+#: Of the relative error, and of the LSE's error.
+_LIMITS = {BF16: (5e-3, 1e-3), FP16: (1e-3, 1e-3), FP32: (1e-5, 1e-3), FP8: (4e-2, 1e-2)}
+_USUAL_DIMS = [*zip(HEAD_DIMS, HEAD_DIMS, strict=True), (192, 128)]
+
+
+def _judge(result: tuple[Tensor, Tensor], exact: tuple[Tensor, Tensor], dtype: torch.dtype) -> str:
+    error, (limit, lse_limit) = result[0].double() - exact[0], _LIMITS[dtype]
+    overall = float(error.norm() / exact[0].norm())
+    rows_hold = (error.norm(dim=-1) <= 3 * limit * exact[0].norm(dim=-1)).all()
+    lse_holds = torch.allclose(result[1].double(), exact[1], atol=lse_limit, rtol=0)
+    if overall <= limit and rows_hold and lse_holds:
+        return f"ok, error {overall:.1e}"
+    return f"WRONG: error {overall:.1e}, rows hold: {bool(rows_hold)}, LSE holds: {lse_holds}"
+
+
+class Prefill(NamedTuple):
+    dtype: torch.dtype
+    dims: tuple[int, int]
+    ragged: bool
+    masked: bool
+
+    def __str__(self) -> str:
+        layout, mask = "ragged" if self.ragged else "dense", "masked" if self.masked else "full"
+        return f"attention {dtype_name(self.dtype)} {self.dims[0]}/{self.dims[1]} {layout} {mask}:"
+
+    def specs(self, arch: str) -> list[Spec]:
+        return [kernel_spec(arch, dtype_name(self.dtype), *self.dims, self.ragged, self.masked)]
+
+    def verdict(self, device: str, tokens: int = 1500) -> str:
+        torch.manual_seed(0)
+        q, k, v = (
+            torch.randn(2, tokens, heads, dim, device=device)
+            for heads, dim in ((20, self.dims[0]), (4, self.dims[0]), (4, self.dims[1]))
+        )
+        k *= torch.linspace(4, 0.5, tokens, device=device)[:, None, None]  # so that rows rescale
+        q, k, v = (x.to(self.dtype) for x in (q, k, v))
+        k[1, -7:] = v[1, -7:] = torch.nan
+        lengths = torch.tensor([tokens, tokens - 7, 0, tokens, 2 * tokens - 5], device=device).int()
+        options: dict[str, Any] = {"seqused_k": lengths[:2], "return_lse": True}
+        options |= {"causal": True, "window": (tokens // 2, None)} if self.masked else {}
+        if self.ragged:
+            q, options["cu_seqlens_q"] = q.flatten(0, 1), lengths[2:]
+        out = q.new_full((*q.shape[:-1], self.dims[1]), torch.nan)
+        exact = reference.attention(q.double(), k.double(), v.double(), **options)
+        return _judge(attention(q, k, v, out=out, **options), exact, self.dtype)
+
+
+class Latent(NamedTuple):
+    dtype: torch.dtype
+    rows: int
+    page: int
+
+    def __str__(self) -> str:
+        return f"mla_decode {dtype_name(self.dtype)}, {self.rows} rows, pages of {self.page}:"
+
+    def specs(self, arch: str) -> list[Spec]:
+        name = dtype_name(self.dtype)
+        attend = latent.kernel_spec(arch, name, self.rows, self.page == 1)
+        return [attend, latent.combine_spec(arch, name)]
+
+    def verdict(self, device: str, tokens: int = 16384) -> str:
+        torch.manual_seed(0)
+        lengths = torch.tensor([tokens, tokens // 2 + 7, 1, 0] * (tokens // 4096 + 1)).int()
+        size = -(-tokens // self.page) * self.page
+        keys = torch.randn(len(lengths), size, 576, device=device)
+        keys *= torch.linspace(4, 0.5, size, device=device)[:, None]
+        keys[(torch.arange(size) >= lengths[:, None]).to(device)] = torch.nan
+        pages = keys.view(-1, self.page, 576).flip(0).to(self.dtype)
+        table = torch.arange(len(pages), device=device).int().flip(0).view(len(lengths), -1)
+        q = torch.randn(len(lengths), 2, self.rows // 2, 576, device=device).to(self.dtype)
+        rest = table, lengths.to(device)
+        options: dict[str, Any] = {"causal": True, "return_lse": True}
+        exact = reference.mla_decode(q.double(), pages.double(), *rest, **options)
+        return _judge(mla_decode(q, pages, *rest, **options), exact, self.dtype)
+
+
+class Merge(NamedTuple):
+    part_dtype: torch.dtype
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"merge_states {dtype_name(self.part_dtype)} into {dtype_name(self.dtype)}:"
+
+    def specs(self, arch: str) -> list[Spec]:
+        return [Combine(arch, dtype_name(self.part_dtype), dtype_name(self.dtype))]
+
+    def verdict(self, device: str, tokens: int = 1500) -> str:
+        torch.manual_seed(0)
+        outs = torch.randn(11, tokens, 3, 64, device=device).to(self.part_dtype)
+        lses = 3 * torch.randn(11, tokens, 3, device=device)
+        out = torch.full_like(outs[0], torch.nan, dtype=self.dtype)
+        exact = reference.merge_states(outs.double(), lses.double(), return_lse=True)
+        return _judge(merge_states(outs, lses, out=out, return_lse=True), exact, self.dtype)
+
+
+def cases(quick: bool) -> list[Prefill | Latent | Merge]:
+    dtypes = [BF16] if quick else [BF16, FP16]
+    dims = _USUAL_DIMS if quick else list(product(HEAD_DIMS, HEAD_DIMS))
+    merges = [(part, dtype) for dtype in dtypes for part in (dtype, FP32)]
+    return [
+        *(Prefill(*case) for case in product(dtypes, dims, (False, True), (False, True))),
+        *(Latent(*case) for case in product([*dtypes, FP8], latent.ROW_CLASSES, (64, 1))),
+        *(Merge(*case) for case in merges + [(FP32, FP32)] * (not quick)),
+    ]

@@ -1,0 +1,130 @@
+"""What servers really pass to `mla_decode`. `make_paged` already puts NaN in all unused cache."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+import cute_mla_decode
+from cute_attention import mla_decode
+from cute_core import cache as kernel_cache
+from cute_mla_decode import plan
+from support.attention import int32, offsets
+from support.latent import FP8, assert_right, check, make_paged
+
+BF16 = torch.bfloat16
+#: (heads, page size, dtype): each schedule, and both ways of loading.
+kernels = pytest.mark.parametrize(
+    ("heads", "page", "dtype"),
+    [(16, 64, BF16), (16, 1, BF16), (64, 64, BF16), (16, 16, FP8)],
+    ids=str,
+)
+
+
+@kernels
+def test_padding_rows(target, heads, page, dtype):
+    """Lengths of 0 or less with stale pages, and a length of 1 with page -1 or one past the end."""
+    q, cache, table, lengths = make_paged(target, [0, 100, -5, 1, 1], 1, heads, page, dtype)
+    table[0], table[2], table[3], table[4] = 0, 2**31 - 1, -1, len(cache)
+    out, lse = check(q, cache, table, lengths)
+    assert (out[[0, 2, 3, 4]] == 0).all() and (lse[[0, 2]] == -math.inf).all()
+
+
+@pytest.mark.parametrize("page", [1, 64])
+def test_nan_and_inf_in_another_request(target, page):
+    q, cache, table, lengths = make_paged(target, [70, 130, 70], 1, page=page)
+    expected = mla_decode(q, cache, table, lengths)
+    cache[table[1, : -(-130 // page)].long()], q[1] = math.inf, math.nan
+    assert torch.equal(mla_decode(q, cache, table, lengths)[::2], expected[::2])
+
+
+@pytest.mark.parametrize("page", [1, 64])
+def test_a_table_without_columns_and_a_cache_without_pages(target, page):
+    q, cache, table, lengths = make_paged(target, [70, 5], 1, page=page)
+    assert (check(q, cache, table[:, :0], lengths)[0] == 0).all()
+    assert (check(q, cache[:0], table, lengths)[0] == 0).all()
+
+
+def test_lengths_and_offsets_out_of_range_stay_in_bounds(target):
+    q, cache, table, _ = make_paged(target, [128, 128, 128], (6,))
+    lengths = int32([2**31 - 1, -(2**31), 128], q)
+    check(q, cache, table[:, :2], lengths, cu_seqlens_q=int32([-4, 2, 3, 99], q), causal=True)
+    check(q, cache, table[:, :2], lengths, cu_seqlens_q=int32([0, 4, 0, -1], q), causal=True)
+
+
+@pytest.mark.launches_nothing
+@pytest.mark.parametrize("shape", [(0, 1, 16), (2, 0, 16), (2, 1, 0)], ids=str)
+def test_nothing_to_do(target, shape):
+    _, cache, table, lengths = make_paged(target, [5, 5], 1)
+    q = cache.new_zeros(*shape, 576)
+    out, lse = mla_decode(q, cache, table[: len(q)], lengths[: len(q)], return_lse=True)
+    assert (out.shape, lse.shape) == ((*shape, 512), shape)
+
+
+def test_tokens_without_any_request(target):
+    q, cache, table, lengths = make_paged(target, [5], (3,))
+    assert (check(q, cache, table[:0], lengths[:0], cu_seqlens_q=offsets([], q))[0] == 0).all()
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_more_requests_than_a_warp_has_lanes(target, batch_invariant):
+    lengths = [(7 * i) % 5 for i in range(35)] + [1200]
+    q, *rest = make_paged(target, lengths, (14,), heads=8)
+    tokens = [i % 3 == 2 for i in range(36)]
+    check(q, *rest, cu_seqlens_q=offsets(tokens, q), batch_invariant=batch_invariant)
+
+
+@kernels
+def test_strided_tensors_are_used_in_place(target, heads, page, dtype):
+    """Other layers between the pages, padded rows, a transposed table, slices for q and out."""
+    q, cache, table, lengths = make_paged(target, [200, 30], 1, heads, page, dtype)
+
+    def inside(x, *shape):
+        pool = torch.full(shape, math.nan, device=x.device).to(x.dtype)
+        return pool[(*map(slice, x.shape[:-1]), slice(16, 16 + x.shape[-1]))].copy_(x)
+
+    q, cache = inside(q, 2, 3, heads + 1, 608), inside(cache, len(cache), 3 * page, 640)
+    out = inside(torch.zeros(2, 1, heads, 512, dtype=BF16, device=q.device), 3, 2, heads, 536)
+    q = q.as_strided(q.shape, (q.stride(0), 3, *q.stride()[2:]), q.storage_offset())
+    check(q, cache, table.t().contiguous().t(), lengths, out=out)
+
+
+@pytest.mark.parametrize("heads", [16, 64])
+def test_all_scores_far_below_zero(target, heads):
+    q, cache, *rest = make_paged(target, [400], 1, heads)
+    q[..., 512:], cache[..., 512:] = 0, 0
+    q[..., 512], cache[..., 512] = -256, 128
+    _, lse = check(q, cache, *rest)
+    assert lse.max() < -1000
+    q[..., 512], q[..., :512] = -(2.0**100), 0  # every score is the same, far below -1e30
+    cache[..., 512] = 2.0**20
+    out, lse = mla_decode(q, cache, rest[0], int32([50], q), return_lse=True)
+    assert_right(out, lse, q, cache, rest[0], int32([50], q))
+
+
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize("lengths", [[1100], [330] * 3], ids=["split", "whole"])
+def test_long_rows_are_summed_in_segments(target, monkeypatch, lengths):
+    """With segments of two blocks, in place of a thousand."""
+    usual = plan.kernel_spec
+    monkeypatch.setattr(
+        plan, "kernel_spec", lambda *a: dataclasses.replace(usual(*a), segment_blocks=2)
+    )
+    inputs = make_paged(target, lengths, 1, heads=61)
+    check(*inputs, sink=torch.linspace(0, 12, 61, device=target.torch_device), out_scale=0.5)
+
+
+def test_new_shapes_need_no_other_kernel(target, monkeypatch):
+    known, path = (
+        set(cute_mla_decode.kernel_specs(target.arch, dtype="bfloat16")),
+        kernel_cache.path,
+    )
+
+    def only_known(spec):
+        assert spec in known
+        return path(spec)
+
+    monkeypatch.setattr(kernel_cache, "path", only_known)
+    for lengths, tokens, heads, page in [([9], 1, 3, 32), ([1, 77, 8], 2, 7, 48)]:
+        check(*make_paged(target, lengths, tokens, heads, page), causal=True, scale=0.01 * heads)
