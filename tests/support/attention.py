@@ -10,7 +10,7 @@ from cute_attention import reference
 
 #: Relative L2 error against float64. A single row may have three times as much.
 LIMITS = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
-LSE_LIMIT = 1e-3
+LSE_LIMIT = {"atol": 1e-3, "rtol": 1e-6}
 
 
 def int32(values, like):
@@ -43,7 +43,7 @@ def assert_close(out, lse, expected, expected_lse, limit=None, lse_limit=LSE_LIM
     assert (error.norm(dim=-1) <= 3 * limit * expected.norm(dim=-1)).all()
     if lse is not None:
         assert lse.dtype == torch.float32
-        torch.testing.assert_close(lse.double(), expected_lse, atol=lse_limit, rtol=1e-6)
+        torch.testing.assert_close(lse.double(), expected_lse, **lse_limit)
 
 
 def check(q, k, v, **options):

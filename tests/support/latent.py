@@ -10,8 +10,9 @@ from cute_attention import reference
 from .attention import assert_close, int32
 
 FP8 = torch.float8_e4m3fn
-#: Rounding the weights to e4m3 sets these.
-FP8_LIMIT, FP8_LSE_LIMIT = 4e-2, 1e-2
+FP8_LIMIT = 4e-2
+#: Hopper's FP8 tensor cores cut a score to about 13 bits at each of its 18 steps.
+FP8_LSE_LIMIT = {"atol": 1e-2, "rtol": 18 * 2.0**-13}
 
 
 def make_keys(length, generator):

@@ -41,9 +41,7 @@ _LARGEST_GANG = 8
 _ROWS_PER_LOAD = 170
 #: With `batch_invariant`: the slots for each request, and the fewest keys in a piece.
 _FIXED_SLOTS, _FIXED_KEYS = 16, 1024
-#: A CTA of the combine kernel takes this many rows of a slot, up to so many CTAs a slot.
-_ROWS_PER_COMBINER, _MOST_SPREAD = 16, 2
-_SPREAD = 0
+_COMBINERS = 2  # CTAs that share a job
 
 
 @cache
@@ -200,7 +198,7 @@ def _combine_params(spec: MlaSpec, params: Params) -> CombineParams:
         jobs=_JOBS,
         job=REHEARSAL,
         entries=params.scheduler.slots,
-        spread=Divisor.of(_SPREAD or min(spec.tile_rows // _ROWS_PER_COMBINER, _MOST_SPREAD)),
+        spread=Divisor.of(_COMBINERS),
         heads=params.heads,
         groups=Divisor.of(LATENT // CHANNELS),
     )

@@ -76,18 +76,15 @@ def mla_decode(
         q_descale, kv_descale, sink, out, None, workspace,
     )  # fmt: skip
     options = causal, scale, out_scale, batch_invariant, return_lse
-    compiling = torch.compiler.is_compiling()
-    if validate or (not compiling and getattr(q, "is_meta", False)):
+    lse: Tensor | None
+    traced = torch.compiler.is_compiling() or is_traced(q, kv, kv)
+    if validate or (traced and not torch.compiler.is_compiling() and q.is_meta):
         describe_latent(tensors, options[:-1])
     if validate:
         check_latent_values(Tensors(*tensors))
-    lse: Tensor | None
-    if compiling or is_traced(q, kv, kv):
+    if traced or runs_kernel("q", q):
         refuse_gradients("mla_decode", NAMES, tensors)
-        result, lse = through_op(tensors, options)
-    elif runs_kernel("q", q):
-        refuse_gradients("mla_decode", NAMES, tensors)
-        result, lse = _mla_eager.mla_decode(tensors, options)
+        result, lse = (through_op if traced else _mla_eager.mla_decode)(tensors, options)
     else:
         result, lse = _latent.attend(Tensors(*tensors), options[:-1])
     return (result, lse) if return_lse else result

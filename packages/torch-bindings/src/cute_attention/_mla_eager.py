@@ -46,7 +46,7 @@ def mla_decode(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tens
         out = allocate(plan.out, plan.dtype, device, current)
         addresses[-3] = out.data_ptr()
     else:
-        torch.autograd.graph.increment_version(out)
+        torch._C._increment_version((out,))
     if options[-1]:
         lse = allocate(plan.lse, torch.float32, device, current)
         addresses[-2] = lse.data_ptr()

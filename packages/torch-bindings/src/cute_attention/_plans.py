@@ -44,12 +44,12 @@ class Plans(Generic[P]):
         self._known: dict[tuple[Any, ...], P] = {}
 
     def get(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> P:
-        key: tuple[Any, ...] | None
+        key: tuple[Any, ...] | None = None
         try:
-            key = (options, *[
-                x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors
-            ])  # fmt: skip
-            return self._known[key]
+            parts: list[Any] = [options]
+            for x in tensors:  # flat, as nested tuples are slower to make and to compare
+                parts += (None,) if x is None else (x.shape, x.stride(), x.dtype, x.device)
+            return self._known[key := tuple(parts)]
         except KeyError:
             pass
         except (AttributeError, TypeError, RuntimeError):  # planning says what is wrong

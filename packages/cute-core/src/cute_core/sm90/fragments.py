@@ -128,7 +128,8 @@ def add_float_rows(
     accumulator: Sequence[Value], addresses: Sequence[Value], factors: Sequence[Value]
 ) -> tuple[Value, ...]:
     """Plus what `store_float_rows` wrote, times `factors`. A factor of zero reads nothing."""
-    column, sums = 2 * (cute.arch.lane_idx() & 3), []
+    sums: list[Value] = []
+    column = 2 * (cute.arch.lane_idx() & 3)
     starts = [address + Int64(4 * column) for address in addresses]
     for i in range(0, len(accumulator), 2):
         start, factor = starts[row_of(i)], factors[row_of(i)]

@@ -70,7 +70,8 @@ def fp8_operand(chunk: Value, half: int, warp: Value, keys: int) -> tuple[Value,
     WGMMA cannot transpose FP8, and `ldmatrix` only pairs of bytes; two permutations part the pairs.
     That leaves the keys in the order in which `fragments.as_operand` packs their weights.
     """
-    lane, words = cute.arch.lane_idx(), []
+    words: list[Value] = []
+    lane = cute.arch.lane_idx()
     start = chunk + lane * ROW_BYTES + (((4 * half + warp) ^ (lane & 7)) << 4)
     text = f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {operands(0, 4)}, [$4];"
     for key in range(0, keys, 32):

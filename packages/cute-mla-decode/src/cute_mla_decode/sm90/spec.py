@@ -25,7 +25,7 @@ class MlaSm90(MlaSpec):
     registers: tuple[int, int, int] = (56, 104, 176)  # of a loading, score and output thread
     stages: int = 2  # more only lengthen DRAM's queues, unless the products hold two
     own_channels: int = 0  # of the output, that the score group computes itself
-    head_start: int = KEYS  # keys that a CTA prefetches
+    head_start: int = 48  # keys that a CTA prefetches
 
     @classmethod
     def choose(cls, dtype: str, row_class: int, gathers: bool) -> "MlaSm90":
@@ -39,7 +39,7 @@ class MlaSm90(MlaSpec):
                 else replace(many, overhead=1)
             )
         if rows < ROWS:
-            return few
+            return replace(few, gathers=True)  # with so little else to do, that beats TMA
         # The assembler keeps 26 registers of every thread from the products. Four warp groups could
         # not hold the queries and this output, so there are three, and two share the output.
         many = replace(many, registers=(24, 256, 224), own_channels=2 * CHUNK)
