@@ -14,6 +14,7 @@ from .rows import Rows
 from .spec import Block, Launch, Pointer, Spec
 from .tensors import TensorInfo
 
+DTYPES = ("bfloat16", "float16", "float32")
 THREADS = 256
 CHANNELS = 8  # that a thread merges at a time
 JOB_BYTES = 32
@@ -52,8 +53,8 @@ class CombineParams(Record):
     merged: State  # its LSE may be absent
     jobs: Address  # absent for `job` alone
     job: Job
-    halfway: int  # through the list, rounded up
-    spread: Divisor  # CTAs for each entry
+    entries: int  # of the list; a CTA takes one from each half, as one half is often empty
+    spread: Divisor  # CTAs that share an entry
     heads: Divisor
     groups: Divisor  # of `CHANNELS` in a row
 
@@ -62,9 +63,6 @@ class CombineParams(Record):
 class Combine(Spec):
     part_dtype: str
     dtype: str
-    reserved: int = 0
-    per_sm: int = 2
-    carveout: int = 0
 
     @property
     def proven(self) -> bool:  # type: ignore[override]
@@ -72,9 +70,7 @@ class Combine(Spec):
 
     @property
     def block(self) -> Block:
-        return Block(
-            THREADS, self.reserved, per_sm=self.per_sm, carveout=self.carveout, chained=True
-        )
+        return Block(THREADS, chained=True)
 
     def example(self) -> Record:
         x = TensorInfo.contiguous((1, 1, 1, CHANNELS), "float32")

@@ -41,9 +41,7 @@ _LARGEST_GANG = 8
 _ROWS_PER_LOAD = 170
 #: With `batch_invariant`: the slots for each request, and the fewest keys in a piece.
 _FIXED_SLOTS, _FIXED_KEYS = 16, 1024
-#: A CTA of the combine kernel takes this many rows of a slot, up to so many CTAs a slot.
-_ROWS_PER_COMBINER, _MOST_SPREAD = 16, 2
-_SPREAD = 0
+_COMBINERS = 2  # CTAs that share a job
 
 
 @cache
@@ -199,8 +197,8 @@ def _combine_params(spec: MlaSpec, params: Params) -> CombineParams:
         merged=params.final,
         jobs=_JOBS,
         job=REHEARSAL,
-        halfway=-(-params.scheduler.slots // 2),
-        spread=Divisor.of(_SPREAD or min(spec.tile_rows // _ROWS_PER_COMBINER, _MOST_SPREAD)),
+        entries=params.scheduler.slots,
+        spread=Divisor.of(_COMBINERS),
         heads=params.heads,
         groups=Divisor.of(LATENT // CHANNELS),
     )
@@ -230,6 +228,9 @@ def plan(problem: Problem, device: Device) -> Plan:
     out, lse, jobs = workspace.tensors
     tensors = out, lse, out, lse, t.out, t.lse, jobs, *t[:_INPUTS]
     grid = 0 if 0 in t.out.shape else line.workers * spec.ctas
-    combiner, combiners = combine_spec(spec.arch, spec.dtype), line.slots * combine.spread.value
+    combiner, combiners = (
+        combine_spec(spec.arch, spec.dtype),
+        -(-line.slots // 2) * combine.spread.value,
+    )
     launches = Launch(spec, grid, params, tensors), Launch(combiner, combiners, combine, tensors)
     return Plan(*launches, workspace)
