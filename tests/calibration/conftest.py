@@ -24,14 +24,14 @@ def _run_script(name, *arguments):
 
 @pytest.fixture(scope="session")
 def fa4_kernels(tmp_path_factory):
-    """A function from an architecture to the folder with its kernels' PTX and IR."""
+    """A function from an architecture, and any case names, to a folder of their PTX and IR."""
     _require("flash-attn-4", VERSION)
     folder, compiled = tmp_path_factory.mktemp("fa4"), set()
 
-    def kernels(arch):
-        if arch not in compiled:
-            _run_script("fa4_cases.py", arch, folder)
-            compiled.add(arch)
+    def kernels(arch, *names):
+        if (arch, names) not in compiled:
+            _run_script("fa4_cases.py", arch, folder, *names)
+            compiled.add((arch, names))
         return folder
 
     return kernels

@@ -1,7 +1,7 @@
 """The FlashAttention-4 kernels that calibrate the simulator.
 
-Run as `python fa4_cases.py ARCH FOLDER`, this compiles one architecture's kernels without a GPU
-and leaves their PTX and IR in the folder. It is a script because the DSL fixes its
+Run as `python fa4_cases.py ARCH FOLDER [NAME ...]`, this compiles one architecture's kernels
+without a GPU and leaves their PTX and IR in the folder. It is a script because the DSL fixes its
 architecture on import.
 """
 
@@ -97,5 +97,6 @@ def _compile(case):
 
 
 if __name__ == "__main__":
-    _, arch, folder = sys.argv
-    compile_all([case for case in CASES if case.arch == arch], _compile, arch, Path(folder))
+    _, arch, folder, *names = sys.argv
+    chosen = [case for case in CASES if case.arch == arch and (case.name in names or not names)]
+    compile_all(chosen, _compile, arch, Path(folder))

@@ -39,7 +39,7 @@ EXPLAINED = {
 
 @pytest.mark.parametrize("case", [case for case in CASES if str(case) in SHAPES], ids=str)
 def test_mutants_are_caught_or_explained(fa4_kernels, case):
-    problem = Problem(case._replace(**SHAPES[str(case)]), fa4_kernels(case.arch))
+    problem = Problem(case._replace(**SHAPES[str(case)]), fa4_kernels(case.arch, case.name))
     healthy = simulate(problem.launch, sms=1, strict=False)
     problem.check()
     options = {"sms": 1, "seeds": range(4), "tolerated": healthy.warnings}
