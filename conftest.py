@@ -1,5 +1,7 @@
 """Chooses where kernels run, and which part of the matrix does."""
 
+import sys
+
 import pytest
 
 from cute_core.device import device_count, get_device
@@ -52,6 +54,10 @@ def target(request):
     if GPU:
         yield Target(GPU, is_gpu=True)
         return
+    # A plan is kept by its tensors' device, which is the CPU for every simulated architecture.
+    for name in ("_eager", "_mla_eager", "_merge"):
+        if module := sys.modules.get(f"cute_attention.{name}"):
+            module._plans._known.clear()
     # Few SMs, so that persistent CTAs take several tiles even on small inputs.
     gpu = SimulatedGpu(request.param, sm_count=3, seed=request.config.getoption("--schedule"))
     with _hooked(gpu):

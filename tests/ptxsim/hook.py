@@ -92,6 +92,8 @@ class SimulatedGpu:
         return len(self.reports)
 
     def run(self, launch: spec.Launch, addresses: tuple[int, ...]) -> None:
+        if launch.spec.arch != self.device.arch:
+            raise BadLaunch(f"a kernel for {launch.spec.arch} on {self.device.name}")
         self.execute(translate(launch, addresses))
 
     def execute(self, launch: Launch) -> None:

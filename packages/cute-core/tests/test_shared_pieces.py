@@ -12,7 +12,7 @@ from cute_core.mask import KeyBlocks, Mask
 from cute_core.pipeline import open_rings
 from cute_core.roles import Pipe, Role, Team
 from cute_core.scores import ScoreTile, apply_mask
-from cute_core.softmax import Softmax
+from cute_core.softmax import Arithmetic, Softmax
 from cute_core.spec import Pointer, Spec
 from support.memory import array
 
@@ -74,7 +74,7 @@ def mean_key(params, mail):
             mail.send(item, Message(blocks.first + item, blocks))
     else:
         scores, first = masked_block(params, mail, Int32(0), row)
-        softmax, shifted = Softmax.start(scores, Float32(LOG2_E))
+        softmax, shifted = Softmax.start(scores, Float32(LOG2_E), Arithmetic())
         softmax, weights = softmax.weigh(shifted)
         total = weighted(weights, first)
         for item in range(1, blocks.last + 1 - blocks.first):

@@ -63,7 +63,7 @@ def test_every_block_once_and_every_slot_at_most_once(seed):
         if piece.count > 1:
             slots.append(piece.slot)
             # Only a slot's writer may also mark it as empty, since it does that first.
-            assert piece.slot % line.workers == worker or not line.may_stay_empty(piece.slot)
+            assert piece.slot % line.workers == worker or not line.may_stay_empty(piece.slot, piece)
     assert tiles.keys() == expected.keys()
     for key, parts in tiles.items():
         parts.sort(key=lambda piece: piece.index)
@@ -72,7 +72,8 @@ def test_every_block_once_and_every_slot_at_most_once(seed):
         later = [parts[0].rest_slot + i * line.gang.value for i in range(len(parts) - 1)]
         assert [p.slot for p in parts] == [parts[-1].first_slot, *later]
     assert len(set(slots)) == len(slots) and set(slots) <= set(range(line.slots))
-    assert all(line.may_stay_empty(slot) for slot in set(range(line.slots)) - set(slots))
+    unused, piece = set(range(line.slots)) - set(slots), line.first(0)
+    assert all(line.may_stay_empty(slot, piece) for slot in unused)
 
 
 def work_of(lengths, workers, **options):

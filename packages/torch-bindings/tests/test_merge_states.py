@@ -59,6 +59,13 @@ def test_axes_that_cannot_be_joined(target):
     assert_merged(merge_states(outs, lses, out=out), None, outs, lses)
 
 
+def test_plus_infinity_marks_an_empty_state_too(target):
+    outs, lses = make_states(target, 2, (3, 16))
+    assert torch.equal(
+        merge_states(outs, lses.nan_to_num(neginf=math.inf)), merge_states(outs, lses)
+    )
+
+
 @pytest.mark.launches_nothing
 def test_no_rows(target):
     outs, lses = make_states(target, 2, (2, 3, 16))

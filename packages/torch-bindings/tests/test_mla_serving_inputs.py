@@ -6,9 +6,8 @@ import math
 import pytest
 import torch
 
-import cute_mla_decode
-from cute_attention import mla_decode
-from cute_core import cache as kernel_cache
+from cute_attention import mla_decode, mla_workspace_bytes
+from cute_core.combine import JOB_BYTES
 from cute_mla_decode import plan
 from support.attention import int32, offsets
 from support.latent import FP8, assert_right, check, make_paged
@@ -27,7 +26,8 @@ def test_padding_rows(target, heads, page, dtype):
     """Lengths of 0 or less with stale pages, and a length of 1 with page -1 or one past the end."""
     q, cache, table, lengths = make_paged(target, [0, 100, -5, 1, 1], 1, heads, page, dtype)
     table[0], table[2], table[3], table[4] = 0, 2**31 - 1, -1, len(cache)
-    out, lse = check(q, cache, table, lengths)
+    stale = torch.tensor([math.nan, 1, math.inf, 1, 1], device=q.device)
+    out, lse = check(q, cache, table, lengths, kv_descale=stale)
     assert (out[[0, 2, 3, 4]] == 0).all() and (lse[[0, 2]] == -math.inf).all()
 
 
@@ -62,9 +62,20 @@ def test_nothing_to_do(target, shape):
     assert (out.shape, lse.shape) == ((*shape, 512), shape)
 
 
-def test_tokens_without_any_request(target):
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_tokens_without_any_request(target, batch_invariant):
     q, cache, table, lengths = make_paged(target, [5], (3,))
-    assert (check(q, cache, table[:0], lengths[:0], cu_seqlens_q=offsets([], q))[0] == 0).all()
+    assert (
+        check(
+            q,
+            cache,
+            table[:0],
+            lengths[:0],
+            cu_seqlens_q=offsets([], q),
+            batch_invariant=batch_invariant,
+        )[0]
+        == 0
+    ).all()
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
@@ -115,16 +126,57 @@ def test_long_rows_are_summed_in_segments(target, monkeypatch, lengths):
     check(*inputs, sink=torch.linspace(0, 12, 61, device=target.torch_device), out_scale=0.5)
 
 
-def test_new_shapes_need_no_other_kernel(target, monkeypatch):
-    known, path = (
-        set(cute_mla_decode.kernel_specs(target.arch, dtype="bfloat16")),
-        kernel_cache.path,
-    )
+@pytest.mark.parametrize(("heads", "dtype"), [(16, FP8), (64, FP8), (20, torch.float16)], ids=str)
+def test_many_small_weights_behind_a_large_one(target, heads, dtype):
+    """Each would round to zero beside it, but together they are 6% (FP8) or 0.4% of the row."""
+    count, gap = (16384, 12.5) if dtype == FP8 else (1 << 17, 17.4)
+    if not target.is_gpu:
+        count = 2048  # too few to pass the limit, so they get larger values
+    q, keys = torch.zeros(1, 1, heads, 576), torch.ones(1, count, 576)
+    keys[..., :512] *= (16384 if dtype == FP8 else 1 << 17) // count
+    keys[0, -1, :512], keys[..., 512:] = 1, 0
+    q[..., 512], keys[0, -1, 512] = 1, 1
+    batch = target.device.sm_count  # so that no request is split
+    q, keys = (x.to(target.torch_device, dtype).expand(batch, *x.shape[1:]) for x in (q, keys))
+    out, lse = mla_decode(q, keys, scale=gap, return_lse=True)
+    assert_right(out[:1], lse[:1], q[:1], keys[:1], scale=gap)
 
-    def only_known(spec):
-        assert spec in known
-        return path(spec)
 
-    monkeypatch.setattr(kernel_cache, "path", only_known)
-    for lengths, tokens, heads, page in [([9], 1, 3, 32), ([1, 77, 8], 2, 7, 48)]:
-        check(*make_paged(target, lengths, tokens, heads, page), causal=True, scale=0.01 * heads)
+def stale_workspace(q, batch, batch_invariant):
+    """Full of jobs that would write far outside the output."""
+    options = {"batch_invariant": batch_invariant, "device": q.device}
+    size = mla_workspace_bytes(batch=batch, heads=q.shape[-2], **options)
+    job = [2, 0, 0, 0, 10**9, 0, 0, 1, *[0] * (JOB_BYTES // 4 - 8)]
+    return int32(job, q).repeat(size // JOB_BYTES + 1).view(torch.uint8)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_no_job_of_an_earlier_call_survives(target, batch_invariant):
+    q, cache, table, lengths = make_paged(target, [1100, 9], 1)
+    options = {"workspace": stale_workspace(q, 2, batch_invariant), "return_lse": True}
+    for used in (lengths, lengths.clamp(max=5)):
+        results = mla_decode(q, cache, table, used, batch_invariant=batch_invariant, **options)
+        assert_right(*results, q, cache, table, used)
+
+
+@pytest.mark.one_arch
+def test_lengths_too_great_to_schedule_write_nothing(target):
+    q, cache, table, _ = make_paged(target, [5], 1, heads=1)
+    q, table = q.expand(130, -1, -1, -1), table[:, :1].expand(130, 1 << 24)
+    options = {"workspace": stale_workspace(q, 130, True), "out": q.new_ones(130, 1, 1, 512)}
+    out = mla_decode(q, cache, table, int32([2**30] * 130, q), batch_invariant=True, **options)
+    assert (out == 1).all()
+
+
+def test_new_lengths_and_batches_need_no_other_kernel(target, monkeypatch):
+    specs, usual = set(), plan.kernel_spec
+
+    def noted(*arguments):
+        specs.add(spec := usual(*arguments))
+        return spec
+
+    monkeypatch.setattr(plan, "kernel_spec", noted)
+    for tokens, page in [([1], 32), ([1, 2], 48), ([9, 1, 30], 16)]:
+        q, *rest = make_paged(target, [40] * len(tokens), (sum(tokens),), 7, page)
+        mla_decode(q, *rest, cu_seqlens_q=offsets(tokens, q))
+    assert len(specs) == 1

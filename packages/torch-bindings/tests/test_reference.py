@@ -39,7 +39,7 @@ OPTIONS = [
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize(("queries", "keys"), [(9, 9), (4, 15), (15, 4)])
 def test_dense(queries, keys, options, monkeypatch):
-    monkeypatch.setattr(reference, "_CHUNK_SCORES", 200)
+    monkeypatch.setattr(reference._attention, "_CHUNK_SCORES", 200)
     q, k, v = randn((2, queries, 6, 10), (2, keys, 2, 10), (2, keys, 2, 7))
     out, lse = reference.attention(q, k, v, return_lse=True, **options)
     for b in range(2):

@@ -171,7 +171,7 @@ def test_new_shapes_and_options_reuse_the_kernel(target, monkeypatch):
     from cute_attention import _eager
 
     specs, plan = [], _eager.plan
-    monkeypatch.setattr(_eager, "_plans", {})
+    monkeypatch.setattr(_eager._plans, "_known", {})
     monkeypatch.setattr(_eager, "plan", lambda *a: specs.append((x := plan(*a)).spec) or x)
     attention(*make_qkv(target, (1, 3), (1, 9)), window=(None, 2))
     attention(*head_major(*make_qkv(target, (2, 17), (2, 5), heads=(7, 1))), causal=True)
@@ -179,3 +179,10 @@ def test_new_shapes_and_options_reuse_the_kernel(target, monkeypatch):
     attention(q, k, v, window=(3, 4), scale=0.5, seqused_k=int32([8], q), return_lse=True)
     assert len(specs) == 3
     assert len({cache.path(spec) for spec in specs}) == 1
+
+
+def test_many_small_fp16_weights_behind_a_large_one(target):
+    """Beside the last key's weight, each of the others' is below fp16's range."""
+    q, k, v = (torch.zeros_like(x) for x in make_qkv(target, (1, 1), (1, 400), dtype=torch.float16))
+    q[..., 0], k[0, -1, 0, 0], v[0, :-1], v[0, -1] = 1, 1, 1000, 1
+    check(q, k, v, scale=17.4)

@@ -84,6 +84,7 @@ class Merger(Record):
         lses = enumerate(self.addresses("lse", first, place))
         tops = [load_global(start, [Float32(-math.inf)], i < count)[0] for i, start in lses]
         cute.arch.sync_warp()  # or the assembler waits for the LSE before it loads the rest
+        tops = [select(top == math.inf, -math.inf, top) for top in tops]  # some mark no keys so
         if dtype != "float32":
             states = [sum((unpack(word, dtype) for word in words), ()) for words in states]
         total = total.under(reduce(cute.arch.fmax, tops, total.top))

@@ -60,6 +60,7 @@ def launcher(launch: Launch, device: Device, *later: Launch) -> Run:
     if launch.grid == 0:
         return lambda addresses, stream: None
     hooked, launches = _hook is not None and device == _hook.device, (launch, *later)
+    launches = tuple(one for one in launches if one.grid)
     run = _run_hooked(launches) if hooked else _run_on_gpu(launches, device)
     empty = [tensor is not None and 0 in tensor.shape for tensor in launch.tensors]
     if not any(empty):

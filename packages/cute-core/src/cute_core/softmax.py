@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, cute
 
@@ -23,6 +23,9 @@ HEADROOM = 8.0
 #: Folding the subtraction into the scaling FMA rounds `reference * scale`. Past this size the
 #: rounding would show, and in the end overflow, so the reference is subtracted first.
 FOLD_LIMIT = 1024.0
+#: In log2 units: a reference that `follows` moves down to a block that lies this far below it, but
+#: no further than that below the row's largest score, where nothing matters any more.
+_SLACK, _DEPTH = 4.0, 32.0
 _CHAINS = 2
 
 Row = tuple[Value, ...]
@@ -51,10 +54,17 @@ class Arithmetic(NamedTuple):
     by_polynomial: frozenset[int] = frozenset()  # indices in a row whose pairs avoid the exp unit
     offset: float = 0.0  # log2 of the reference's own weight
     headroom: float = HEADROOM
+    follows: bool = False  # the reference also moves down, to a block that lies far below it
 
     def for_weights(self, dtype: str) -> "Arithmetic":
-        """e4m3 spans 2**-9 to 448, so its weights are raised to the top of that range."""
-        return self._replace(offset=7.0, headroom=1.75) if dtype == "float8_e4m3fn" else self
+        """A weight that rounds to zero is lost, and many such can outweigh the largest.
+
+        So fp16 weights are raised to the top of their range. That of e4m3, 2**-9 to 448, is too
+        short even then.
+        """
+        if dtype == "float8_e4m3fn":
+            return self._replace(offset=7.0, headroom=1.75, follows=True)
+        return self._replace(offset=7.0) if dtype == "float16" else self
 
 
 class Shifted(Record):
@@ -72,16 +82,22 @@ class Softmax(Record):
     scale: float  # times log2(e); positive
     sharers: Static[int]
     arithmetic: Static[Arithmetic] = Arithmetic()
+    tops: tuple[float, ...] | None = None  # per row, the largest score, if the reference `follows`
 
     @classmethod
     def empty(cls, rows: int, scale: Value, sharers: int, arithmetic: Arithmetic) -> "Softmax":
         """The state before any key; with it, `advance` also serves for the first block."""
-        return cls((Float32(-math.inf),) * rows, (Float32(0.0),) * rows, scale, sharers, arithmetic)
+        unseen = (Float32(-math.inf),) * rows
+        tops = unseen if arithmetic.follows else None
+        return cls(unseen, (Float32(0.0),) * rows, scale, sharers, arithmetic, tops)
 
     @classmethod
-    def start(cls, scores: ScoreTile, scale: Value) -> tuple["Softmax", Shifted]:
+    def start(
+        cls, scores: ScoreTile, scale: Value, arithmetic: Arithmetic
+    ) -> tuple["Softmax", Shifted]:
         references = tuple(warp_max(peak, scores.sharers) for peak in peaks_of(scores))
-        softmax = cls(references, (Float32(0.0),) * len(references), scale, scores.sharers)
+        softmax = cls.empty(len(references), scale, scores.sharers, arithmetic)
+        softmax = softmax.replace(references=references)
         return softmax, softmax._shift(scores)
 
     def advance(self, scores: ScoreTile) -> tuple["Softmax", Shifted, Rescale]:
@@ -93,11 +109,12 @@ class Softmax(Record):
         self, scores: ScoreTile, peaks: list[Value]
     ) -> tuple["Softmax", Shifted, Rescale]:
         """`advance` for warps that share rows, and so must agree on their `peaks`."""
-        shifted, softmax = Shifted(scores, self._folded()), self
+        softmax, peaks = self._following(peaks)
+        shifted = Shifted(scores, self._folded())
         factors = tuple([Float32(1.0) for peak in peaks])
         needed = self._any_sharer(self._outgrown(peaks) + self._too_large())
         if needed:
-            softmax, factors = self._moved(peaks)
+            softmax, factors = softmax._moved(peaks)
             shifted = softmax._shift(scores)
         return softmax, shifted, Rescale(needed, factors)
 
@@ -135,10 +152,26 @@ class Softmax(Record):
 
     def _outgrown(self, peaks: Sequence[Value]) -> list[Value]:
         pairs, headroom = zip(peaks, self.references, strict=True), self.arithmetic.headroom
-        return [(peak - reference) * self.scale > headroom for peak, reference in pairs]
+        rises = [(peak - reference) * self.scale for peak, reference in pairs]
+        if self.arithmetic.follows:
+            return [(rise > headroom) | (rise < -_SLACK) for rise in rises]
+        return [rise > headroom for rise in rises]
+
+    def _following(self, peaks: Any) -> tuple["Softmax", Any]:
+        """If the reference `follows`: the state with this block's tops, and where it should be."""
+        if self.tops is None:
+            return self, peaks
+        peaks, depth = self._row_peaks(peaks), _DEPTH * cute.arch.rcp_approx(self.scale)
+        tops = tuple(map(cute.arch.fmax, self.tops, peaks))
+        # A block that is wholly masked must change nothing, or bits would depend on a row's tile.
+        wanted = [
+            select(peak == -math.inf, reference, cute.arch.fmax(peak, top - depth))
+            for peak, top, reference in zip(peaks, tops, self.references, strict=True)
+        ]
+        return self.replace(tops=tops), wanted
 
     def _moved(self, peaks: Sequence[Value]) -> tuple["Softmax", tuple[Value, ...]]:
-        peaks = self._row_peaks(peaks)
+        peaks = peaks if self.arithmetic.follows else self._row_peaks(peaks)
         rows = list(zip(self._outgrown(peaks), self.references, peaks, strict=True))
         references = tuple(select(moves, new, old) for moves, old, new in rows)
         factors = tuple(

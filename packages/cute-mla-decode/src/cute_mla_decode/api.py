@@ -24,7 +24,8 @@ def workspace_bytes(
 ) -> int:
     """A workspace that is enough for any call on that GPU with these heads and up to this batch.
 
-    It does not depend on lengths, and without `batch_invariant` on nothing but the GPU.
+    Pass the calls' own `batch_invariant`. The size never depends on lengths, and without that flag
+    on nothing but the GPU.
     """
     for name, count in (("batch", batch), ("heads", heads)):
         expect(isinstance(count, int), name, "be an int", repr(count), TypeError)

@@ -37,6 +37,7 @@ _SLOTS = Tensors(*map(Pointer, range(7, 7 + _INPUTS)))._replace(out=_OUT, lse=_L
 #: TMA loads runs of consecutive keys, and shorter ones than this are faster gathered.
 _SHORTEST_RUN = 16
 _LARGEST_GANG = 8
+_RAGGED_ROWS = 64
 #: Multiplying a block of keys with this many query rows takes as long as loading it.
 _ROWS_PER_LOAD = 170
 #: With `batch_invariant`: the slots for each request, and the fewest keys in a piece.
@@ -219,7 +220,8 @@ def plan(problem: Problem, device: Device) -> Plan:
     if problem.options.batch_invariant:  # nothing but the heads may decide
         usual = most = 1
     elif t.cu_seqlens_q:
-        usual, most = round(tokens / max(batch, 1)), tokens - batch + 1
+        # Its requests' sizes vary from call to call, and the kernel should not.
+        usual, most = round(tokens / max(batch, 1)), max(_RAGGED_ROWS // max(heads, 1), 1)
     gathers = t.page_table is not None and t.kv_cache.shape[1] % _SHORTEST_RUN != 0
     spec = kernel_spec(device.arch, t.q.dtype, _row_class(max(most, 1) * heads), gathers)
     params = _params(spec, problem._replace(tensors=t), max(usual, 1) * heads, device.sm_count)

@@ -14,14 +14,14 @@ from .problem import SINK_DTYPES
 
 
 def _descale(numbers: Numbers, tile: Tile) -> Value:
-    exists = (numbers.start != 0) & (tile.used > 0)
+    exists = (numbers.start != 0) & (tile.used > 0) & (tile.key_count > 0)
     return load_global(numbers.start + numbers.stride * tile.request, [Float32(1.0)], exists)[0]
 
 
 def score_scale(params: Params, tile: Tile) -> Value:
     """Positive, as the softmax needs: an all-zero input may come with a descale of 0."""
     descale = _descale(params.q_descale, tile) * _descale(params.kv_descale, tile)
-    return cute.arch.fmax(params.scale * descale, 1e-30)
+    return cute.arch.fmax(params.scale * descale, 1e-30, nan=True)
 
 
 def _sink(sink: Numbers, head: Value, when: Value) -> Value:

@@ -6,6 +6,7 @@ from cutlass import Int32, const_expr, cute
 from cute_core.combine_kernel import clear_job, write_job
 from cute_core.fast_math import WARP_SIZE, divide
 from cute_core.ptx import Value
+from cute_schedulers import Piece
 
 from .params import ANY_TILE, Tile
 from .worker import Worker
@@ -23,13 +24,13 @@ class Schedule(Worker):
                 tile = params.tile(piece, spec.tile_rows, spec.block_keys)
                 is_first, number = number == 0, self.send(number, tile, line.slots + worker)
                 if is_first:
-                    self.clear_jobs(worker, rank)
+                    self.clear_jobs(worker, rank, piece)
                 job = params.job(piece, tile, spec.tile_rows)
                 write_job(params.jobs, piece.slot, job, writes & (piece.count > 1))
             piece = line.next(piece)
         self.tiles.send(number, ANY_TILE)
         if number == 0:
-            self.clear_jobs(worker, rank)
+            self.clear_jobs(worker, rank, piece)
 
     @cute.jit
     def send(self, number: Value, tile: Tile, scratch: Value) -> Value:
@@ -43,9 +44,9 @@ class Schedule(Worker):
         return number + 1
 
     @cute.jit
-    def clear_jobs(self, worker: Value, rank: Value) -> None:
+    def clear_jobs(self, worker: Value, rank: Value, piece: Piece) -> None:
         line = self.params.scheduler
         own = worker + cute.arch.lane_idx() * line.workers
         for slot in cutlass.range(own, line.slots, WARP_SIZE * line.workers, unroll=1):
-            clear_job(self.params.jobs, slot, line.may_stay_empty(slot) & (rank == 0))
+            clear_job(self.params.jobs, slot, line.may_stay_empty(slot, piece) & (rank == 0))
         cute.arch.sync_warp()

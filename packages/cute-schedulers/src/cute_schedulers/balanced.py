@@ -96,7 +96,7 @@ class Balanced(Record):
         rounds = maximum(self._shared(passes), 1)
         fits = rounds * (part + self.overhead) - self.overhead <= even + (even >> _TOLERANCE_LOG2)
         line = self.replace(pass_length=select(fits, gangs * part, 0))
-        stretch = select(fits, rounds * part, even)
+        stretch = select(total < 0, 0, select(fits, rounds * part, even))
         return line._locate(worker, stretch, self.gang.divide(worker)[0] * stretch, 0, 0, 0)
 
     def next(self, piece: Piece) -> Piece:
@@ -104,15 +104,16 @@ class Balanced(Record):
         line = self.replace(pass_length=piece._pass_length)
         return line._locate(piece._worker, piece._stretch, *at)
 
-    def may_stay_empty(self, slot: Any) -> Any:
-        """Worker `slot % workers` may mark such a slot as empty before it takes its first piece."""
+    def may_stay_empty(self, slot: Any, piece: Piece) -> Any:
+        """Worker `slot % workers` may mark such a slot as empty before its first `piece`."""
         place, member = self.gang.divide(slot)
         request, place = divide(place, maximum(self.fixed_pieces, 1))
         queries, blocks = self.queries.read(request), self._blocks(self.keys.read(request))
         most, size = self._fixed_split(self._passes(queries), blocks)
         (number, index), count = divide(place, most), ceil_div(blocks, size)
         has_rows = self._row(number, member) < queries.room * self.pack
-        return (self.fixed_pieces == 0) | (select(has_rows & (count > 1), count, 0) <= index)
+        taken = select(has_rows & (count > 1) & (piece._stretch > 0), count, 0)
+        return (self.fixed_pieces == 0) | (taken <= index)
 
     def passes(self, request: Any, covered: Any) -> Any:
         return self._passes(self.queries.read(request, covered))
@@ -170,8 +171,8 @@ class Balanced(Record):
         origin = at - within + lead
         first, limit = maximum(within - lead, 0), (gang + 1) * stretch - origin
 
-        opener = divide(origin, stretch)[0]
-        closer = minimum(divide(origin + blocks - 1, stretch)[0], self.gangs.value - 1)
+        opener, closer = (divide(x, maximum(stretch, 1))[0] for x in (origin, origin + blocks - 1))
+        closer = minimum(closer, self.gangs.value - 1)
         stop, index, count = minimum(blocks, limit), gang - opener, closer - opener + 1
         first_place, rest_place = self.gangs.value + opener, opener + 1
 

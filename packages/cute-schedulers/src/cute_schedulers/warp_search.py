@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, const_expr, cute
+from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from cute_core.fast_math import (
     WARP_SIZE,
@@ -42,12 +42,21 @@ def find_request(
 
 @cute.jit
 def survey(line: Any) -> tuple[Value, Value, Value]:
-    """Of a `Balanced` line: its length, its number of passes, and the longest of them."""
+    """Of a `Balanced` line: its length, its number of passes, and the longest of them.
+
+    The length is -1 if it is too great for 32 bits; then there are no pieces at all.
+    """
+    rough = Float32(0.0)
     total, passes, longest, covered = Int32(0), Int32(0), Int32(0), Int32(0)
     for first in cutlass.range(0, line.requests, WARP_SIZE, unroll=1):
         own = first + cute.arch.lane_idx()
         covered = maximum(covered, warp_max(line.end(own)))
         count, cost = line.passes(own, covered), line.cost(own)
         total, passes = total + count * cost, passes + count
+        rough += Float32(count) * Float32(cost)
         longest = maximum(longest, select(count > 0, cost, 0))
-    return warp_sum(total), warp_sum(passes), warp_max(longest)
+    return (
+        select(warp_sum(rough) < 2.0**30, warp_sum(total), -1),
+        warp_sum(passes),
+        warp_max(longest),
+    )

@@ -35,7 +35,7 @@ def merge_states(
     Args:
         outs: `(states, ..., dim)`, or a list of `(..., dim)`. bf16, fp16 or float32.
         lses: Their float32 LSE in natural logs, alike but without the last axis. Where one is
-            `-inf`, its output may hold anything.
+            infinite, the state has no keys, and its output may hold anything.
         return_lse: Also return the merged LSE.
         out: Written in place and returned; it may be one of the states. It has their dtype, or
             any of the three if that is float32.

@@ -99,7 +99,8 @@ def mla_workspace_bytes(
 ) -> int:
     """The most workspace that `mla_decode` needs for these heads and up to this batch.
 
-    It does not depend on lengths, and without `batch_invariant` on nothing but the GPU.
+    Pass the calls' own `batch_invariant`. The size never depends on lengths, and without that flag
+    on nothing but the GPU.
     """
     place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if place.type != "cuda" and not runs_host_tensors():

@@ -30,6 +30,10 @@ def check_states(outs: list[Tensor], lses: list[Tensor], out: Tensor | None) -> 
     dtypes = [x.dtype for x in outs]
     expect(len(set(dtypes)) == 1, "outs", "be of one dtype", dtypes, TypeError)
     expect(len(set(shapes)) == 1, "outs", "be of one shape", [shape[1:] for shape in shapes])
+    forms = f"{len(outs)} and {len(lses)} tensors"
+    expect(
+        len(outs) == len(lses), "outs and lses", "be both stacked, or lists of one length", forms
+    )
     wanted, got = [shape[:-1] for shape in shapes], [tuple(x.shape) for x in lses]
     expect(got == wanted, "lses", f"be like outs without the last axis, {wanted}", got)
     if merged is not None:

@@ -29,7 +29,9 @@ class SoftmaxWarps(TensorWorker):
         tile = self.receive(number)
         while tile.active:
             position = self.slab_of(tile, slab).position + self.params.pack.divide(self.row())[0]
-            softmax = Softmax.empty(1, self.params.scale, 1, _ARITHMETIC)
+            softmax = Softmax.empty(
+                1, self.params.scale, 1, _ARITHMETIC.for_weights(self.spec.dtype)
+            )
             block = tile.blocks.last
             while block >= tile.blocks.first:
                 scores = self.read_scores(item)

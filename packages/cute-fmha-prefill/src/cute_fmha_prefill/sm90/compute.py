@@ -17,7 +17,7 @@ from cute_core.ptx import Value, pin, store_global
 from cute_core.scores import ScoreTile, apply_mask
 from cute_core.sm90 import fragments, wgmma
 from cute_core.sm90.subtotal import Subtotal
-from cute_core.softmax import Shifted, Softmax
+from cute_core.softmax import Arithmetic, Shifted, Softmax
 from cute_core.tma import ROW_BYTES
 
 from ..params import ANY_TILE, Tile
@@ -55,13 +55,16 @@ class Compute(Worker):
                 if tile.active:
                     self.q.wait(number + 1)
                     scores, out = self.start_step(tile, number + 1, tile.blocks.last, step, p, out)
-                    softmax, shifted = Softmax.start(scores, self.params.scale)
+                    softmax, shifted = self.start_softmax(scores)
                     softmax, p, out = self.finish_step(step, softmax, shifted, out)
                 else:
                     out = wgmma.wait(self.start_output(step, p, out))
                 self.store(number, finished, out, subtotal)
                 number, step = number + 1, step + 1
             self.turns().close()
+
+    def start_softmax(self, scores: ScoreTile) -> tuple[Softmax, Shifted]:
+        return Softmax.start(scores, self.params.scale, Arithmetic().for_weights(self.spec.dtype))
 
     def turns(self) -> Turns:
         return Turns(self.warp >> 2, self.spec.groups)
@@ -74,7 +77,7 @@ class Compute(Worker):
         scores = self.start_scores(zero, zero)
         self.turns().pass_on()
         masked = self.masked(tile, zero, tile.blocks.last, zero, wgmma.wait(scores))
-        softmax, shifted = Softmax.start(masked, self.params.scale)
+        softmax, shifted = self.start_softmax(masked)
         softmax, weights = softmax.weigh(shifted)
         return softmax, fragments.as_operand(weights, self.spec.dtype)
 

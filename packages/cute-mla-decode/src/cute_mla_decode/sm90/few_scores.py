@@ -58,7 +58,7 @@ class FewScores(GroupWorker):
         tile = self.receive(number)
         while tile.active:
             scale, rows = score_scale(self.params, tile), self.spec.tile_rows // 4
-            softmax = GroupSoftmax.empty(rows, scale, 1, Arithmetic())
+            softmax = GroupSoftmax.empty(rows, scale, 1, Arithmetic().for_weights(self.spec.dtype))
             softmax = softmax.replace(exchange=self.exchange(0))
             self.queries.wait(number)
             to_tensor_cores()

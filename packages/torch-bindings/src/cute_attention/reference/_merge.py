@@ -16,7 +16,8 @@ def merge_stacks(
     check_states(outs, lses, out)
     exact = torch.promote_types(outs[0].dtype, torch.float32)
     values, logs = torch.cat(outs).to(exact), torch.cat(lses).to(exact)
-    empty = logs == -math.inf
+    empty = logs.isinf()
+    logs = logs.masked_fill(empty, -math.inf)
     blind = empty.all(0)
     logs = logs.masked_fill(blind, 0)  # so that such a row's gradient is zero and not NaN
     merged = (logs.softmax(0)[..., None] * values.masked_fill(empty[..., None], 0)).sum(0)
