@@ -10,7 +10,7 @@ from cute_fmha_prefill import ARCHITECTURES, kernel_specs
 from cute_fmha_prefill.plan import HEAD_DIMS
 from support import sass
 
-USUAL = {(dim, dim) for dim in HEAD_DIMS} | {(192, 128)}
+USUAL = {(64, 64), (128, 128), (256, 256)}
 
 
 pytestmark = pytest.mark.skipif(

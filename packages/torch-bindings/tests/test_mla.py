@@ -121,7 +121,7 @@ def test_the_same_call_gives_the_same_bits(target, heads, dtype):
 
 @pytest.mark.parametrize(
     ("heads", "dtype"),
-    [(16, BF16), (128, BF16), pytest.param(20, FP8, marks=pytest.mark.full)],
+    [(16, BF16), *(pytest.param(*x, marks=pytest.mark.full) for x in [(128, BF16), (20, FP8)])],
     ids=str,
 )
 def test_batch_invariance(target, heads, dtype):
