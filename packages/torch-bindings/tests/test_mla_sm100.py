@@ -33,8 +33,8 @@ def test_rows_summed_in_segments(target, monkeypatch, heads):
 def test_several_pairs_split_ragged_requests(request, dtype):
     gpu = SimulatedGpu("sm_100a", sm_count=6, seed=request.config.getoption("--schedule"))
     with _hooked(gpu):
-        q, *rest = make_paged(Target(gpu.device, is_gpu=False), [1300, 0, 70], (6,), 40, 16, dtype)
-        sink = torch.linspace(-3, 14, 40)
+        q, *rest = make_paged(Target(gpu.device, is_gpu=False), [1300, 0, 70], (6,), 70, 16, dtype)
+        sink = torch.linspace(-3, 14, 70)
         check(q, *rest, causal=True, sink=sink, cu_seqlens_q=offsets([3, 1, 1], q))
     assert any("cta_group::2" in form for form in gpu.reports[0].executed_forms)
 
