@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
 
 from cute_attention import attention, reference
 
@@ -50,6 +51,23 @@ def _with_ours(case: Case, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> C
     return case
 
 
+def _paged(
+    k: Tensor, v: Tensor, keys: list[int], page: int
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """The same keys and values in shuffled pages, and the options that find them."""
+    counts = [-(-length // page) for length in keys]
+    order = torch.randperm(sum(counts), device="cuda", dtype=torch.int32).split(counts)
+    table = pad_sequence(list(order), batch_first=True, padding_value=-1)
+    within = torch.arange(page, device="cuda")
+    slots = torch.cat(
+        [(p[:, None] * page + within).flatten()[:n] for p, n in zip(order, keys, strict=True)]
+    )
+    caches = [x.new_zeros(sum(counts), page, *x.shape[-2:]) for x in (k, v)]
+    for cache, x in zip(caches, (k, v), strict=True):
+        cache.flatten(0, 1)[slots] = x.flatten(0, -3)
+    return caches[0], caches[1], {"page_table": table, "seqused_k": int32(keys)}
+
+
 def dense(
     batch: int,
     queries: int,
@@ -59,7 +77,9 @@ def dense(
     *,
     causal: bool = True,
     fp8: bool = False,
+    page: int | None = None,
 ) -> Case:
+    """With `page`, our keys are paged; the peers' never are."""
     q = randn(batch, queries, heads[0], dims[0])
     k, v = (randn(batch, keys, heads[1], dim) for dim in dims)
     if fp8:
@@ -72,10 +92,13 @@ def dense(
             peers[backend] = partial(partial, _sdpa, backend, q, k, v, causal)
     scores = batch * heads[0] * (causal_scores(queries, keys) if causal else queries * keys)
     case = Case(2 * scores * sum(dims), size(q, k, v) + 2 * q[..., 0].numel() * dims[1], peers)
+    if page:
+        k, v, paging = _paged(k, v, [keys] * batch, page)
+        return _with_ours(case, q, k, v, causal=causal, **paging)
     return case if fp8 else _with_ours(case, q, k, v, causal=causal)
 
 
-def ragged(queries: list[int], keys: list[int]) -> Case:
+def ragged(queries: list[int], keys: list[int], page: int | None = None, **options: Any) -> Case:
     q, k, v = randn(sum(queries), 32, 128), randn(sum(keys), 8, 128), randn(sum(keys), 8, 128)
     q_starts, k_starts = (int32(list(accumulate(side, initial=0))) for side in (queries, keys))
     arguments = q, k, v, q_starts, k_starts, max(queries), max(keys)
@@ -85,6 +108,9 @@ def ragged(queries: list[int], keys: list[int]) -> Case:
     longest = {"max_seqlen_q": max(queries), "max_seqlen_k": max(keys)}
     starts = {"cu_seqlens_q": q_starts, "cu_seqlens_k": k_starts}
     case.peers["fa4"] = _fa4("flash_attn_varlen_func", q, k, v, causal=True, **starts, **longest)
+    if page:
+        k, v, paging = _paged(k, v, keys, page)
+        return _with_ours(case, q, k, v, causal=True, cu_seqlens_q=q_starts, **paging, **options)
     return _with_ours(case, q, k, v, causal=True, cu_seqlens_q=q_starts, cu_seqlens_k=k_starts)
 
 

@@ -17,6 +17,7 @@ from .latent_cases import (
 
 PROMPTS = serving_lengths(32, 1024, 16384)
 CONTEXTS = serving_lengths(64, 4096, 65536)
+MIXED = [2048] + [1] * 64, [8192, *CONTEXTS]
 
 
 def matmul(side: int) -> Case:
@@ -43,10 +44,16 @@ CASES: dict[str, Callable[[], Case]] = {
     "prefill/d192-128-8k": lambda: dense(2, 8192, 8192, (16, 16), (192, 128)),
     "prefill/chunk-512-of-32k": lambda: dense(1, 512, 32768, (32, 8)),
     "prefill/ragged": lambda: ragged(PROMPTS, PROMPTS),
-    "serving/mixed": lambda: ragged([2048] + [1] * 64, [8192, *CONTEXTS]),
-    "serving/decode-b64-4k": lambda: dense(64, 1, 4096, (32, 8), causal=False),
-    "serving/decode-b1-64k": lambda: dense(1, 1, 65536, (32, 8), causal=False),
-    "serving/decode-ragged": lambda: ragged([1] * 64, CONTEXTS),
+    "serving/mixed": lambda: ragged(*MIXED, page=64),
+    "serving/decode-b64-4k": lambda: dense(64, 1, 4096, (32, 8), causal=False, page=64),
+    "serving/decode-b1-64k": lambda: dense(1, 1, 65536, (32, 8), causal=False, page=64),
+    "serving/decode-ragged": lambda: ragged([1] * 64, CONTEXTS, page=64),
+    "serving-pages/mixed-p16": lambda: ragged(*MIXED, page=16),
+    "serving-pages/mixed-p1": lambda: ragged(*MIXED, page=1),
+    "serving-pages/decode-ragged-p16": lambda: ragged([1] * 64, CONTEXTS, page=16),
+    "serving-pages/decode-ragged-p1": lambda: ragged([1] * 64, CONTEXTS, page=1),
+    "serving-pages/prefill-ragged-p64": lambda: ragged(PROMPTS, PROMPTS, page=64),
+    "serving-invariant/mixed": lambda: ragged(*MIXED, page=64, batch_invariant=True),
     "fp8/mha-8k-full": lambda: dense(4, 8192, 8192, (16, 16), causal=False, fp8=True),
     "fp8/gqa-16k": lambda: dense(1, 16384, 16384, (32, 8), fp8=True),
     "fp8/d256-8k": lambda: dense(2, 8192, 8192, (16, 8), (256, 256), fp8=True),

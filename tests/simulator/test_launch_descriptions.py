@@ -1,5 +1,6 @@
 """The simulator launches from a description; a GPU, from the host function. They must agree."""
 
+import copy
 import dataclasses
 import json
 import os
@@ -7,12 +8,15 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from prefill_runs import PrefillRun
+from prefill_runs import PrefillRun, RecordingGpu
 
+from cute_core.launch import _hooked
 from cute_core.record import leaves, rebuild
 from cute_core.spec import Pointer
 from cute_fmha_prefill.plan import ARCHITECTURES
+from cute_mla_decode import mla_decode, workspace_bytes
 from ptxsim import TensorMap
 from ptxsim.hook import translate
 from ptxsim.host_ir import HostFunction
@@ -33,23 +37,47 @@ for spec in pickle.load(sys.stdin.buffer):
 (folder / "dumps.json").write_text(json.dumps(dumps))
 """
 # Unmasked and dense, Blackwell's kernel runs in clusters.
-KERNELS = [(arch, ragged) for arch in ARCHITECTURES for ragged in (False, True)]
+PREFILL = [(arch, ragged) for arch in ARCHITECTURES for ragged in (False, True)]
+KERNELS = [*PREFILL, *((arch, "latent") for arch in ARCHITECTURES), ("sm_90a", "combine")]
+
+
+class Describing(RecordingGpu):
+    """Keeps each launch, and runs none."""
+
+    def execute(self, launch):
+        self.launch = launch
+        self.seen.append(copy.copy(self))
+
+
+def latent_launches(arch):
+    """Of the attention kernel and of the combine kernel."""
+    gpu, (q, cache, out) = (
+        Describing(arch),
+        (np.zeros((2, 1, 128, n), np.float16) for n in (576, 576, 512)),
+    )
+    gpu.seen, table, lengths = [], np.zeros((2, 1), np.int32), np.ones(2, np.int32)
+    with _hooked(gpu):
+        workspace = np.zeros(workspace_bytes(batch=2, heads=128), np.uint8)
+        mla_decode(q, cache[:, 0], table, lengths, out=out, workspace=workspace)
+    return gpu.seen
 
 
 @pytest.fixture(scope="module")
 def launches(tmp_path_factory):
     """For each kernel, what the simulator was given and its host function."""
     shapes = {"queries": (70, 9), "keys": (90, 33), "heads": 3}
-    runs = [PrefillRun(arch, 128, ragged, causal=ragged, **shapes) for arch, ragged in KERNELS]
+    gpus = [PrefillRun(arch, 128, ragged, causal=ragged, **shapes).gpu for arch, ragged in PREFILL]
+    latent = [latent_launches(arch) for arch in ARCHITECTURES]
+    gpus += [*(attend for attend, _ in latent), latent[0][1]]
     folder = tmp_path_factory.mktemp("ir")
     subprocess.run(
         [sys.executable, "-c", DUMP_IR, str(folder)],
-        input=pickle.dumps([run.gpu.description.spec for run in runs]),
+        input=pickle.dumps([gpu.description.spec for gpu in gpus]),
         env=os.environ | {"CUTE_DSL_KEEP": "ir", "CUTE_DSL_DUMP_DIR": str(folder)},
         check=True,
     )
     hosts = map(HostFunction, json.loads((folder / "dumps.json").read_text()))
-    return {k: (run.gpu, host) for k, run, host in zip(KERNELS, runs, hosts, strict=True)}
+    return {k: (gpu, host) for k, gpu, host in zip(KERNELS, gpus, hosts, strict=True)}
 
 
 def host_arguments(description, addresses):
@@ -60,23 +88,23 @@ def as_parameter(value, kind):
     return value % (1 << int(kind[1:])) if kind in ("i32", "i64") else value
 
 
-@pytest.mark.parametrize(("arch", "ragged"), KERNELS)
-def test_the_host_function_launches_what_the_simulator_does(launches, arch, ragged):
-    gpu, host = launches[arch, ragged]
+@pytest.mark.parametrize(("arch", "kind"), KERNELS)
+def test_the_host_function_launches_what_the_simulator_does(launches, arch, kind):
+    gpu, host = launches[arch, kind]
     real, simulated = host.launch(host_arguments(gpu.description, gpu.addresses)), gpu.launch
     for name in ("grid", "block", "cluster", "shared_bytes"):
         assert getattr(real, name) == getattr(simulated, name), name
-    assert any(isinstance(value, TensorMap) for value in real.arguments)
-    for got, wanted, kind in zip(simulated.arguments, real.arguments, real.types, strict=True):
-        assert as_parameter(got, kind) == as_parameter(wanted, kind)
+    assert any(isinstance(value, TensorMap) for value in real.arguments) == (kind != "combine")
+    for got, wanted, its_type in zip(simulated.arguments, real.arguments, real.types, strict=True):
+        assert as_parameter(got, its_type) == as_parameter(wanted, its_type)
     sizes = [{"!cuda.tensor_map": 128, "i64": 8, "i32": 4, "f32": 4}[kind] for kind in real.types]
     assert [parameter.size for parameter in parse(simulated.ptx).parameters] == sizes
 
 
-@pytest.mark.parametrize(("arch", "ragged"), KERNELS)
-def test_each_number_reaches_its_own_parameter(launches, arch, ragged):
+@pytest.mark.parametrize(("arch", "kind"), KERNELS)
+def test_each_number_reaches_its_own_parameter(launches, arch, kind):
     """A real launch has many equal numbers, which could be swapped unseen. These all differ."""
-    gpu, host = launches[arch, ragged]
+    gpu, host = launches[arch, kind]
     description = gpu.description
     addresses = tuple((slot + 1) << 32 for slot in range(len(gpu.addresses)))
     fresh = (16 * number for number in range(1, 1000))

@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from cute_core.compiler import build
-from cute_fmha_prefill import kernel_specs
+from cute_fmha_prefill.plan import kernel_spec
 from support import sass
 
 #: Column: the opcodes that it counts.
@@ -54,10 +54,10 @@ def main() -> None:
         return
     print(f"| Kernel | Loop | all | {' | '.join(UNITS)} |\n|---|---|{'---:|' * (1 + len(UNITS))}")
     with tempfile.TemporaryDirectory() as folder:
-        for spec in kernel_specs("sm_100a", dtype="bfloat16", head_dim=128):
-            if not spec.ragged:
-                (cubin := Path(folder, "kernel.cubin")).write_bytes(build(spec).cubin)
-                report("pair" if spec.ctas > 1 else "one CTA", cubin)
+        for masked in (False, True):
+            spec = kernel_spec("sm_100a", "bfloat16", 128, 128, False, masked)
+            (cubin := Path(folder, "kernel.cubin")).write_bytes(build(spec).cubin)
+            report("pair" if spec.ctas > 1 else "one CTA", cubin)
     for path in map(Path, sys.argv[1:]):
         report(path.stem, path)
 

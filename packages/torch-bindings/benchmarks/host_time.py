@@ -55,12 +55,16 @@ def main() -> None:
     }
     ragged = partial(attention, q[:1024], k, k, causal=True, **lengths)
     latent = q.new_zeros(2, 1, 16, 576), q.new_zeros(8, 64, 576), starts.new_zeros(2, 4), starts[:2]
+    pages, paging = k.view(-1, 64, 8, 128), {"page_table": latent[2], "seqused_k": starts[:2]}
     heads_first: Any = [x.transpose(1, 2) for x in dense]
     sdpa: Any = scaled_dot_product_attention
     repeated: dict[str, Callable[[], object]] = {
         "dense": partial(attention, *dense, causal=True),
         "ragged, with `out=`": partial(ragged, out=torch.empty_like(q[:1024])),
         "ragged, with the LSE": partial(ragged, return_lse=True),
+        "paged, with `out=`": partial(
+            attention, q[:2, None], pages, pages, out=q[2:4, None], **paging
+        ),
         "`mla_decode`": partial(mla_decode, *latent),
         "`mla_decode`, with `out=`": partial(mla_decode, *latent, out=q.new_zeros(2, 1, 16, 512)),
         "PyTorch's SDPA": lambda: sdpa(*heads_first, is_causal=True, enable_gqa=True),

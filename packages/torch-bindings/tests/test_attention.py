@@ -198,5 +198,6 @@ def test_rows_summed_in_segments(target, monkeypatch, options):
     usual = plan.kernel_spec
     monkeypatch.setattr(_eager._plans, "_known", {})
     monkeypatch.setattr(plan, "kernel_spec", lambda *a: replace(usual(*a), segment_blocks=2))
+    monkeypatch.setattr(plan, "_may_split", lambda *_: False)
     q, k, v = make_qkv(target, (2, 200), (2, 800), heads=(1, 1), dims=(64, 64))
     check(q, k, v, seqused_k=int32([800, 150], q), seqused_q=int32([195, 200], q), **options)

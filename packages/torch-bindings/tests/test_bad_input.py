@@ -41,6 +41,20 @@ MEANINGLESS = [
     (lambda x: {"seqused_k": ints(x, 1)}, ValueError, r"seqused_k must .*\(2,\), got \(1,\)"),
     (lambda x: {"q": x[0], "cu_seqlens_q": ints(x)}, ValueError, "cu_seqlens_q must have shape"),
     (lambda x: {"window": (-1, -1)}, ValueError, "window must .* None for no bound, got"),
+    (lambda x: {"page_table": ints(x, 0, 1)}, ValueError, r"page_table must have shape \(2, pages"),
+    (
+        lambda x: {"page_table": ints(x, [0], [1])},
+        ValueError,
+        "seqused_k must be given with page_t",
+    ),
+    (lambda x: {"seqstart_k": ints(x, 1)}, ValueError, r"seqstart_k must .*\(2,\), got \(1,\)"),
+    (lambda x: {"sink": x[0, 0, 0]}, ValueError, r"sink must have shape \(heads,\) = \(2,\)"),
+    (lambda x: {"batch_invariant": "yes"}, TypeError, "batch_invariant must be a bool"),
+    (
+        lambda x: {"page_table": ints(x, [0], [2]), "seqused_k": ints(x, 4, 1), "validate": True},
+        ValueError,
+        r"page_table\[1, 0\] must be from 0 to 1, got 2",
+    ),
     (lambda x: {"window": 5}, TypeError, r"window must be a \(left, right\) pair"),
     (lambda x: {"window": (1.5, 0)}, TypeError, "window must"),
     (lambda x: {"causal": "no"}, TypeError, "causal must be a bool, got 'no'"),
@@ -104,7 +118,7 @@ def test_gradients_are_never_dropped(target):
     x = torch.ones(1, 4, 2, 64, dtype=torch.bfloat16, device=target.torch_device)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="q requires a gradient"):
         attention(forward_ad.make_dual(x, x), x, x)
-    rest = *[None] * 4, False, None, None, None, False
+    rest = *[None] * 7, False, None, None, None, False, False
     with pytest.raises(NotImplementedError, match="k requires a gradient"):
         torch.ops.cute_attention.attention_out(x, x.clone().requires_grad_(), x, x.clone(), *rest)
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import cute_fmha_prefill
-from cute_attention import attention, reference
+from cute_attention import _eager, attention, reference
+from cute_fmha_prefill import plan
 from support.attention import assert_close, check, int32, make_qkv, offsets
 
 pytestmark = pytest.mark.gpu
@@ -153,7 +154,10 @@ def test_70000_requests(target, ragged):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_million_keys(target, dtype):
+@pytest.mark.parametrize("splits", [False, True])
+def test_a_million_keys(target, monkeypatch, dtype, splits):
+    monkeypatch.setattr(_eager._plans, "_known", {})
+    monkeypatch.setattr(plan, "_may_split", lambda *_: splits)
     q, k, v = make_qkv(target, (1, 16), (1, 1 << 20), dims=(64, 64), dtype=dtype)
     check(q, k, v, causal=True, seqused_k=int32([1_000_003], q))
     # Even weights on values of one sign show any bias in a long sum.

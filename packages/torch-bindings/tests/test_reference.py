@@ -77,3 +77,17 @@ def test_cpu_tensors_run_the_reference_in_their_own_dtype():
 def test_gradients_on_the_cpu_with_rows_that_see_nothing():
     inputs = [x.requires_grad_() for x in randn((1, 4, 2, 3), (1, 2, 1, 3), (1, 2, 1, 3))]
     assert torch.autograd.gradcheck(lambda *x: attention(*x, causal=True), inputs)
+
+
+def test_pages_padding_and_sink():
+    """Against plain tensors, with the sink as a key of no value."""
+    q, k, v = randn((1, 3, 2, 8), (1, 12, 2, 8), (1, 12, 2, 8))
+    table, sink = torch.tensor([[2, 0, 1]], dtype=torch.int32), torch.tensor([0.5, 2.0])
+    pages = (x.view(3, 4, 2, 8)[[1, 2, 0]] for x in (k, v))
+    start, used = torch.tensor([[5], [11]], dtype=torch.int32)
+    options = {"page_table": table, "seqstart_k": start, "seqused_k": used, "sink": sink}
+    out, lse = reference.attention(q, *pages, return_lse=True, **options)
+    scores = torch.einsum("ihd,jhd->ihj", q[0], k[0, 5:11]) / 8**0.5
+    scores = torch.cat([scores, sink[:, None].expand(3, 2, 1)], dim=-1)
+    expected = torch.einsum("ihj,jhd->ihd", scores.softmax(-1)[..., :-1], v[0, 5:11])
+    torch.testing.assert_close((out[0], lse[0]), (expected, scores.logsumexp(-1)))

@@ -8,7 +8,7 @@ from cute_attention import _selftest_cases
 from cute_attention._cli import main
 from cute_attention._precompile import merge_specs
 from cute_attention._selftest import SelftestError, supervise
-from cute_attention._selftest_cases import BF16, Latent, Merge, Prefill, cases
+from cute_attention._selftest_cases import BF16, Latent, Merge, Paged, Prefill, cases
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
 
 WORKER = """
@@ -60,6 +60,7 @@ def test_cases_reach_every_kernel(arch):
     ("case", "name"),
     [
         (Prefill(BF16, (128, 128), True, True), "attention"),
+        (Paged(BF16, (128, 128), 64), "attention"),
         (Latent(BF16, 16, 64), "mla_decode"),
         (Merge(torch.float32, BF16), "merge_states"),
     ],
@@ -81,4 +82,4 @@ def test_without_a_gpu(capsys, monkeypatch):
 @pytest.mark.gpu
 def test_on_a_gpu(capsys):
     assert main(["selftest", "--quick"]) == 0
-    assert capsys.readouterr().out.endswith("42 passed, 0 failed\n")
+    assert capsys.readouterr().out.endswith("54 passed, 0 failed\n")

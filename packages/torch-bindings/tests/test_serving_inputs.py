@@ -169,10 +169,13 @@ def test_scores_far_from_zero(target, dtype, size, sign):
 
 def test_new_shapes_and_options_reuse_the_kernel(target, monkeypatch):
     from cute_attention import _eager
+    from cute_fmha_prefill import prepared
 
-    specs, plan = [], _eager.plan
+    specs, plan = [], prepared.plan
     monkeypatch.setattr(_eager._plans, "_known", {})
-    monkeypatch.setattr(_eager, "plan", lambda *a: specs.append((x := plan(*a)).spec) or x)
+    monkeypatch.setattr(
+        prepared, "plan", lambda *a, **k: specs.append((x := plan(*a, **k)).attend.spec) or x
+    )
     attention(*make_qkv(target, (1, 3), (1, 9)), window=(None, 2))
     attention(*head_major(*make_qkv(target, (2, 17), (2, 5), heads=(7, 1))), causal=True)
     q, k, v = make_qkv(target, (1, 4), (1, 30), dims=(104, 120))

@@ -17,7 +17,7 @@ from .tensors import TensorInfo
 DTYPES = ("bfloat16", "float16", "float32")
 THREADS = 256
 CHANNELS = 8  # that a thread merges at a time
-JOB_BYTES = 32
+JOB_BYTES = 64
 _CTAS_PER_SM = 8
 
 
@@ -36,10 +36,11 @@ class Job(Record):
     token: int  # the request's first in the output
     row: int
     rows: int
+    head: int  # added to the head in the output
 
 
 #: With a list of jobs, what the kernel runs through while it waits; it reaches every loop.
-REHEARSAL = Job(8, 0, 0, 0, 0, 0, 0, 0)
+REHEARSAL = Job(8, 0, 0, 0, 0, 0, 0, 0, 0)
 
 
 class State(Record):
@@ -94,7 +95,7 @@ def plan_merge(device: Device, tensors: tuple[TensorInfo, ...]) -> Launch:
     (_, tokens, heads, dim), others = tensors[0].shape, tensors[2].shape[0]
     rows = [Rows.of(Pointer(slot), tensor) for slot, tensor in enumerate(tensors)]
     first, rest, merged = (State(*rows[i : i + 2]) for i in (0, 2, 4))
-    groups, job = dim // CHANNELS, Job(1 + others, 0, 0, 0, 0, 0, 0, tokens * heads)
+    groups, job = dim // CHANNELS, Job(1 + others, 0, 0, 0, 0, 0, 0, tokens * heads, 0)
     grid = min(-(-job.rows * groups // THREADS), _CTAS_PER_SM * device.sm_count)
     divisors = (Divisor.of(max(count, 1)) for count in (grid, heads, groups))
     params = CombineParams(first, rest, merged, Pointer(6), job, 0, *divisors)

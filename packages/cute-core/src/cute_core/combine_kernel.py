@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -13,7 +14,7 @@ from .ptx import Value, asm, load_global, pack_all, store_global, unpack
 from .record import Record, Static, leaves
 
 _IN_FLIGHT = 4  # states that a lane loads before it uses the first
-_NO_JOB = Job(0, 0, 0, 0, 0, 0, 0, 0)
+_NO_JOB = Job(0, 0, 0, 0, 0, 0, 0, 0, 0)
 
 
 def _factor(top: Value, new_top: Value) -> Value:
@@ -94,7 +95,7 @@ class Merger(Record):
 
     def store(self, total: Sum, place: tuple, wanted: Value) -> None:
         (token, head, group), merged = place, self.params.merged
-        where = self.job.batch, self.job.token + token, head
+        where = self.job.batch, self.job.token + token, self.job.head + head
         inverse = select(total.weight == 0.0, 0.0, cute.arch.rcp_approx(total.weight))
         words = [value * inverse for value in total.values]
         if self.spec.dtype != "float32":
@@ -142,16 +143,23 @@ def run(spec: Combine, params: CombineParams) -> None:
 def _read_job(params: CombineParams, entry: Value, default: Job) -> Job:
     words, listed = [Int32(value) for _, value in leaves(default)], entry < params.entries
     start = params.jobs + Int64(entry) * JOB_BYTES
-    return Job(*load_global(start, words[:4], listed), *load_global(start + 16, words[4:], listed))
+    parts = (load_global(start + 4 * i, words[i : i + 4], listed) for i in range(0, len(words), 4))
+    return Job(*sum(parts, ()))
 
 
 def write_job(jobs: Value, entry: Value, job: Job, when: Value) -> None:
     """For the kernel that makes the states."""
     values = [Int32(value) for _, value in leaves(job)]
-    for half in (0, 1):
-        address = jobs + Int64(entry) * JOB_BYTES + 16 * half
-        store_global(address, values[4 * half : 4 * half + 4], when)
+    for i in range(0, len(values), 4):
+        store_global(jobs + Int64(entry) * JOB_BYTES + 4 * i, values[i : i + 4], when)
 
 
-def clear_job(jobs: Value, entry: Value, when: Value) -> None:
-    store_global(jobs + Int64(entry) * JOB_BYTES, [Int32(0)], when)
+@cute.jit
+def clear_jobs(jobs: Value, line: Any, piece: Any, when: Value) -> None:
+    """A warp of each worker of a `Balanced` line does this before it writes a job."""
+    own = piece._worker + cute.arch.lane_idx() * line.workers
+    for slot in cutlass.range(own, line.slots, WARP_SIZE * line.workers, unroll=1):
+        store_global(
+            jobs + Int64(slot) * JOB_BYTES, [Int32(0)], line.may_stay_empty(slot, piece) & when
+        )
+    cute.arch.sync_warp()

@@ -18,6 +18,10 @@ class KeyBlocks(Record):
     end: int  # no query of the tile sees this key or a later one
     first_whole: int  # earlier blocks are cut by the band's left edge
     last_whole: int  # later blocks are cut by its right edge, or by `end`
+    begin: int | None = None  # the keys before it, in block 0, are not the request's
+
+    def after(self, begin: Any) -> "KeyBlocks":
+        return self.replace(begin=begin, first_whole=maximum(self.first_whole, minimum(begin, 1)))
 
 
 class Mask(Record):
@@ -33,9 +37,9 @@ class Mask(Record):
         )
         return cls(left, 0 if causal else right)
 
-    def visible(self, queries: Span, keys: Span) -> Span:
-        """`keys` less those before the first query's window, which may hold anything."""
-        unseen = maximum(keys.length - queries.length - self.left, 0)
+    def visible(self, queries: Span, keys: Span, padding: Any = 0) -> Span:
+        """`keys` less the `padding` and those before the first query's window: they may be NaN."""
+        unseen = maximum(keys.length - queries.length - self.left, clamp(padding, 0, keys.length))
         return Span(keys.batch, keys.offset + unseen, keys.length - unseen, keys.room - unseen)
 
     def first_key(self, position: Any) -> Any:
@@ -44,9 +48,10 @@ class Mask(Record):
     def last_key(self, position: Any, end: Any) -> Any:
         return minimum(position + self.right, end - 1)
 
-    def columns(self, position: Any, end: Any, first: Any) -> tuple[Any, Any]:
+    def columns(self, position: Any, blocks: KeyBlocks, first: Any) -> tuple[Any, Any]:
         """The query's keys as a range of columns, if column 0 is key `first`."""
-        start, stop = self.first_key(position), self.last_key(position, end) + 1
+        start, stop = self.first_key(position), self.last_key(position, blocks.end) + 1
+        start = start if blocks.begin is None else maximum(start, blocks.begin)
         return maximum(start, first) - first, maximum(stop, first) - first
 
     def blocks(self, position: Any, queries: Any, keys: Any, block_size: int) -> KeyBlocks:

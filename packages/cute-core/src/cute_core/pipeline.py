@@ -50,6 +50,10 @@ class Ring(Record):
         """Producer: wait until the item's stage is free."""
         cute.arch.mbarrier_wait(shared_pointer(Int64, self.free(item), 8), self._phase(item) ^ 1)
 
+    def landing(self, item: Value) -> Value:
+        """The barrier that a copy into the item's stage signals."""
+        return _target(self.ready(item), self.place.ready_in_leader)[1]
+
     def expect(self, item: Value, size: Value) -> Value:
         """Producer, one lane: the item is ready once `size` bytes reach the returned barrier."""
         space, barrier = _target(self.ready(item), self.place.ready_in_leader)

@@ -57,5 +57,5 @@ def apply_mask(
 ) -> ScoreTile:
     """Mask key block `block`; `positions` are the key positions of the thread's rows."""
     if (block > blocks.last_whole) | (block < blocks.first_whole):
-        scores = scores.keep([mask.columns(p, blocks.end, block * size) for p in positions])
+        scores = scores.keep([mask.columns(p, blocks, block * size) for p in positions])
     return scores

@@ -7,7 +7,7 @@ from .fast_math import clamp, on_host, select
 from .record import Address, Record
 
 
-def _entry(array: Address, index: Any, wanted: Any, default: Any) -> Any:
+def entry(array: Address, index: Any, wanted: Any, default: Any) -> Any:
     """`array[index]` if the array is given and `wanted`, else `default`."""
     if isinstance(array, Sequence) or (on_host(array) and array == 0):
         return array[index] if array and wanted else default
@@ -53,11 +53,11 @@ class Sequences(Record):
         servers pad the offsets with 0 or -1.
         """
         ragged, real = self.is_ragged, request < self.batch
-        start = _entry(self.cu_seqlens, request, request <= self.batch, 0)
+        start = entry(self.cu_seqlens, request, request <= self.batch, 0)
         is_head = request == self.batch + 1
         unlisted_end = select(request < self.batch + select(ragged, 1, 0), self.tokens, 0)
-        end = _entry(self.cu_seqlens, select(real, request + 1, 0), real | is_head, unlisted_end)
+        end = entry(self.cu_seqlens, select(real, request + 1, 0), real | is_head, unlisted_end)
         offset = clamp(start, select(request == self.batch, covered, 0), self.tokens)
         room = clamp(end, offset, self.tokens) - offset
-        length = clamp(_entry(self.seqused, request, real, select(real, room, 0)), 0, room)
+        length = clamp(entry(self.seqused, request, real, select(real, room, 0)), 0, room)
         return Span(select(ragged, 0, select(real, request, 0)), offset, length, room)

@@ -32,16 +32,45 @@ def load(
     first_channel: Value = 0,
 ) -> None:
     """Wait for the item's stage, and start to fill it. Its chunks are spread evenly over it."""
-    starts = range(0, channels, CHUNK)
-    space, pair = ("cluster", ".cta_group::2") if ring.place.ready_in_leader else ("cta", "")
-    text = f"cp.async.bulk.tensor.5d.shared::{space}.global.tile.mbarrier::complete_tx::bytes{pair}"
-    text += " [$0], [$2, {$3, $4, $5, $6, $7}], [$1];"
     ring.acquire(item)
     with cute.arch.elect_one():
-        ready = ring.expect(item, tile_bytes(tiles.tokens * tiles.heads, channels))
-        for i, channel in enumerate(starts):
-            chunk = ring.buffer(item) + i * (ring.place.stage_bytes // len(starts))
-            asm(text, chunk, ready, tiles.map, first_channel + channel, *corner)
+        ring.expect(item, tile_bytes(tiles.tokens * tiles.heads, channels))
+        _copy_chunks(tiles, corner, channels, ring, item, first_channel, 0)
+
+
+def load_run(
+    tiles: TokenTiles,
+    corner: Corner,
+    channels: int,
+    ring: Ring,
+    item: Value,
+    first_channel: Value,
+    row: Value,
+    policy: Value,
+) -> None:
+    """Fill a stage's rows from `row` on; its barrier already expects their bytes."""
+    with cute.arch.elect_one():
+        _copy_chunks(tiles, corner, channels, ring, item, first_channel, row, policy)
+
+
+def _copy_chunks(
+    tiles: TokenTiles,
+    corner: Corner,
+    channels: int,
+    ring: Ring,
+    item: Value,
+    first_channel: Value,
+    row: Value,
+    *policy: Value,
+) -> None:
+    starts, ready = range(0, channels, CHUNK), ring.landing(item)
+    space, pair = ("cluster", ".cta_group::2") if ring.place.ready_in_leader else ("cta", "")
+    text = f"cp.async.bulk.tensor.5d.shared::{space}.global.tile.mbarrier::complete_tx::bytes{pair}"
+    operands = "[$0], [$2, {$3, $4, $5, $6, $7}], [$1]"
+    text += f".L2::cache_hint {operands}, $8;" if policy else f" {operands};"
+    for i, channel in enumerate(starts):
+        chunk = ring.buffer(item) + i * (ring.place.stage_bytes // len(starts)) + row * ROW_BYTES
+        asm(text, chunk, ready, tiles.map, first_channel + channel, *corner, *policy)
 
 
 def store(tiles: TokenTiles, corner: Corner, channel: int, ring: Ring, item: Value) -> None:

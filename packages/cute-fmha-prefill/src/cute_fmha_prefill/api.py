@@ -1,21 +1,40 @@
 """Attention on DLPack tensors from any framework."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from cute_core.device import Device
-from cute_core.launch import device_of, launcher
-from cute_core.tensors import current_stream, views_of
+from cute_core.checks import expect
+from cute_core.device import Device, get_device
+from cute_core.launch import device_of, runs_host_tensors
+from cute_core.tensors import CPU, current_stream, views_of
 
-from .plan import plan
-from .problem import Problem, Tensors, Window, check_addresses, check_options, check_shapes
+from .plan import largest_workspace, serving_spec
+from .prepared import Prepared, prepare
+from .problem import Problem, Tensors, Window, check_options, check_shapes
 
 
 @lru_cache(maxsize=1024)
-def _prepared(problem: Problem, device: Device) -> Callable[[tuple[int, ...], int], None]:
+def _prepared(problem: Problem, device: Device) -> Prepared:
     check_shapes(problem)
-    return launcher(plan(problem, device), device)
+    return prepare(problem, device, allocates=False)
+
+
+def workspace_bytes(
+    *,
+    batch: int,
+    head_dim: int,
+    value_dim: int | None = None,
+    batch_invariant: bool = False,
+    device: int = 0,
+) -> int:
+    """A workspace that is enough for any call on that GPU with these dims and up to this batch.
+
+    It does not depend on lengths, and without `batch_invariant` not on the batch either.
+    """
+    expect(isinstance(batch, int) and batch >= 0, "batch", "be a non-negative int", repr(batch))
+    gpu = device_of(CPU, 0) if runs_host_tensors() else get_device(device)
+    spec = serving_spec(gpu.arch, "bfloat16", head_dim, value_dim or head_dim, False)
+    return largest_workspace(spec, gpu, batch, batch_invariant)
 
 
 def attention(
@@ -32,7 +51,12 @@ def attention(
     cu_seqlens_k: Any = None,
     seqused_q: Any = None,
     seqused_k: Any = None,
+    seqstart_k: Any = None,
+    page_table: Any = None,
+    sink: Any = None,
+    batch_invariant: bool = False,
     counter: Any = None,
+    workspace: Any = None,
     stream: int | None = None,
 ) -> None:
     """Write `softmax(scale * q @ k.T) @ v` to `out`, and its log-sum-exp to `lse` if given.
@@ -43,17 +67,20 @@ def attention(
     Args:
         counter: An int32 zero of shape `(1,)`, which balances tiles of unequal length between the
             SMs. It is zero again afterwards; calls that may overlap need one each.
+        workspace: uint8 of `workspace_bytes`, holding anything; calls that may overlap need one
+            each. Keys are split between the SMs only with it, and `page_table` and
+            `batch_invariant` need it.
         stream: A CUDA stream's handle. By default, the current stream of `q`'s framework if it
             implements DLPack's exchange API, as PyTorch does; else the default stream.
     """
-    check_options(causal, window, scale)
-    given = Tensors(q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, counter)
+    check_options(causal, window, scale, batch_invariant)
+    lengths = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, seqstart_k
+    given = Tensors(q, k, v, out, lse, *lengths, page_table, sink, counter, workspace)
     required = Tensors._fields[:4]
     views = views_of({n: x for n, x in given._asdict().items() if x is not None or n in required})
     place = views["q"].device
     infos = Tensors(**{name: found.info for name, found in views.items()})
-    problem = Problem(infos, causal, window and (window[0], window[1]), scale)
-    run = _prepared(problem, device_of(*place))
+    problem = Problem(infos, causal, window and (window[0], window[1]), scale, batch_invariant)
+    run = _prepared(problem, device_of(*place)).run
     addresses = tuple(views[name].address if name in views else 0 for name in Tensors._fields)
-    check_addresses(addresses)
     run(addresses, current_stream(q, place) if stream is None else stream)

@@ -5,38 +5,31 @@ from cutlass import Int32, const_expr, cute
 
 from cute_core import transfers
 from cute_core.fast_math import clamp
-from cute_core.pipeline import Ring
-from cute_core.ptx import Value
-from cute_core.tma import TokenTiles
+from cute_core.ptx import Value, asm
 
+from .paged import PagedLoader, Part
 from .params import Tile
 from .worker import Worker
 
 
 class Loader(Worker):
     @cute.jit
-    def schedule_and_load_keys(self) -> None:
-        """K's ring holds this warp back, so it asks for a tile a few key blocks before one is due.
-
-        That is early enough to hide the tile's loads, and late enough to keep the CTAs balanced.
-        """
-        number, step = Int32(0), Int32(0)
-        cursor = self.params.scheduler.first()
-        tile = self.params.tile(cursor, self.spec.block_keys, self.spec.parts)
+    def announce(self, tile: Tile, number: Value, step: Value) -> tuple[Value, Value]:
+        """Send a tile to the other roles and load its keys. Returns both counts afterwards."""
         while tile.active:
             rest = tile.replace(active=False)
             if const_expr(self.spec.segment_blocks):
                 tile, rest = tile.next_segment(self.spec.segment_blocks)
             self.tiles.send(number, tile)
-            first_key = self.rank() * self.params.k.tokens  # each CTA of a pair loads half the keys
-            step = self._load_blocks(
-                tile, self.params.k, self.k, step, self.spec.qk_dim, first_key, 0
+            rows = self.spec.block_keys // self.spec.ctas  # each CTA of a pair loads half the keys
+            part = Part(
+                self.params.k, self.k, rows, self.rank() * rows, self.spec.qk_dim, 0, self.key_dim()
             )
-            number, tile = number + 1, rest
-            if not tile.active:
-                cursor = self.params.scheduler.next(cursor)
-                tile = self.params.tile(cursor, self.spec.block_keys, self.spec.parts)
-        self.tiles.send(number, tile)
+            number, step, tile = number + 1, self._load_blocks(tile, part, step), rest
+        return number, step
+
+    def key_dim(self) -> Value:
+        return self.params.scheduler.key_dim if self.spec.serves else 0
 
     @cute.jit
     def follow(self, queries: bool, values: bool) -> None:
@@ -51,10 +44,20 @@ class Loader(Worker):
             if const_expr(queries):
                 self._load_queries(tile, number)
             if const_expr(values):
-                first = self.rank() * channels
-                step = self._load_blocks(tile, self.params.v, self.v, step, channels, 0, first)
+                part = Part(
+                    self.params.v,
+                    self.v,
+                    self.spec.block_keys,
+                    0,
+                    channels,
+                    self.rank() * channels,
+                    self.params.value_dim,
+                )
+                step = self._load_blocks(tile, part, step)
             number += 1
             tile = self.receive(number)
+        if const_expr(self.spec.gathers):
+            asm("cp.async.wait_all;")
 
     def _load_queries(self, tile: Tile, number: Value) -> None:
         spec, q = self.spec, self.params.q
@@ -66,21 +69,19 @@ class Loader(Worker):
         for slab, corner in enumerate(corners):
             transfers.load(q, corner, spec.qk_dim, self.q, number * spec.slabs + slab)
 
+    def _load_blocks(self, tile: Tile, part: Part, step: Value) -> Value:
+        if self.spec.serves:
+            return PagedLoader(self.spec, self.params.scheduler.pages, tile, part).run(step)
+        return self._load_whole_blocks(tile, part, step)
+
     @cute.jit
-    def _load_blocks(
-        self,
-        tile: Tile,
-        source: TokenTiles,
-        ring: Ring,
-        step: Value,
-        channels: int,
-        first_key: Value,
-        first_channel: Value,
-    ) -> Value:
+    def _load_whole_blocks(self, tile: Tile, part: Part, step: Value) -> Value:
         for block in cutlass.range(tile.blocks.last, tile.blocks.first - 1, -1, unroll=1):
-            start = block * self.spec.block_keys + first_key
-            count = clamp(tile.key_count - start, 0, source.tokens)
-            corner = source.corner(tile.key_batch, tile.key_offset + start, count, tile.key_head)
-            transfers.load(source, corner, channels, ring, step, first_channel)
+            start = block * self.spec.block_keys + part.first_key
+            count = clamp(tile.key_count - start, 0, part.rows)
+            corner = part.source.corner(
+                tile.key_batch, tile.key_offset + start, count, tile.key_head
+            )
+            transfers.load(part.source, corner, part.channels, part.ring, step, part.first_channel)
             step += 1
         return step

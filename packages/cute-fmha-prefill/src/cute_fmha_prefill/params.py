@@ -2,12 +2,18 @@
 
 from typing import Any
 
-from cute_core import Record, Sequences
+from cute_core import Address, Record, Sequences
+from cute_core.combine import State
 from cute_core.fast_math import Divisor, clamp, maximum, minimum, select
-from cute_core.mask import KeyBlocks, Mask
+from cute_core.mask import KeyBlocks
+from cute_core.numbers import Numbers
+from cute_core.pages import Pages
 from cute_core.rows import Rows
 from cute_core.tma import TokenTiles
-from cute_schedulers import Cursor, Scheduler
+from cute_schedulers import WorkTile
+
+from .keys import Keys
+from .serving import Line, Queue
 
 
 class Tile(Record):
@@ -26,6 +32,9 @@ class Tile(Record):
     key_head: int
     key_count: int  # of the request; 0 if the tile sees none
     segment: int = 0  # from 1 up, if the tile's keys are summed in several segments
+    slot: Any = None  # its first row in the workspace; -1 if its result is final
+    has_sink: bool | None = None  # a split tile has it in its first piece only
+    streams: bool | None = None  # no other tile reads its keys
 
     def next_segment(self, blocks: int) -> tuple["Tile", "Tile"]:
         """The tile's last keys, down to a multiple of `blocks`, and the rest, if it is active.
@@ -39,10 +48,12 @@ class Tile(Record):
         rest = taken.replace(blocks=self.blocks.replace(last=first - 1), active=more)
         return taken.replace(room=select(more, 0, self.room)), rest
 
-    def part(self, index: Any, tokens: Any) -> "Tile":
+    def part(self, index: Any, tokens: Any, pack: Any) -> "Tile":
         """The tile's `index`th run of `tokens` tokens. It keeps the whole tile's key blocks."""
         skipped = index * tokens
+        slot = None if self.slot is None else select(self.slot >= 0, self.slot + skipped * pack, -1)
         return self.replace(
+            slot=slot,
             position=self.position + skipped,
             token=self.token + minimum(skipped, self.room),
             used=clamp(self.used - skipped, 0, tokens),
@@ -50,38 +61,55 @@ class Tile(Record):
         )
 
 
-#: The shape of a tile, for reading one from shared memory.
-ANY_TILE = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0, 0)
+def any_tile(serves: bool) -> Tile:
+    """The shape of a tile, for reading one from shared memory."""
+    tile = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0, 0)
+    return (
+        tile.replace(blocks=tile.blocks.after(0), slot=0, has_sink=False, streams=False)
+        if serves
+        else tile
+    )
+
+
 #: Of shared memory.
-TILE_BYTES = 80
+TILE_BYTES = 96
+
+
+class Serving(Record):
+    pages: Pages
+    line: Line
+    queue: Queue
+    counter: Address
+    partial: State  # a row for each token of its batch 0
+    jobs: Address
+    key_dim: int
 
 
 class Params(Record):
     q: TokenTiles
-    k: TokenTiles
-    v: TokenTiles
+    k: Any  # `TokenTiles`, or `Rows` for a kernel that gathers
+    v: Any
     out: Any  # `Rows`, or `TokenTiles` for a kernel that stores by TMA
     lse: Rows
     value_dim: int
     scale: float  # times log2(e)
-    mask: Mask
+    sink: Numbers
     queries: Sequences
-    keys: Sequences
+    keys: Keys
     pack: Divisor  # query heads in a tile
     packs: Divisor  # tiles' worth of query heads for each key head
-    scheduler: Scheduler
+    scheduler: Any  # a `Scheduler`, or `Serving`
 
-    def tile(self, cursor: Cursor, block_keys: int, parts: int) -> Tile:
-        work, tokens = cursor.tile, parts * self.q.tokens
-        queries = self.queries.read(work.batch, cursor.covered)
-        keys = self.mask.visible(queries, self.keys.read(work.batch))
+    def tile(self, work: WorkTile, covered: Any, block_keys: int, parts: int) -> Tile:
+        tokens, queries = parts * self.q.tokens, self.queries.read(work.batch, covered)
+        keys, lead = self.keys.read(work.batch, queries)
         first = work.block * tokens
         room = select(work.valid, clamp(queries.room - first, 0, tokens), 0)
         used = clamp(queries.length - first, 0, room)
         position = first + keys.length - queries.length
-        blocks = self.mask.blocks(position, used, keys.length, block_keys)
-        return Tile(
-            active=cursor.active,
+        blocks = self.keys.mask.blocks(position, used, keys.length, block_keys)
+        tile = Tile(
+            active=True,
             position=position,
             blocks=blocks,
             batch=queries.batch,
@@ -93,4 +121,9 @@ class Params(Record):
             key_offset=keys.offset,
             key_head=self.packs.divide(work.head)[0],
             key_count=select(blocks.end > 0, keys.length, 0),
+        )
+        return (
+            tile
+            if lead is None
+            else tile.replace(blocks=blocks.after(lead), slot=-1, has_sink=True, streams=False)
         )

@@ -1,11 +1,14 @@
 """The arguments of one attention call, less their addresses, and what makes them acceptable."""
 
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from cute_core import checks
 from cute_core.checks import ALIGN_BYTES, expect
 from cute_core.mask import UNBOUNDED
+from cute_core.numbers import check_sink
+from cute_core.pages import check_table
 
 DTYPES = ("bfloat16", "float16")
 MAX_HEAD_DIM = 256
@@ -26,7 +29,15 @@ class Tensors(NamedTuple):
     cu_seqlens_k: Any = None
     seqused_q: Any = None
     seqused_k: Any = None
+    seqstart_k: Any = None
+    page_table: Any = None
+    sink: Any = None
     counter: Any = None
+    workspace: Any = None
+
+
+#: The optional tensors that bear on the result.
+OPTIONAL = Tensors._fields[5:-2]
 
 
 class Problem(NamedTuple):
@@ -36,6 +47,7 @@ class Problem(NamedTuple):
     causal: bool
     window: Window | None
     scale: float | None
+    batch_invariant: bool = False
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -47,8 +59,9 @@ class Problem(NamedTuple):
         return q.shape[0] if offsets is None else offsets.shape[0] - 1
 
 
-def check_options(causal: Any, window: Any, scale: Any) -> None:
+def check_options(causal: Any, window: Any, scale: Any, batch_invariant: Any) -> None:
     checks.check_flag("causal", causal)
+    checks.check_flag("batch_invariant", batch_invariant)
     if window is not None:
         is_pair = isinstance(window, (tuple, list)) and len(window) == 2
         bounds: list[Any] = [bound for bound in window if bound is not None] if is_pair else [None]
@@ -77,6 +90,8 @@ def check_shapes(problem: Problem) -> None:
     wanted = f"have a number of heads that divides q's {heads}"
     expect(key_heads > 0 and heads % key_heads == 0, "k", wanted, key_heads)
     _check_lengths(problem)
+    if t.sink is not None:
+        check_sink(t.sink, heads)
     for name, shape in (("out", problem.out_shape), ("lse", problem.out_shape[:-1])):
         if (x := getattr(t, name)) is not None:
             checks.check_output(name, x, shape)
@@ -84,11 +99,16 @@ def check_shapes(problem: Problem) -> None:
 
 def _check_lengths(problem: Problem) -> None:
     t = problem.tensors
-    names = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
-    for name, extra in zip(names, (1, 1, 0, 0), strict=True):
+    names = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "seqstart_k")
+    for name, extra in zip(names, (1, 1, 0, 0, 0), strict=True):
         if (x := getattr(t, name)) is not None:
             checks.check_lengths(name, x, problem.batch, extra)
-    if t.cu_seqlens_k is None:
+    if t.page_table is not None:
+        check_table(t.page_table, problem.batch)
+        expect(t.cu_seqlens_k is None, "cu_seqlens_k", "be None with page_table", "a tensor")
+        expect(t.seqused_k is not None, "seqused_k", "be given with page_table", None)
+        expect(t.k.shape[1] > 0, "k", "have a positive page size", t.k.shape[1])
+    elif t.cu_seqlens_k is None:
         expect(t.k.shape[0] == problem.batch, "k", f"have batch {problem.batch}", t.k.shape[0])
 
 
@@ -110,7 +130,7 @@ def check_kernel_limits(problem: Problem) -> None:
         check_head_dim(name, x.shape[-1])
         expect(x.shape[-3] < UNBOUNDED, name, f"have under {UNBOUNDED} tokens", x.shape[-3])
         checks.check_strides(name, x)
-    for name in Tensors._fields[5:9]:
+    for name in Tensors._fields[5:10]:
         if (x := getattr(t, name)) is not None:
             checks.check_contiguous(name, x)
     if t.lse is not None:
@@ -120,7 +140,7 @@ def check_kernel_limits(problem: Problem) -> None:
         expect(t.counter[::2] == ((1,), "int32"), "counter", "be int32 of shape (1,)", got)
 
 
-def check_addresses(addresses: tuple[int, ...]) -> None:
+def check_addresses(addresses: Sequence[int]) -> None:
     if addresses[3] and addresses[3] in addresses[1:3]:
         raise ValueError("out must not overlap k or v, got the same address")
     if (addresses[0] | addresses[1] | addresses[2] | addresses[3]) % ALIGN_BYTES:

@@ -6,7 +6,7 @@ from cute_core import Record, Static
 from cute_core.pipeline import Ring
 from cute_core.ptx import Value
 
-from .params import ANY_TILE, Params, Tile
+from .params import Params, Tile, any_tile
 from .spec import PrefillSpec
 
 
@@ -23,7 +23,17 @@ class Worker(Record):
     def receive(self, number: Value) -> Tile:
         """The CTA's tile `number`; one that is not active ends the work."""
         self.tiles.wait(number)
-        return self.tiles.read(number, ANY_TILE)
+        return self.reread(number)
+
+    def reread(self, number: Value) -> Tile:
+        """A tile that this role has not freed yet; that spares registers in between."""
+        return self.tiles.read(number, any_tile(self.spec.serves))
+
+    def landed(self, ring: Ring, step: Value) -> None:
+        """Wait until the tensor cores may read a block of keys or values."""
+        ring.wait(step)
+        if self.spec.gathers:
+            cute.arch.fence_proxy("async.shared", space="cta")
 
     def rank(self) -> Value:
         """This CTA's place among those that share its tiles."""
@@ -33,4 +43,6 @@ class Worker(Record):
         """One of this CTA's slabs of query rows."""
         if self.spec.parts == 1:
             return tile
-        return tile.part(self.rank() * self.spec.slabs + slab, self.params.q.tokens)
+        return tile.part(
+            self.rank() * self.spec.slabs + slab, self.params.q.tokens, self.params.pack.value
+        )

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from cute_core import Address, Long, Record
+from cute_core import Address, Record
 from cute_core.combine import Job, State
 from cute_core.fast_math import Divisor, clamp, divide, maximum, select
 from cute_core.mask import Mask
+from cute_core.numbers import Numbers
+from cute_core.pages import Pages
 from cute_core.rows import Rows
 from cute_schedulers import Balanced, Piece
 
@@ -46,25 +48,6 @@ class Tile(Record):
 ANY_TILE = Tile(False, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, False, 0)
 #: Of shared memory.
 TILE_BYTES = 64
-
-
-class Pages(Record):
-    """A page table; without one, a request's keys are consecutive. Strides are in bytes."""
-
-    table: Address
-    request_stride: Long
-    page_stride: Long
-    size: Divisor
-    width: Divisor  # entries for each request
-    count: int  # pages in the cache
-
-
-class Numbers(Record):
-    """An optional float for each request or head, `stride` bytes apart."""
-
-    start: Address
-    stride: Long
-    kind: int  # an index into `problem.SINK_DTYPES`
 
 
 class Params(Record):
@@ -115,6 +98,5 @@ class Params(Record):
 
     def job(self, piece: Piece, tile: Tile, tile_rows: int) -> Job:
         first, rest = (slot * tile_rows - tile.row for slot in (piece.first_slot, piece.rest_slot))
-        return Job(
-            piece.count, piece.index, first, rest, tile.batch, tile.token, tile.row, tile.room
-        )
+        where = tile.batch, tile.token, tile.row, tile.room
+        return Job(piece.count, piece.index, first, rest, *where, head=0)

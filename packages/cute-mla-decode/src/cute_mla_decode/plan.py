@@ -6,43 +6,40 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from cute_core import Sequences, UnsupportedDeviceError
-from cute_core.combine import CHANNELS, REHEARSAL, Combine, CombineParams, State
+from cute_core.combine import Combine, State
 from cute_core.device import Device
 from cute_core.fast_math import LOG2_E, Divisor
 from cute_core.mask import UNBOUNDED, Mask
+from cute_core.numbers import Numbers
+from cute_core.pages import SHORTEST_RUN, Pages
 from cute_core.rows import Rows
 from cute_core.spec import Launch, Pointer, Spec
 from cute_core.tensors import TensorInfo
 from cute_core.tma import TokenTiles
+from cute_core.workspace import JOBS, LSE, OUT, SLOTS, Workspace
 from cute_schedulers import Balanced, balanced
 
-from .params import Numbers, Pages, Params
-from .problem import SINK_DTYPES, Options, Problem, Tensors, check_dtype, check_kernel_limits
+from .params import Params
+from .problem import Options, Problem, Tensors, check_dtype, check_kernel_limits
 from .sizes import DTYPES, KEY, LATENT, ROTARY, out_dtype
 from .sm90 import MlaSm90
 from .sm100 import MlaSm100
 from .spec import MlaSpec
-from .workspace import Workspace
 
 _CHOOSERS = {"sm_90a": MlaSm90.choose, "sm_100a": MlaSm100.choose}
 ARCHITECTURES = tuple(_CHOOSERS)
 #: A request's rows, tokens x heads, are rounded up to one of these to choose a kernel.
 ROW_CLASSES = (16, 32, 64, 128)
 
-#: The combine kernel's slots come first, with the partial results as both its first state and the
-#: others. The inputs follow.
-_PARTIAL_OUT, _PARTIAL_LSE, _MORE_OUT, _MORE_LSE, _OUT, _LSE, _JOBS = map(Pointer, range(7))
+#: The inputs follow the combine kernel's slots.
 _INPUTS = Tensors._fields.index("out")
-_SLOTS = Tensors(*map(Pointer, range(7, 7 + _INPUTS)))._replace(out=_OUT, lse=_LSE)
-#: TMA loads runs of consecutive keys, and shorter ones than this are faster gathered.
-_SHORTEST_RUN = 16
+_SLOTS = Tensors(*map(Pointer, range(SLOTS, SLOTS + _INPUTS)))._replace(out=OUT, lse=LSE)
 _LARGEST_GANG = 8
 _RAGGED_ROWS = 64
 #: Multiplying a block of keys with this many query rows takes as long as loading it.
 _ROWS_PER_LOAD = 170
 #: With `batch_invariant`: the slots for each request, and the fewest keys in a piece.
 _FIXED_SLOTS, _FIXED_KEYS = 16, 1024
-_COMBINERS = 2  # CTAs that share a job
 
 
 @cache
@@ -99,6 +96,12 @@ def _scheduler(
     )
 
 
+def _workspace(spec: MlaSpec, line: Balanced) -> Workspace:
+    """After the schedule's slots, each worker may need one for `Tile.next_segment`."""
+    slots = line.slots + (line.workers if spec.segment_blocks else 0)
+    return Workspace(slots, spec.tile_rows, LATENT)
+
+
 def largest_workspace(device: Device, batch: int, heads: int, batch_invariant: bool) -> int:
     """Enough for any call with up to `batch` requests, whatever its dtype, tokens and pages."""
     sizes = []
@@ -107,7 +110,7 @@ def largest_workspace(device: Device, batch: int, heads: int, batch_invariant: b
         spec, requests = kernel_spec(device.arch, dtype, row_class, gathers), Sequences(batch, 0)
         rows = heads if batch_invariant else 1
         line = _scheduler(spec, requests, requests, 1, rows, batch_invariant, device.sm_count)
-        sizes.append(Workspace.of(spec, line).bytes)
+        sizes.append(_workspace(spec, line).bytes)
     return max(sizes)
 
 
@@ -140,40 +143,30 @@ def _cache_part(spec: MlaSpec, start: Pointer, x: TensorInfo, run: int) -> Rows 
     return TokenTiles.of(start, TensorInfo(shape, strides, "float16"), run)
 
 
-def _numbers(start: Pointer, x: TensorInfo | None) -> Numbers:
-    if x is None:
-        return Numbers(start, 0, 0)
-    stride = x.strides[0] * x.element_bytes if math.prod(x.shape) > 1 else 0
-    return Numbers(start, stride, SINK_DTYPES.index(x.dtype))
-
-
 def _params(spec: MlaSpec, problem: Problem, rows: int, sm_count: int) -> Params:
     """`problem` is unpacked, and its requests usually have `rows` rows."""
     t, options, batch = problem.tensors, problem.options, problem.batch
-    (_, tokens, heads, _), (pages, page, _, _) = t.q.shape, t.kv_cache.shape
-    table = t.page_table or TensorInfo((batch, 1), (0, 0), "int32")
-    width, heads = table.shape[1], max(heads, 1)
+    (_, tokens, heads, _), page = t.q.shape, t.kv_cache.shape[1]
+    width, heads = t.page_table.shape[1] if t.page_table else 1, max(heads, 1)
     run = math.gcd(page if t.page_table else 0, spec.block_keys // spec.ctas)
     queries = Sequences(batch, tokens, _SLOTS.cu_seqlens_q)
     keys = Sequences(batch, min(width * page, UNBOUNDED - 1), _SLOTS.cu_seqlens_k, _SLOTS.seqlens)
     line = _scheduler(spec, queries, keys, heads, rows, options.batch_invariant, sm_count)
-    partial = Workspace.of(spec, line).tensors
-    sizes = Divisor.of(max(page, 1)), Divisor.of(max(width, 1))
     return Params(
         q_latent=Rows.of(_SLOTS.q, t.q),
         q_rotary=Rows.of(_SLOTS.q_rotary, t.q_rotary),
         latent=_cache_part(spec, _SLOTS.kv_cache, t.kv_cache, run),
         rotary=_cache_part(spec, _SLOTS.kv_rotary, t.kv_rotary, run),
-        pages=Pages(_SLOTS.page_table, 4 * table.strides[0], 4 * table.strides[1], *sizes, pages),
+        pages=Pages.of(_SLOTS.page_table, t.page_table, t.kv_cache),
         final=State(Rows.of(_SLOTS.out, t.out), Rows.of(_SLOTS.lse, t.lse)),
-        partial=State(Rows.of(_PARTIAL_OUT, partial[0]), Rows.of(_PARTIAL_LSE, partial[1])),
-        jobs=_JOBS,
+        partial=_workspace(spec, line).partial,
+        jobs=JOBS,
         heads=Divisor.of(heads),
         scale=(KEY**-0.5 if options.scale is None else options.scale) * LOG2_E,
         out_scale=options.out_scale,
-        q_descale=_numbers(_SLOTS.q_descale, t.q_descale),
-        kv_descale=_numbers(_SLOTS.kv_descale, t.kv_descale),
-        sink=_numbers(_SLOTS.sink, t.sink),
+        q_descale=Numbers.of(_SLOTS.q_descale, t.q_descale),
+        kv_descale=Numbers.of(_SLOTS.kv_descale, t.kv_descale),
+        sink=Numbers.of(_SLOTS.sink, t.sink),
         mask=Mask.of(options.causal, None),
         scheduler=line,
     )
@@ -182,27 +175,6 @@ def _params(spec: MlaSpec, problem: Problem, rows: int, sm_count: int) -> Params
 def example_params(spec: MlaSpec) -> Params:
     x = TensorInfo.contiguous((1, 1, 1, KEY), spec.dtype)
     return _params(spec, Problem(_unpacked(Tensors(x, None, x, None, out=x)), Options()), 1, 2)
-
-
-def _combine_params(spec: MlaSpec, params: Params) -> CombineParams:
-    """A slot's rows are consecutive, so a job's origins can count in heads."""
-    strides = params.scheduler.gang.value * spec.tile_rows, params.heads.value, 1
-
-    def partial(out: Pointer, lse: Pointer) -> State:
-        sizes = (out, 4 * LATENT), (lse, 4)
-        return State(*(Rows(start, *(n * size for n in strides)) for start, size in sizes))
-
-    return CombineParams(
-        first=partial(_PARTIAL_OUT, _PARTIAL_LSE),
-        rest=partial(_MORE_OUT, _MORE_LSE),
-        merged=params.final,
-        jobs=_JOBS,
-        job=REHEARSAL,
-        entries=params.scheduler.slots,
-        spread=Divisor.of(_COMBINERS),
-        heads=params.heads,
-        groups=Divisor.of(LATENT // CHANNELS),
-    )
 
 
 class Plan(NamedTuple):
@@ -222,17 +194,15 @@ def plan(problem: Problem, device: Device) -> Plan:
     elif t.cu_seqlens_q:
         # Its requests' sizes vary from call to call, and the kernel should not.
         usual, most = round(tokens / max(batch, 1)), max(_RAGGED_ROWS // max(heads, 1), 1)
-    gathers = t.page_table is not None and t.kv_cache.shape[1] % _SHORTEST_RUN != 0
+    gathers = t.page_table is not None and t.kv_cache.shape[1] % SHORTEST_RUN != 0
     spec = kernel_spec(device.arch, t.q.dtype, _row_class(max(most, 1) * heads), gathers)
     params = _params(spec, problem._replace(tensors=t), max(usual, 1) * heads, device.sm_count)
-    line, combine = params.scheduler, _combine_params(spec, params)
-    workspace = Workspace.of(spec, line)
-    out, lse, jobs = workspace.tensors
-    tensors = out, lse, out, lse, t.out, t.lse, jobs, *t[:_INPUTS]
-    grid = 0 if 0 in t.out.shape else line.workers * spec.ctas
-    combiner, combiners = (
-        combine_spec(spec.arch, spec.dtype),
-        -(-line.slots // 2) * combine.spread.value,
+    line, workspace = params.scheduler, _workspace(spec, params.scheduler)
+    combiners, combine = workspace.combine(
+        params.final, line.slots, line.gang.value, params.heads, LATENT
     )
-    launches = Launch(spec, grid, params, tensors), Launch(combiner, combiners, combine, tensors)
-    return Plan(*launches, workspace)
+    tensors = *workspace.tensors(t.out, t.lse), *t[:_INPUTS]
+    attend = Launch(spec, 0 if 0 in t.out.shape else line.workers * spec.ctas, params, tensors)
+    return Plan(
+        attend, Launch(combine_spec(spec.arch, spec.dtype), combiners, combine, tensors), workspace
+    )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cute_core import checks
-from cute_core.checks import ALIGN_BYTES, expect
+from cute_core.checks import ALIGN_BYTES
 from cute_core.device import Device
 from cute_core.launch import launcher
 
@@ -22,14 +22,10 @@ class Prepared(NamedTuple):
 def prepare(problem: Problem, device: Device) -> Prepared:
     """For a problem that includes `out` and has passed `check_shapes`."""
     t, (attend, combine, workspace) = problem.tensors, plan(problem, device)
-    if (given := t.workspace) is not None:
-        fits = given.dtype == "uint8" and len(given.shape) == 1
-        wanted = f"be uint8 with one axis, of at least {workspace.bytes} bytes for this call"
-        got = f"{given.dtype} of shape {given.shape}"
-        expect(fits and given.shape[0] >= workspace.bytes, "workspace", wanted, got)
-        checks.check_contiguous("workspace", given)
+    if t.workspace is not None:
+        workspace.check(t.workspace)
     launch = launcher(attend, device, combine)
-    rotary_offset, (_, lse_offset, jobs_offset) = LATENT * t.q.element_bytes, workspace.offsets
+    rotary_offset, (lse_offset, jobs_offset) = LATENT * t.q.element_bytes, workspace.offsets
 
     def run(addresses: Sequence[int], stream: int) -> None:
         q, q_rotary, kv, kv_rotary, *others, out, lse, parts = addresses

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from cute_core import checks
 from cute_core.checks import expect
 from cute_core.mask import UNBOUNDED
+from cute_core.numbers import check_sink
+from cute_core.pages import check_table
 from cute_core.tensors import TensorInfo
 
 from .sizes import DTYPES, FP8, KEY, LATENT, ROTARY, out_dtype
-
-SINK_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class Tensors(NamedTuple):
@@ -105,9 +105,7 @@ def _check_cache(problem: Problem) -> None:
     if (table := t.page_table) is not None:
         expect(t.cu_seqlens_k is None, "cu_seqlens_k", "be None with page_table", "a tensor")
         expect(t.seqlens is not None, "seqlens", "be given with page_table", None)
-        expect(table.dtype == "int32", "page_table", "be int32", table.dtype, TypeError)
-        fits = len(table.shape) == 2 and table.shape[0] == problem.batch
-        expect(fits, "page_table", f"have shape ({problem.batch}, pages a request)", table.shape)
+        check_table(table, problem.batch)
         expect(shape[1] > 0, "kv_cache", "have a positive page size", shape[1])
     elif t.cu_seqlens_k is None:
         wanted = f"have batch {problem.batch} without page_table"
@@ -136,10 +134,7 @@ def check_shapes(problem: Problem) -> None:
             wanted = f"have one element, or shape ({problem.batch},) or ({problem.batch}, 1)"
             expect(fits, name, wanted, x.shape)
     if t.sink is not None:
-        heads = t.q.shape[-2:-1]
-        expect(t.sink.shape == heads, "sink", f"have shape (heads,) = {heads}", t.sink.shape)
-        wanted = f"be one of {', '.join(SINK_DTYPES)}"
-        expect(t.sink.dtype in SINK_DTYPES, "sink", wanted, t.sink.dtype, TypeError)
+        check_sink(t.sink, t.q.shape[-2])
     for name, shape in (("out", problem.out_shape), ("lse", problem.out_shape[:-1])):
         if (x := getattr(t, name)) is not None:
             checks.check_output(name, x, shape)

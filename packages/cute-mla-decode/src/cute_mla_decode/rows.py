@@ -2,15 +2,15 @@
 
 import math
 
-from cutlass import Float32, Int16, Int32, cute
+from cutlass import Float32, cute
 
 from cute_core import Long, Record
 from cute_core.fast_math import select
-from cute_core.ptx import Value, asm, load_global, store_global, unpack
+from cute_core.numbers import Numbers
+from cute_core.ptx import Value, load_global, store_global
 from cute_core.softmax import shares
 
-from .params import Numbers, Params, Tile
-from .problem import SINK_DTYPES
+from .params import Params, Tile
 
 
 def _descale(numbers: Numbers, tile: Tile) -> Value:
@@ -22,16 +22,6 @@ def score_scale(params: Params, tile: Tile) -> Value:
     """Positive, as the softmax needs: an all-zero input may come with a descale of 0."""
     descale = _descale(params.q_descale, tile) * _descale(params.kv_descale, tile)
     return cute.arch.fmax(params.scale * descale, 1e-30, nan=True)
-
-
-def _sink(sink: Numbers, head: Value, when: Value) -> Value:
-    address, when = sink.start + sink.stride * head, when & (sink.start != 0)
-    (value,) = load_global(address, [Float32(-math.inf)], when & (sink.kind == 0))
-    text = "ld.global.b16 $0, [$1];"
-    (bits,) = asm(text, address, updates=[Int16(0)], when=when & (sink.kind != 0))
-    for kind, dtype in enumerate(SINK_DTYPES[1:], 1):
-        value = select(when & (sink.kind == kind), unpack(Int32(bits), dtype)[0], value)
-    return value
 
 
 class Total(Record):
@@ -51,7 +41,7 @@ def finish_row(
     """
     (token, head), used = params.heads.divide(tile.row + row), row < tile.used
     final, partial, split = params.final, params.partial, tile.slot >= 0
-    sink, earlier = _sink(params.sink, head, used & tile.has_sink), tile.earlier >= 0
+    sink, earlier = params.sink.read(head, used & tile.has_sink, -math.inf), tile.earlier >= 0
     (other,) = load_global(partial.lse.address(tile.earlier, row, 0), [sink], used & earlier)
     own, kept, lse = shares(lse, other)
     factor = inverse * own * params.out_scale * _descale(params.kv_descale, tile)

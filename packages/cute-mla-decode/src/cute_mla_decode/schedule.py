@@ -1,12 +1,10 @@
 """The warp that turns pieces into tiles for the other roles, and into jobs for the combine."""
 
-import cutlass
 from cutlass import Int32, const_expr, cute
 
-from cute_core.combine_kernel import clear_job, write_job
-from cute_core.fast_math import WARP_SIZE, divide
+from cute_core.combine_kernel import clear_jobs, write_job
+from cute_core.fast_math import divide
 from cute_core.ptx import Value
-from cute_schedulers import Piece
 
 from .params import ANY_TILE, Tile
 from .worker import Worker
@@ -24,13 +22,13 @@ class Schedule(Worker):
                 tile = params.tile(piece, spec.tile_rows, spec.block_keys)
                 is_first, number = number == 0, self.send(number, tile, line.slots + worker)
                 if is_first:
-                    self.clear_jobs(worker, rank, piece)
+                    clear_jobs(params.jobs, line, piece, rank == 0)
                 job = params.job(piece, tile, spec.tile_rows)
                 write_job(params.jobs, piece.slot, job, writes & (piece.count > 1))
             piece = line.next(piece)
         self.tiles.send(number, ANY_TILE)
         if number == 0:
-            self.clear_jobs(worker, rank, piece)
+            clear_jobs(params.jobs, line, piece, rank == 0)
 
     @cute.jit
     def send(self, number: Value, tile: Tile, scratch: Value) -> Value:
@@ -42,11 +40,3 @@ class Schedule(Worker):
             return number
         self.tiles.send(number, tile)
         return number + 1
-
-    @cute.jit
-    def clear_jobs(self, worker: Value, rank: Value, piece: Piece) -> None:
-        line = self.params.scheduler
-        own = worker + cute.arch.lane_idx() * line.workers
-        for slot in cutlass.range(own, line.slots, WARP_SIZE * line.workers, unroll=1):
-            clear_job(self.params.jobs, slot, line.may_stay_empty(slot, piece) & (rank == 0))
-        cute.arch.sync_warp()

@@ -61,7 +61,8 @@ class Balanced(Record):
     pass_rows: Divisor
     block_keys: Divisor
     gang: Divisor
-    gangs: Divisor
+    gangs: Divisor  # that share the line; a subclass may leave some out
+    all_gangs: int
     overhead: int
     fixed_pieces: int  # 0 unless splits depend on the request alone
     fixed_blocks: int
@@ -71,7 +72,7 @@ class Balanced(Record):
 
     @property
     def workers(self) -> int:
-        return self.gangs.value * self.gang.value
+        return self.all_gangs * self.gang.value
 
     @property
     def slots(self) -> int:
@@ -80,15 +81,20 @@ class Balanced(Record):
         return select(self.fixed_pieces > 0, fixed, 2 * self.workers)
 
     def first(self, worker: Any) -> Piece:
-        if on_host(worker):
+        return self._start(worker, *self._survey(on_host(worker)))
+
+    def _survey(self, on_ints: bool) -> tuple[Any, Any, Any]:
+        """The line's length, its number of passes, and the longest of them."""
+        if on_ints:
             covered = max(map(self.end, range(self.requests)), default=0)
             sizes = [(self.passes(r, covered), self.cost(r)) for r in range(self.requests)]
             total, passes = sum(n * cost for n, cost in sizes), sum(n for n, _ in sizes)
-            longest = max((cost for n, cost in sizes if n), default=0)
-        else:
-            from .warp_search import survey
+            return total, passes, max((cost for n, cost in sizes if n), default=0)
+        from .warp_search import survey
 
-            total, passes, longest = survey(self)
+        return survey(self)
+
+    def _start(self, worker: Any, total: Any, passes: Any, longest: Any) -> Piece:
         even = maximum(self._shared(total), 2 * self.overhead)
         # If all passes are about as long, each can take whole gangs, or each gang whole passes.
         gangs = maximum(divide(self.gangs.value, maximum(passes, 1))[0], 1)
@@ -108,10 +114,10 @@ class Balanced(Record):
         """Worker `slot % workers` may mark such a slot as empty before its first `piece`."""
         place, member = self.gang.divide(slot)
         request, place = divide(place, maximum(self.fixed_pieces, 1))
-        queries, blocks = self.queries.read(request), self._blocks(self.keys.read(request))
+        queries, blocks = self.queries.read(request), self._blocks(self._keys(request))
         most, size = self._fixed_split(self._passes(queries), blocks)
         (number, index), count = divide(place, most), ceil_div(blocks, size)
-        has_rows = self._row(number, member) < queries.room * self.pack
+        has_rows = self._row(number, member) < self._rows(queries)
         taken = select(has_rows & (count > 1) & (piece._stretch > 0), count, 0)
         return (self.fixed_pieces == 0) | (taken <= index)
 
@@ -119,7 +125,7 @@ class Balanced(Record):
         return self._passes(self.queries.read(request, covered))
 
     def cost(self, request: Any) -> Any:
-        return self._cost(self._blocks(self.keys.read(request)))
+        return self._cost(self._blocks(self._keys(request)))
 
     def tiles(self, request: Any, covered: Any) -> Any:
         """The request's length on the line."""
@@ -130,8 +136,14 @@ class Balanced(Record):
         span = self.queries.read(request)
         return select(request < self.queries.batch, span.offset + span.room, 0)
 
+    def _rows(self, queries: Span) -> Any:
+        return queries.room * self.pack
+
+    def _keys(self, request: Any) -> Span:
+        return self.keys.read(request)
+
     def _passes(self, queries: Span) -> Any:
-        return self.pass_rows.divide(queries.room * self.pack + (self.pass_rows.value - 1))[0]
+        return self.pass_rows.divide(self._rows(queries) + (self.pass_rows.value - 1))[0]
 
     def _blocks(self, keys: Span) -> Any:
         """At least one: a request without keys still has zeros to write."""
@@ -163,7 +175,7 @@ class Balanced(Record):
 
             request, passed, covered = find_request(self, at, request, passed, covered)
         gang, member = self.gang.divide(worker)
-        queries, keys = self.queries.read(request, covered), self.keys.read(request)
+        queries, keys = self.queries.read(request, covered), self._keys(request)
         passes, blocks = self._passes(queries), self._blocks(keys)
         number, within = divide(at - passed, self._cost(blocks))
         # The overhead comes before a pass's blocks, and padding after them.
@@ -174,7 +186,7 @@ class Balanced(Record):
         opener, closer = (divide(x, maximum(stretch, 1))[0] for x in (origin, origin + blocks - 1))
         closer = minimum(closer, self.gangs.value - 1)
         stop, index, count = minimum(blocks, limit), gang - opener, closer - opener + 1
-        first_place, rest_place = self.gangs.value + opener, opener + 1
+        first_place, rest_place = self.all_gangs + opener, opener + 1
 
         # A fixed piece goes, whole, to the gang in whose stretch it starts.
         fixed, (most, size) = self.fixed_pieces > 0, self._fixed_split(passes, blocks)
@@ -189,7 +201,7 @@ class Balanced(Record):
         # Whatever the arrays hold, and even if the line overflows, pieces stay in bounds.
         active = (request < self.requests) & (first < limit) & (at >= passed) & (number < passes)
         row = self._row(number, member)
-        has_rows = row < queries.room * self.pack
+        has_rows = row < self._rows(queries)
         return Piece(
             active=active & (origin >= 0),
             valid=active & has_rows & (first < stop) & (index >= 0) & (index < count),
@@ -250,6 +262,7 @@ def balanced(
         block_keys=Divisor.of(block_keys),
         gang=Divisor.of(gang),
         gangs=Divisor.of(workers // gang),
+        all_gangs=workers // gang,
         overhead=overhead,
         fixed_pieces=fixed_pieces,
         fixed_blocks=fixed_blocks,

@@ -90,14 +90,14 @@ class Atomic(Strided):
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
         if on_host(self.counter) and self.counter == 0:
             return super().advance(order, cta, cursor)
-        ticket, dealt = _draw(self.counter), self._dealt(order, cta, cursor._round)
+        ticket, dealt = draw(self.counter), self._dealt(order, cta, cursor._round)
         cursor = order.locate(select(self.counter != 0, self.grid(order) + ticket, dealt), cursor)
         # Each tile is followed by one ticket, so whoever drew ticket `tiles - 1` drew the last.
-        _reset(self.counter, when=select(cursor.active, False, ticket == cursor._passed - 1))
+        reset(self.counter, when=select(cursor.active, False, ticket == cursor._passed - 1))
         return cursor
 
 
-def _draw(counter: Address) -> Any:
+def draw(counter: Address) -> Any:
     if isinstance(counter, list):
         counter[0] += 1
         return counter[0] - 1
@@ -110,7 +110,7 @@ def _draw(counter: Address) -> Any:
     return cute.arch.shuffle_sync(asm(text, counter, updates=[Int32(0)], when=when)[0], 0)
 
 
-def _reset(counter: Address, when: Any) -> None:
+def reset(counter: Address, when: Any) -> None:
     if isinstance(counter, list):
         counter[0] = 0 if when else counter[0]
         return

@@ -33,11 +33,19 @@ def infos_of(
     return infos
 
 
-def describe(tensors: Tensors, causal: bool, window: Window | None, scale: float | None) -> Problem:
+def describe(
+    tensors: Tensors,
+    causal: bool,
+    window: Window | None,
+    scale: float | None,
+    batch_invariant: bool,
+) -> Problem:
     """The call as a problem that has a meaning; whether a kernel can run it is checked later."""
-    check_options(causal, window, scale)
+    check_options(causal, window, scale, batch_invariant)
     infos = infos_of(Tensors._fields, tensors, ("q", "k", "v"))
-    problem = Problem(Tensors(*infos), causal, window and (window[0], window[1]), scale)
+    problem = Problem(
+        Tensors(*infos), causal, window and (window[0], window[1]), scale, batch_invariant
+    )
     check_shapes(problem)
     return problem
 

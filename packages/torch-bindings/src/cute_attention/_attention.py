@@ -9,10 +9,11 @@ from typing_extensions import Unpack
 from cute_core.mask import UNBOUNDED
 from cute_fmha_prefill.problem import Tensors, Window
 
-from . import _eager, _ops, reference  # noqa: F401 (importing `_ops` registers them)
+from . import _eager, _ops  # noqa: F401 (importing `_ops` registers them)
 from ._arguments import describe
 from ._routes import is_traced, refuse_gradients, runs_kernel
 from ._validate import check_values
+from .reference._attention import attend
 
 
 class _Options(TypedDict, total=False):
@@ -23,6 +24,10 @@ class _Options(TypedDict, total=False):
     cu_seqlens_k: Tensor | None
     seqused_q: Tensor | None
     seqused_k: Tensor | None
+    seqstart_k: Tensor | None
+    page_table: Tensor | None
+    sink: Tensor | None
+    batch_invariant: bool
     out: Tensor | None
     validate: bool
 
@@ -56,6 +61,10 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    seqstart_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    sink: Tensor | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
     validate: bool = False,
@@ -66,7 +75,8 @@ def attention(
 
     Args:
         q: `(batch, tokens, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`.
-        k: Likewise, with `cu_seqlens_k`; its number of heads divides that of `q`.
+        k: Likewise, with `cu_seqlens_k`; or `(pages, page size, heads, dim)` with `page_table`.
+            Its number of heads divides that of `q`.
         v: Like `k`; its head dim may differ.
         causal: A query sees no later key. The last query sits at the last key.
         window: `(left, right)`: how many keys a query sees before and after its own position, with
@@ -76,42 +86,43 @@ def attention(
         cu_seqlens_k: The same for `k` and `v`.
         seqused_q: int32 `(batch,)`: how many of a request's queries are in use.
         seqused_k: The same for keys. Those not in use may hold anything.
+        seqstart_k: int32 `(batch,)`: how many of those keys, at the start, are padding.
+        page_table: int32 `(batch, pages a request)`; it needs `seqused_k`.
+        sink: `(heads,)`: a logit that joins each row's softmax denominator.
+        batch_invariant: A request's bits do not depend on the rest of the batch.
         return_lse: Also return the natural log of each row's softmax denominator.
         out: Written in place and returned. It must not overlap k or v, nor q unless it is q.
-        validate: Raise for an offset or length that is out of range, in place of clamping it.
+        validate: Raise for an offset, length or page that is out of range, in place of clamping it.
             This waits for the GPU.
 
     Returns:
         The output, shaped like `q` with `v`'s head dim; with `return_lse`, a pair of that and the
         float32 LSE, which has no last axis. Rows that see no key, or are not in use, get zeros and
-        an LSE of `-inf`.
+        an LSE of `-inf`, or of their sink if they are in use.
     """
-    tensors = (q, k, v, out, None, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    compiling = torch.compiler.is_compiling()
-    if validate or (not compiling and getattr(q, "is_meta", False)):
-        describe(Tensors(*tensors), causal, window, scale)
+    tensors = (
+        q, k, v, out, None, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, seqstart_k,
+        page_table, sink,
+    )  # fmt: skip
+    window = tuple(window) if type(window) is list else window
+    options = causal, window, scale, batch_invariant, return_lse
+    traced = torch.compiler.is_compiling() or is_traced(q, k, v)
+    if validate or (traced and not torch.compiler.is_compiling() and q.is_meta):
+        describe(Tensors(*tensors), *options[:-1])
     if validate:
         check_values(Tensors(*tensors))
-    if compiling or is_traced(q, k, v):
+    if traced or runs_kernel("q", q):
         refuse_gradients("attention", Tensors._fields, tensors)
-        result, lse = _through_op(tensors, causal, window, scale, return_lse)
-    elif runs_kernel("q", q):
-        refuse_gradients("attention", Tensors._fields, tensors)
-        window = tuple(window) if type(window) is list else window
-        result, lse = _eager.attention(tensors, causal, window, scale, return_lse)
+        result, lse = (_through_op if traced else _eager.attention)(tensors, options)
     else:
-        options: dict[str, Any] = dict(zip(Tensors._fields[5:], tensors[5:], strict=False))
-        options |= {"causal": causal, "window": window, "scale": scale, "out": out}
-        return reference.attention(q, k, v, return_lse=return_lse, **options)
+        result, lse = attend(Tensors(*tensors), *options[:-1])
     return (result, lse) if return_lse else result
 
 
-def _through_op(
-    tensors: tuple[Any, ...], causal: bool, window: Window | None, scale: float | None, lse: bool
-) -> tuple[Tensor, Tensor | None]:
-    q, k, v, out, _, *lengths = tensors
+def _through_op(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+    (q, k, v, out, _, *others), (causal, window, *last) = tensors, options
     left, right = (b if b is None else min(b, UNBOUNDED) for b in window or (None, None))
-    rest = (*lengths, causal, left, right, scale, lse)
+    rest = (*others, causal, left, right, *last)
     if out is None:
         return torch.ops.cute_attention.attention(q, k, v, *rest)
     return out, torch.ops.cute_attention.attention_out(q, k, v, out, *rest)

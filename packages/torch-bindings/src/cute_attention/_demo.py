@@ -13,12 +13,13 @@ from cute_core import cache
 from cute_core.device import get_device
 from cute_core.spec import Spec
 from cute_fmha_prefill import ARCHITECTURES
+from cute_fmha_prefill import plan as prefill
 from cute_mla_decode.plan import combine_spec, kernel_spec
 
 from . import reference
 from ._attention import attention
 from ._mla import mla_decode
-from ._precompile import precompile, prefill_specs
+from ._precompile import precompile
 
 
 class _Shape(NamedTuple):
@@ -103,10 +104,11 @@ def _on_cpu(reason: str) -> None:
     print("The real kernels, compiled but not run:", flush=True)
     named: dict[Spec, str] = {}
     for arch in ARCHITECTURES:
-        for prefill in prefill_specs(arch, _HEAD_DIMS, ["bfloat16"]):
-            named[prefill] = f"dim {prefill.qk_dim}, {'ragged' if prefill.ragged else 'dense'}"
+        for dim in _HEAD_DIMS:
+            named[prefill.kernel_spec(arch, "bfloat16", dim, dim, False)] = f"dim {dim}, dense"
+        named[prefill.serving_spec(arch, "bfloat16", 128, 128, False)] = "dim 128, paged"
         named[kernel_spec(arch, "bfloat16", _LATENT_HEADS, False)] = "latent decode"
-        named[combine_spec(arch, "bfloat16")] = "its combine"
+        named[combine_spec(arch, "bfloat16")] = "combine"
     cute_core.precompile(named)
     for spec, name in named.items():
         print(

@@ -11,7 +11,7 @@ from cute_mla_decode.prepared import prepare
 from cute_mla_decode.sizes import out_dtype
 
 from ._arguments import describe_latent
-from ._plans import Layout, Plans, allocate, gpu_of, is_current
+from ._plans import Layout, Plans, allocate, gpu_of, is_current, run_with_workspace
 
 
 class _Plan(NamedTuple):
@@ -51,17 +51,8 @@ def mla_decode(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tens
         lse = allocate(plan.lse, torch.float32, device, current)
         addresses[-2] = lse.data_ptr()
     stream = 0 if plan.gpu < 0 else torch._C._cuda_getCurrentRawStream(plan.gpu)
-    # A freed workspace stays the stream's, or the graph's, until the kernels are done with it.
-    if tensors[-1] is not None:
-        plan.run(addresses, stream)
-    elif current:
-        # The allocator itself, as making a tensor would be a tenth of the call.
-        addresses[-1] = torch._C._cuda_cudaCachingAllocator_raw_alloc(plan.workspace_bytes, stream)
-        try:
-            plan.run(addresses, stream)
-        finally:
-            torch._C._cuda_cudaCachingAllocator_raw_delete(addresses[-1])
+    if tensors[-1] is None:
+        run_with_workspace(plan.run, addresses, stream, plan.workspace_bytes, device, current)
     else:
-        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
-        plan.run([*addresses[:-1], workspace.data_ptr()], stream)
+        plan.run(addresses, stream)
     return out, lse

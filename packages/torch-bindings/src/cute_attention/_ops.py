@@ -4,28 +4,28 @@ from typing import Any
 
 from torch import Tensor
 
-from cute_fmha_prefill.problem import Tensors
+from cute_fmha_prefill.problem import OPTIONAL, Tensors
 
-from . import _eager, reference
+from . import _eager
 from ._routes import new_lse, refuse_gradients, register, runs_kernel
+from .reference._attention import attend
 
-_ARGUMENTS = (
-    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqused_q, Tensor? seqused_k, "
-    "bool causal, SymInt? window_left, SymInt? window_right, float? scale, bool return_lse"
+_ARGUMENTS = "".join(f"Tensor? {name}, " for name in OPTIONAL) + (
+    "bool causal, SymInt? window_left, SymInt? window_right, float? scale, bool batch_invariant, "
+    "bool return_lse"
 )
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    *lengths, causal, left, right, scale, return_lse = rest
+    *others, causal, left, right, scale, batch_invariant, return_lse = rest
+    tensors, options = (
+        (q, k, v, out, None, *others),
+        (causal, (left, right), scale, batch_invariant),
+    )
     if runs_kernel("q", q):
-        tensors = (q, k, v, out, None, *lengths)
-        out, lse = _eager.attention(tensors, causal, (left, right), scale, return_lse)
+        out, lse = _eager.attention(tensors, (*options, return_lse))
     else:
-        names = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
-        options: dict[str, Any] = dict(
-            zip(names, lengths, strict=True), window=(left, right), scale=scale
-        )
-        out, lse = reference.attention(q, k, v, causal=causal, return_lse=True, out=out, **options)
+        out, lse = attend(Tensors(*tensors), *options)
     return out, lse if lse is not None and return_lse else new_lse(q, False)
 
 
@@ -34,7 +34,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Ten
 
 
 def _attention_out(*arguments: Any) -> Tensor:
-    refuse_gradients("attention", Tensors._fields, arguments[:4])
+    refuse_gradients("attention", Tensors._fields, (*arguments[:4], None, *arguments[4:]))
     return _run(*arguments)[1]
 
 

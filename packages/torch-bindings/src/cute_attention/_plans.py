@@ -4,7 +4,7 @@ All checking and planning depends on shapes, strides and options alone, so it is
 such signature. A model's layers share one, and a repeated call only reads addresses.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -36,6 +36,26 @@ def allocate(layout: Layout, dtype: torch.dtype, device: torch.device, current: 
     if current:
         return torch._C._dynamo.guards._empty_strided_cuda(*layout, dtype)  # type: ignore
     return torch.empty_strided(*layout, dtype=dtype, device=device)
+
+
+def run_with_workspace(
+    run: Callable[[Sequence[int], int], None],
+    addresses: list[int],
+    stream: int,
+    size: int,
+    device: torch.device,
+    current: bool,
+) -> None:
+    """As the last address. Freed, it stays the stream's or the graph's until the kernels end."""
+    if not current:
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        return run([*addresses[:-1], workspace.data_ptr()], stream)
+    # The allocator itself, as making a tensor would be a tenth of the call.
+    addresses[-1] = torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+    try:
+        run(addresses, stream)
+    finally:
+        torch._C._cuda_cudaCachingAllocator_raw_delete(addresses[-1])
 
 
 class Plans(Generic[P]):

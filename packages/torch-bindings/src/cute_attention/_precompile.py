@@ -13,7 +13,6 @@ from cute_core.combine import Combine
 from cute_core.device import device_count, get_device
 from cute_core.spec import Spec
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.spec import PrefillSpec
 
 from ._arguments import dtype_name
 
@@ -26,7 +25,7 @@ def default_architectures() -> list[str]:
     return list(present or ARCHITECTURES)
 
 
-def prefill_specs(arch: str, head_dims: list[HeadDim], dtypes: list[str]) -> list[PrefillSpec]:
+def prefill_specs(arch: str, head_dims: list[HeadDim], dtypes: list[str]) -> list[Spec]:
     pairs = [(dim, dim) if isinstance(dim, int) else dim for dim in head_dims]
     found = (
         spec

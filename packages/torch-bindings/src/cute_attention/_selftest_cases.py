@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cute_core.combine import Combine
 from cute_core.spec import Spec
-from cute_fmha_prefill.plan import HEAD_DIMS, kernel_spec
+from cute_fmha_prefill.plan import HEAD_DIMS, kernel_spec, serving_spec
 from cute_mla_decode import plan as latent
 
 from . import reference
@@ -67,6 +67,41 @@ class Prefill(NamedTuple):
         return _judge(attention(q, k, v, out=out, **options), exact, self.dtype)
 
 
+class Paged(NamedTuple):
+    dtype: torch.dtype
+    dims: tuple[int, int]
+    page: int
+
+    def __str__(self) -> str:
+        dims = "/".join(map(str, self.dims))
+        return f"attention {dtype_name(self.dtype)} {dims}, pages of {self.page}:"
+
+    def specs(self, arch: str) -> list[Spec]:
+        name = dtype_name(self.dtype)
+        return [
+            serving_spec(arch, name, *self.dims, self.page == 1),
+            Combine(arch, "float32", name),
+        ]
+
+    def verdict(self, device: str, tokens: int = 2000) -> str:
+        """A prefill chunk and two decode steps."""
+        torch.manual_seed(0)
+        numbers = [tokens, 2 * tokens - 9, 3, 0, tokens - 2, tokens - 1, tokens]
+        lengths, starts = torch.tensor(numbers, device=device).int().split([3, 4])
+        size = -(-2 * tokens // self.page) * self.page
+        k, v = (torch.randn(3, size, 4, dim, device=device) for dim in self.dims)
+        k *= torch.linspace(4, 0.5, size, device=device)[:, None, None]
+        unused = torch.arange(size, device=device) >= lengths[:, None]
+        k[unused] = v[unused] = torch.nan
+        k, v = (x.view(-1, self.page, *x.shape[2:]).flip(0).to(self.dtype) for x in (k, v))
+        q = torch.randn(tokens, 20, self.dims[0], device=device).to(self.dtype)
+        table = torch.arange(len(k), device=device).int().flip(0).view(3, -1)
+        options: dict[str, Any] = {"page_table": table, "seqused_k": lengths, "causal": True}
+        options |= {"cu_seqlens_q": starts, "return_lse": True}
+        exact = reference.attention(q.double(), k.double(), v.double(), **options)
+        return _judge(attention(q, k, v, **options), exact, self.dtype)
+
+
 class Latent(NamedTuple):
     dtype: torch.dtype
     rows: int
@@ -115,12 +150,13 @@ class Merge(NamedTuple):
         return _judge(merge_states(outs, lses, out=out, return_lse=True), exact, self.dtype)
 
 
-def cases(quick: bool) -> list[Prefill | Latent | Merge]:
+def cases(quick: bool) -> list[Prefill | Paged | Latent | Merge]:
     dtypes = [BF16] if quick else [BF16, FP16]
     dims = _USUAL_DIMS if quick else list(product(HEAD_DIMS, HEAD_DIMS))
     merges = [(part, dtype) for dtype in dtypes for part in (dtype, FP32)]
     return [
         *(Prefill(*case) for case in product(dtypes, dims, (False, True), (False, True))),
+        *(Paged(*case) for case in product(dtypes, dims, (64, 1))),
         *(Latent(*case) for case in product([*dtypes, FP8], latent.ROW_CLASSES, (64, 1))),
         *(Merge(*case) for case in merges + [(FP32, FP32)] * (not quick)),
     ]

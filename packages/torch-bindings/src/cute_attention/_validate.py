@@ -33,28 +33,42 @@ def _check_used(name: str, used: Tensor | None, room: Any) -> None:
         )
 
 
-def check_values(tensors: Tensors) -> None:
-    for side in ("q", "k"):
-        offsets, used = f"cu_seqlens_{side}", f"seqused_{side}"
-        room = _rooms(offsets, getattr(tensors, offsets), side, getattr(tensors, side).shape[-3])
-        _check_used(used, getattr(tensors, used), room)
+def check_values(t: Tensors) -> None:
+    _check_used(
+        "seqused_q", t.seqused_q, _rooms("cu_seqlens_q", t.cu_seqlens_q, "q", t.q.shape[-3])
+    )
+    if t.page_table is None:
+        _check_used(
+            "seqused_k", t.seqused_k, _rooms("cu_seqlens_k", t.cu_seqlens_k, "k", t.k.shape[-3])
+        )
+    else:
+        _check_pages(t.page_table, t.k, "seqused_k", t.seqused_k, t.seqstart_k)
 
 
 def check_latent_values(t: latent.Tensors) -> None:
     _rooms("cu_seqlens_q", t.cu_seqlens_q, "q", t.q.shape[0])
-    tokens = t.kv_cache.shape[t.cu_seqlens_k is None]
     if t.page_table is None:
+        tokens = t.kv_cache.shape[t.cu_seqlens_k is None]
         _check_used(
             "seqlens", t.seqlens, _rooms("cu_seqlens_k", t.cu_seqlens_k, "kv_cache", tokens)
         )
-        return
-    width, pages = t.page_table.shape[1], len(t.kv_cache)
-    _check_used("seqlens", t.seqlens, min(width * tokens, torch.iinfo(torch.int32).max))
-    followed = torch.arange(width, device=t.q.device) * tokens < t.seqlens[:, None]
-    bad = followed & ((t.page_table < 0) | (t.page_table >= pages))
+    else:
+        _check_pages(t.page_table, t.kv_cache, "seqlens", t.seqlens, None)
+
+
+def _check_pages(
+    table: Tensor, cache: Tensor, name: str, used: Tensor, starts: Tensor | None
+) -> None:
+    width, (pages, size) = table.shape[1], cache.shape[:2]
+    _check_used(name, used, min(width * size, torch.iinfo(torch.int32).max))
+    firsts = torch.arange(width, device=table.device) * size
+    followed = firsts < used[:, None]
+    if starts is not None:
+        followed &= firsts + size > starts[:, None]
+    bad = followed & ((table < 0) | (table >= pages))
     if (i := _first(bad.flatten())) is not None:
         request, entry = divmod(i, width)
         raise ValueError(
             f"page_table[{request}, {entry}] must be from 0 to {pages - 1}, "
-            f"got {int(t.page_table[request, entry])}"
+            f"got {int(table[request, entry])}"
         )

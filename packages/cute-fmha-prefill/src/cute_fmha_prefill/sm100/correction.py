@@ -1,14 +1,15 @@
 """The correction warp group: rescales outputs in tensor memory, and normalises finished ones."""
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from cute_core.fast_math import select
-from cute_core.ptx import Value, asm, operands, pack_all
+from cute_core.ptx import Value, asm, operands, pack_all, store_global
 from cute_core.sm100 import tmem
 from cute_core.sm100.tcgen05 import fence_after_sync, fence_before_sync
 from cute_core.tma import CHUNK, ROW_BYTES
 
+from ..params import Tile
 from .worker import TensorWorker
 
 _PIECE = 32  # channels in registers at a time; unrolled, the loops over them would spill
@@ -28,8 +29,8 @@ class Correction(TensorWorker):
                     self.rescale(item, factor)
                 self.output.release(item)
                 item += 1
-            for _last in cutlass.range(slabs, unroll=1):
-                chunk = self.stage(item, self.take_factor(item), chunk)
+            for slab in cutlass.range(slabs, unroll=1):
+                chunk = self.finish(self.slab_of(tile, slab), item, self.take_factor(item), chunk)
                 item += 1
             number += 1
             tile = self.receive(number)
@@ -54,6 +55,28 @@ class Correction(TensorWorker):
             tmem.store(address, tmem.load_scaled(address, _PIECE, factor))
         tmem.finish_stores()
         cute.arch.sync_warp()
+
+    @cute.jit
+    def finish(self, tile: Tile, item: Value, factor: Value, chunk: Value) -> Value:
+        if const_expr(not self.spec.serves):
+            return self.stage(item, factor, chunk)
+        if tile.slot >= 0:
+            self.write_partial(tile, item, factor)
+        else:
+            chunk = self.stage(item, factor, chunk)
+        return chunk
+
+    @cute.jit
+    def write_partial(self, tile: Tile, item: Value, factor: Value) -> None:
+        start = self.params.scheduler.partial.out.address(0, tile.slot + self.row(), 0)
+        wanted = self.row() < tile.room * self.params.pack.value
+        for channel in cutlass.range(0, self.spec.v_dim, _PIECE, unroll=1):
+            values = tmem.load_scaled(self.own_output(item) + channel, _PIECE, factor)
+            for i in range_constexpr(0, _PIECE, 4):
+                kept = [select(factor == 0.0, 0.0, value) for value in values[i : i + 4]]
+                store_global(start + Int64(4 * channel) + 4 * i, kept, wanted)
+        fence_before_sync()
+        self.output.done(item)
 
     @cute.jit
     def stage(self, item: Value, factor: Value, chunk: Value) -> Value:

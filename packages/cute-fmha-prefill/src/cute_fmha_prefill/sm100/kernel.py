@@ -20,14 +20,15 @@ the first CTA's `mma` warp works for both.
 from cutlass import cute
 
 from cute_core.pipeline import shared_start, take_registers
-from cute_core.ptx import Value
+from cute_core.ptx import Value, asm
 from cute_core.roles import Team
 from cute_core.sm100 import tmem
+from cute_core.tma import TokenTiles
 from cute_core.transfers import prefetch_map
 from cute_schedulers import Scheduler
 
-from ..load import Loader
 from ..params import Params
+from ..schedule import Schedule
 from .correction import Correction
 from .epilogue import Epilogue
 from .mma import Mma
@@ -38,12 +39,16 @@ from .spec import PrefillSm100
 def run(spec: PrefillSm100, params: Params) -> None:
     team, warp = spec.team, cute.arch.warp_idx()
     for tiles in (params.q, params.k, params.v, params.out):
-        prefetch_map(tiles)
+        if isinstance(tiles, TokenTiles):
+            prefetch_map(tiles)
+    if spec.serves:
+        asm("griddepcontrol.launch_dependents;")
     scratch = shared_start() + team.spare
-    params = params.replace(scheduler=params.scheduler.opened(scratch))
+    if not spec.serves:
+        params = params.replace(scheduler=params.scheduler.opened(scratch))
     rings, start = tmem.open_team(team, scratch + Scheduler.SCRATCH_BYTES)
 
-    loader = Loader(spec, params, *(rings[name] for name in ("tiles", "q", "k", "v")))
+    loader = Schedule(spec, params, *(rings[name] for name in ("tiles", "q", "k", "v")))
     roles = (
         role(spec, params, **rings, tmem=start)
         for role in (SoftmaxWarps, Correction, Mma, Epilogue)
@@ -55,7 +60,7 @@ def run(spec: PrefillSm100, params: Params) -> None:
 def _part(
     team: Team,
     warp: Value,
-    loader: Loader,
+    loader: Schedule,
     softmax: SoftmaxWarps,
     correction: Correction,
     mma: Mma,
@@ -73,7 +78,7 @@ def _part(
             mma.run()
             tmem.free(team, mma.tmem, mma.finished)
         elif warp == team.role("keys").warps.start:
-            loader.schedule_and_load_keys()
+            loader.run()
         elif warp == team.role("values").warps.start:
             loader.follow(queries=True, values=True)
         else:

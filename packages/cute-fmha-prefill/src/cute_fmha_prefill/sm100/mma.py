@@ -19,12 +19,12 @@ class Mma(TensorWorker):
     @cute.jit
     def run(self) -> None:
         number, step, accumulating = Int32(0), Int32(0), Boolean(False)
-        tile = self.receive(number)
+        relayed, tile = Int32(0), self.receive(number)
         while tile.active:
             self.tiles.done(number)
             if self.rank() == 0:
                 for block in cutlass.range(tile.blocks.last, tile.blocks.first - 1, -1, unroll=1):
-                    self.k.wait(step)
+                    self.landed(self.k, step)
                     self.multiply_scores(tile, number, block, step, 0)
                     if step > 0:
                         self.multiply_output(step - 1, self.spec.slabs - 1, accumulating)
@@ -34,10 +34,24 @@ class Mma(TensorWorker):
                         self.multiply_scores(tile, number, block, step, slab)
                         self.multiply_output(step, slab - 1, accumulating)
                     step += 1
+            if const_expr(self.spec.gathers and self.spec.ctas > 1):
+                relayed = self.relay(tile, relayed)
             number += 1
             tile = self.receive(number)
         if step > 0:
             self.multiply_output(step - 1, self.spec.slabs - 1, accumulating, is_last=True)
+
+    @cute.jit
+    def relay(self, tile: Tile, step: Value) -> Value:
+        """A pair's second CTA tells the first what it has gathered."""
+        if self.rank() > 0:
+            for _block in cutlass.range(tile.blocks.last - tile.blocks.first + 1, unroll=1):
+                self.landed(self.k, step)
+                self.k.relay(step)
+                self.landed(self.v, step)
+                self.v.relay(step)
+                step += 1
+        return step
 
     def cores(self) -> TensorCores:
         return TensorCores(self.spec.dtype, self.spec.ctas)
@@ -63,7 +77,7 @@ class Mma(TensorWorker):
     ) -> None:
         cores, item = self.cores(), step * self.spec.slabs + slab
         if slab == 0:
-            self.v.wait(step)
+            self.landed(self.v, step)
         self.output.acquire(item)
         operands = (
             self.output_at(slab),

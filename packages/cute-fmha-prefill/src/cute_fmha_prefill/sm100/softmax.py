@@ -1,18 +1,15 @@
 """The softmax warp groups, one for each slab. A thread owns a whole row, so nothing is shuffled."""
 
-import math
-
 from cutlass import Int32, cute
 
-from cute_core.fast_math import select
 from cute_core.pipeline import Ring
-from cute_core.ptx import Value, asm, pack_all, pin, store_global
+from cute_core.ptx import Value, asm, pack_all, pin
 from cute_core.scores import ScoreTile, apply_mask
 from cute_core.sm100 import tmem
 from cute_core.sm100.tcgen05 import fence_after_sync
 from cute_core.softmax import Arithmetic, Shifted, Softmax
 
-from ..params import ANY_TILE
+from ..rows import finish_row
 from .spec import EARLY_KEYS, KEYS
 from .worker import TensorWorker
 
@@ -35,7 +32,9 @@ class SoftmaxWarps(TensorWorker):
             block = tile.blocks.last
             while block >= tile.blocks.first:
                 scores = self.read_scores(item)
-                scores = apply_mask(scores, self.params.mask, [position], tile.blocks, block, KEYS)
+                scores = apply_mask(
+                    scores, self.params.keys.mask, [position], tile.blocks, block, KEYS
+                )
                 softmax, shifted, rescale = softmax.advance(scores)
                 if block != tile.blocks.last:
                     self.send_factor(item - slabs, rescale.factors[0])
@@ -74,13 +73,7 @@ class SoftmaxWarps(TensorWorker):
 
     def finish(self, softmax: Softmax, number: Value, slab: Value, item: Value) -> None:
         """The factor of a tile's last item normalises the output."""
-        tile = self.slab_of(self.tiles.read(number, ANY_TILE), slab)
+        tile = self.slab_of(self.reread(number), slab)
         self.tiles.done(number)
         (inverse,), (lse,) = softmax.finish()
-        token, head = self.params.pack.divide(self.row())
-        used, lses = token < tile.used, self.params.lse
-        self.send_factor(item, select(used, inverse, 0.0))
-        address = lses.address(tile.batch, tile.token + token, tile.head + head)
-        store_global(
-            address, [select(used, lse, -math.inf)], (token < tile.room) & (lses.start != 0)
-        )
+        self.send_factor(item, finish_row(self.params, tile, self.row(), inverse, lse, True)[0])

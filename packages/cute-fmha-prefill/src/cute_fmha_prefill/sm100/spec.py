@@ -61,11 +61,17 @@ class PrefillSm100(PrefillSpec):
         v_bytes = tile_bytes(KEYS, self.v_dim // self.ctas)
         mma, correction = ("mma",), ("correction",)
         signal: dict[str, Any] = {"stage_bytes": 0, "alternating": True, "paired": True}
+        # `cp.async` can signal only its own CTA, so a pair's second passes the news on.
+        loaded: dict[str, Any] = {
+            "paired": not self.gathers,
+            "relayed": self.gathers,
+            "lanes_write": self.gathers,
+        }
         pipes = (
             Pipe("tiles", "keys", followers, 4, TILE_BYTES, align=16, lanes_read=True),
             Pipe("q", "values", mma, self.q_stages, tile_bytes(ROWS, self.qk_dim), paired=True),
-            Pipe("k", "keys", mma, self.kv_stages, k_bytes, paired=True),
-            Pipe("v", "values", mma, self.kv_stages, v_bytes, paired=True),
+            Pipe("k", "keys", mma, self.kv_stages, k_bytes, **loaded),
+            Pipe("v", "values", mma, self.kv_stages, v_bytes, **loaded),
             Pipe("scores", "mma", ("softmax",), 2, **signal),
             Pipe("early_weights", "softmax", mma, 2, **signal),
             Pipe("late_weights", "softmax", mma, 2, **signal),

@@ -6,21 +6,19 @@ product of a tile is paired with the first scores of the next, so the tensor cor
 Key blocks go from last to first, which puts a causal tile's masked block at its start.
 """
 
-import math
-
 from cutlass import Float32, Int32, cute
 
 from cute_core import Static
-from cute_core.fast_math import select
 from cute_core.pipeline import Turns
-from cute_core.ptx import Value, pin, store_global
+from cute_core.ptx import Value, pin
 from cute_core.scores import ScoreTile, apply_mask
 from cute_core.sm90 import fragments, wgmma
 from cute_core.sm90.subtotal import Subtotal
 from cute_core.softmax import Arithmetic, Shifted, Softmax
 from cute_core.tma import ROW_BYTES
 
-from ..params import ANY_TILE, Tile
+from ..params import Tile
+from ..rows import finish_row
 from ..worker import Worker
 from .spec import PrefillSm90
 
@@ -83,7 +81,7 @@ class Compute(Worker):
 
     def start_scores(self, number: Value, step: Value) -> Registers:
         spec, q = self.spec, self.q.buffer(number) + (self.warp >> 2) * (wgmma.ROWS * ROW_BYTES)
-        self.k.wait(step)
+        self.landed(self.k, step)
         self.turns().take()
         k = self.k.buffer(step)
         return wgmma.times_transposed(
@@ -91,7 +89,7 @@ class Compute(Worker):
         )
 
     def start_output(self, step: Value, p: Registers, out: Registers) -> Registers:
-        self.v.wait(step)
+        self.landed(self.v, step)
         return wgmma.add_product(out, p, self.v.buffer(step), self.spec.dtype)
 
     def start_step(
@@ -111,7 +109,7 @@ class Compute(Worker):
         self.k.release(step)
         self.q.release(number, when=block == tile.blocks.first)
         positions = [tile.position + token for token, _ in self.rows()]
-        mask, size = self.params.mask, self.spec.block_keys
+        mask, size = self.params.keys.mask, self.spec.block_keys
         return apply_mask(fragments.as_scores(scores), mask, positions, tile.blocks, block, size)
 
     def finish_step(
@@ -135,19 +133,28 @@ class Compute(Worker):
         return [self.params.pack.divide(row) for row in fragments.rows_of(self.warp)]
 
     def store(self, number: Value, softmax: Softmax, out: Registers, subtotal: Subtotal) -> None:
-        params = self.params
-        tile = self.tiles.read(number, ANY_TILE)  # again, to keep no register for it till now
+        tile = self.reread(number)
         self.tiles.done(number)
         softmax, out = subtotal.merge(softmax, out, tile.segment)
-        inverses, lses = softmax.finish()
-        factors, addresses, wanted = [], [], []
-        for (token, head), inverse, lse in zip(self.rows(), inverses, lses, strict=True):
-            where = tile.batch, tile.token + token, tile.head + head
-            used = token < tile.used
-            factors.append(select(used, inverse, 0.0))
-            addresses.append(params.out.address(*where))
-            wanted.append(token < tile.room)
-            has_lse = wanted[-1] & fragments.leads_row() & (params.lse.start != 0)
-            store_global(params.lse.address(*where), [select(used, lse, -math.inf)], has_lse)
-        out = fragments.normalise_rows(out, factors)
-        fragments.store_rows(out, addresses, wanted, params.value_dim, self.spec.dtype)
+        rows = zip(fragments.rows_of(self.warp), *softmax.finish(), strict=True)
+        totals = [
+            finish_row(self.params, tile, r, inverse, lse, fragments.leads_row())
+            for r, inverse, lse in rows
+        ]
+        out = fragments.normalise_rows(out, [factor for factor, _ in totals])
+        write = self.write_either if self.spec.serves else self.write
+        write(tile, out, [wanted for _, wanted in totals])
+
+    def write(self, tile: Tile, out: Registers, wanted: list[Value]) -> None:
+        places = ((tile.batch, tile.token + token, tile.head + head) for token, head in self.rows())
+        addresses = [self.params.out.address(*place) for place in places]
+        fragments.store_rows(out, addresses, wanted, self.params.value_dim, self.spec.dtype)
+
+    @cute.jit
+    def write_either(self, tile: Tile, out: tuple, wanted: list) -> None:
+        if tile.slot >= 0:
+            partial, rows = self.params.scheduler.partial.out, fragments.rows_of(self.warp)
+            addresses = [partial.address(0, tile.slot + row, 0) for row in rows]
+            fragments.store_float_rows(out, addresses, wanted)
+        else:
+            self.write(tile, out, wanted)

@@ -14,34 +14,38 @@ The `keys` warp also runs the scheduler, and sends each tile to the others.
 from cutlass import cute
 
 from cute_core.pipeline import open_rings, take_registers
-from cute_core.ptx import Value
+from cute_core.ptx import Value, asm
 from cute_core.roles import Team
+from cute_core.tma import TokenTiles
 from cute_core.transfers import prefetch_map
 
-from ..load import Loader
 from ..params import Params
+from ..schedule import Schedule
 from .compute import Compute
 from .spec import PrefillSm90
 
 
 def run(spec: PrefillSm90, params: Params) -> None:
     for tiles in (params.q, params.k, params.v):
-        prefetch_map(tiles)
+        if isinstance(tiles, TokenTiles):
+            prefetch_map(tiles)
+    if spec.serves:
+        asm("griddepcontrol.launch_dependents;")
     rings = open_rings(spec.team)
     team, warp = spec.team, cute.arch.warp_idx()
     compute = Compute(spec, params, **rings, warp=warp - team.role("compute").warps.start)
-    _part(team, warp, Loader(spec, params, **rings), compute)
+    _part(team, warp, Schedule(spec, params, **rings), compute)
 
 
 @cute.jit
-def _part(team: Team, warp: Value, loader: Loader, compute: Compute) -> None:
+def _part(team: Team, warp: Value, loader: Schedule, compute: Compute) -> None:
     if warp >= team.role("compute").warps.start:
         take_registers(team, team.role("compute"))
         compute.run()
     else:
         take_registers(team, team.role("keys"))
         if warp == team.role("keys").warps.start:
-            loader.schedule_and_load_keys()
+            loader.run()
         elif warp == team.role("values").warps.start:
             loader.follow(queries=False, values=True)
         elif warp == team.role("queries").warps.start:

@@ -60,8 +60,22 @@ class PrefillSm90(PrefillSpec):
         pipes = (
             Pipe("tiles", "keys", followers, 4, TILE_BYTES, align=16, lanes_read=True),
             Pipe("q", "queries", compute, self.q_stages, tile_bytes(self.slab_rows, self.qk_dim)),
-            Pipe("k", "keys", compute, self.kv_stages, tile_bytes(self.block_keys, self.qk_dim)),
-            Pipe("v", "values", compute, self.kv_stages, tile_bytes(self.block_keys, self.v_dim)),
+            Pipe(
+                "k",
+                "keys",
+                compute,
+                self.kv_stages,
+                tile_bytes(self.block_keys, self.qk_dim),
+                lanes_write=self.gathers,
+            ),
+            Pipe(
+                "v",
+                "values",
+                compute,
+                self.kv_stages,
+                tile_bytes(self.block_keys, self.v_dim),
+                lanes_write=self.gathers,
+            ),
         )
         return Team(self.arch, roles, pipes)
 

@@ -7,13 +7,14 @@ from cutlass import Int32, const_expr, cute, range_constexpr
 
 from cute_core import Record, Static
 from cute_core.fast_math import WARP_SIZE, clamp, select
+from cute_core.gather import gather, streaming
 from cute_core.pipeline import Ring
 from cute_core.ptx import Value, asm
 from cute_core.rows import Rows
 from cute_core.tma import CHUNK, ROW_BYTES, TokenTiles
 
 from ..params import Tile
-from ..sources import find_page, find_token, gather, key_address, query_address, streaming
+from ..sources import find_page, find_token, key_address, query_address
 from .spec import CHUNK_BYTES, KEYS, PART_BYTES, ROWS, chunks
 from .worker import TensorWorker
 

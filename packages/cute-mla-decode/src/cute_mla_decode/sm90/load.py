@@ -4,21 +4,14 @@ import cutlass
 from cutlass import Int32, const_expr, cute
 
 from cute_core.fast_math import clamp, select
+from cute_core.gather import Part, gather_parts, streaming
 from cute_core.pipeline import Ring
 from cute_core.ptx import Value, asm
 from cute_core.tma import CHUNK, ROW_BYTES, TokenTiles, tile_bytes
 
 from ..params import Tile
 from ..sizes import LATENT, ROTARY
-from ..sources import (
-    Part,
-    find_page,
-    find_token,
-    gather_parts,
-    key_address,
-    query_address,
-    streaming,
-)
+from ..sources import find_page, find_token, key_address, query_address
 from .spec import CHUNK_BYTES, KEYS, LOADERS
 from .worker import GroupWorker
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_core import Sequences
+from cute_core import Sequences, Span
 from cute_core.mask import Mask
 from cute_fmha_prefill.problem import Tensors, Window
 
@@ -43,6 +43,54 @@ def requests(batch: int, x: Tensor, offsets: Tensor | None, used: Tensor | None)
     return Sequences(batch, x.shape[-3], *arrays)
 
 
+def read_keys(
+    cache: Tensor, table: Tensor | None, request: int, span: Span, ragged: bool
+) -> Tensor:
+    """A request's rows of a cache. A page outside it reads as zeros."""
+    if table is None:
+        return (cache if ragged else cache[request])[span.offset : span.offset + span.length]
+    positions = torch.arange(span.offset, span.offset + span.length, device=cache.device)
+    pages, size = table[request, positions // cache.shape[1]].long(), cache.shape[1]
+    exists, rows = (
+        (pages >= 0) & (pages < len(cache)),
+        cache.new_zeros(span.length, *cache.shape[2:]),
+    )
+    rows[exists] = cache[pages[exists], (positions % size)[exists]]
+    return rows
+
+
+def with_sink(out: Tensor, lse: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
+    joint = torch.logaddexp(lse := lse.clone(), sink.to(lse.dtype))
+    return out.clone() * (lse - joint.nan_to_num(neginf=0)).exp()[..., None], joint
+
+
+def attend(
+    t: Tensors, causal: bool, window: Window | None, scale: float | None, batch_invariant: bool
+) -> tuple[Tensor, Tensor]:
+    problem, q = describe(t, causal, window, scale, batch_invariant), t.q
+    if not q.is_floating_point():
+        raise TypeError(f"q must have a floating dtype, got {q.dtype}")
+    mask, scale = Mask.of(causal, window), q.shape[-1] ** -0.5 if scale is None else float(scale)
+    exact = torch.promote_types(q.dtype, torch.float32)
+    out = q.new_zeros(problem.out_shape, dtype=exact)
+    lse = q.new_full(problem.out_shape[:-1], -math.inf, dtype=exact)
+    queries = requests(problem.batch, q, t.cu_seqlens_q, t.seqused_q)
+    keys = requests(problem.batch, t.k, t.cu_seqlens_k, t.seqused_k)
+    if t.page_table is not None:
+        keys = keys.replace(tokens=keys.tokens * t.page_table.shape[1])
+    starts = [0] * problem.batch if t.seqstart_k is None else t.seqstart_k.tolist()
+    for request in range(problem.batch if out.numel() else 0):
+        span = queries.read(request)
+        seen = mask.visible(span, keys.read(request), starts[request])
+        rows = (span.batch, slice(span.offset, span.offset + span.length))[4 - q.dim() :]
+        if span.length and seen.length:
+            k, v = (read_keys(x, t.page_table, request, seen, x.dim() == 3) for x in (t.k, t.v))
+            out[rows], lse[rows] = attend_request(q[rows], k, v, mask, scale)
+        if t.sink is not None:
+            out[rows], lse[rows] = with_sink(out[rows], lse[rows], t.sink)
+    return out.to(q.dtype) if t.out is None else t.out.copy_(out), lse
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -55,29 +103,15 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    seqstart_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    sink: Tensor | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:
     """`cute_attention.attention` for any floating dtype, head dim and strides."""
-    tensors = Tensors(q, k, v, out, None, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    problem = describe(tensors, causal, window, scale)
-    if not q.is_floating_point():
-        raise TypeError(f"q must have a floating dtype, got {q.dtype}")
-    mask, scale = Mask.of(causal, window), q.shape[-1] ** -0.5 if scale is None else float(scale)
-    result = q.new_zeros(problem.out_shape)
-    lse_dtype = torch.promote_types(q.dtype, torch.float32)
-    lse = q.new_full(problem.out_shape[:-1], -math.inf, dtype=lse_dtype)
-    queries = requests(problem.batch, q, cu_seqlens_q, seqused_q)
-    keys = requests(problem.batch, k, cu_seqlens_k, seqused_k)
-    for request in range(problem.batch if result.numel() else 0):
-        query_span = queries.read(request)
-        key_span = mask.visible(query_span, keys.read(request))
-        if query_span.length and key_span.length:
-            rows, columns = (
-                (span.batch, slice(span.offset, span.offset + span.length))[4 - x.dim() :]
-                for span, x in ((query_span, q), (key_span, k))
-            )
-            result[rows], lse[rows] = attend_request(q[rows], k[columns], v[columns], mask, scale)
-    if out is not None:
-        result = out.copy_(result)
+    lengths = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, seqstart_k
+    tensors = Tensors(q, k, v, out, None, *lengths, page_table, sink)
+    result, lse = attend(tensors, causal, window, scale, batch_invariant)
     return (result, lse) if return_lse else result

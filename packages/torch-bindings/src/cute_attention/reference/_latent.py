@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_core import Sequences
+from cute_core import Sequences, Span
 from cute_core.mask import Mask
 from cute_mla_decode.problem import Tensors, parts
 from cute_mla_decode.sizes import KEY, LATENT
 
 from .._arguments import describe_latent
-from ._attention import attend_request, requests
+from ._attention import attend_request, read_keys, requests, with_sink
 
 
 def result_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -24,23 +24,14 @@ def _descale(x: Tensor | None, request: int) -> Any:
     return 1.0 if x is None else x.reshape(-1)[request if x.numel() > 1 else 0]
 
 
-def _keys(t: Tensors, request: int, offset: int, length: int, exact: torch.dtype) -> Tensor:
-    """A request's (keys, 576). A page outside the cache reads as zeros."""
-    positions = torch.arange(offset, offset + length, device=t.q.device)
-    index: tuple[Any, ...] = (request, positions) if t.cu_seqlens_k is None else (positions,)
-    exists = torch.ones_like(positions, dtype=torch.bool)
-    if t.page_table is not None:
-        size = t.kv_cache.shape[1]
-        pages = t.page_table[request, positions // size].long()
-        exists = (pages >= 0) & (pages < len(t.kv_cache))
-        index = pages[exists], (positions % size)[exists]
+def _keys(t: Tensors, request: int, span: Span, exact: torch.dtype) -> Tensor:
+    """A request's (keys, 576)."""
     found = []
     for part in (x for x in (t.kv_cache, t.kv_rotary) if x is not None):
-        rows = (part.view(torch.uint8) if part.itemsize == 1 else part)[index]
-        found.append(rows.view(t.q.dtype) if part.itemsize == 1 else rows)
-    keys = torch.zeros(length, KEY, dtype=exact, device=t.q.device)
-    keys[exists] = torch.cat([rows.flatten(1).to(exact) for rows in found], dim=1)
-    return keys
+        bits = part.view(torch.uint8) if part.itemsize == 1 else part  # FP8 cannot be indexed
+        rows = read_keys(bits, t.page_table, request, span, t.cu_seqlens_k is not None)
+        found.append((rows.view(t.q.dtype) if part.itemsize == 1 else rows).flatten(1).to(exact))
+    return torch.cat(found, dim=1)
 
 
 def attend(t: Tensors, options: Sequence[Any]) -> tuple[Tensor, Tensor]:
@@ -63,13 +54,11 @@ def attend(t: Tensors, options: Sequence[Any]) -> tuple[Tensor, Tensor]:
         span, cached = queries.read(request), keys.read(request)
         rows = (span.batch, slice(span.offset, span.offset + span.length))[4 - q.dim() :]
         if span.length and cached.length:
-            k = _keys(t, request, cached.offset, cached.length, exact)[:, None]
+            k = _keys(t, request, cached, exact)[:, None]
             k, own = k * _descale(t.kv_descale, request), q[rows] * _descale(t.q_descale, request)
             out[rows], lse[rows] = attend_request(own, k, k[..., :LATENT], mask, scale)
         if t.sink is not None:
-            joint = torch.logaddexp(alone := lse[rows].clone(), t.sink.to(exact))
-            share = (alone - joint.nan_to_num(neginf=0)).exp()
-            out[rows], lse[rows] = out[rows].clone() * share[..., None], joint
+            out[rows], lse[rows] = with_sink(out[rows], lse[rows], t.sink)
     out = (out * out_scale).to(result_dtype(t.q.dtype))
     return out if t.out is None else t.out.copy_(out), lse
 

@@ -1,0 +1,74 @@
+"""The workspace of a split call: for each slot a tile's output, its LSE and a job for `combine`."""
+
+from typing import NamedTuple
+
+from .checks import check_contiguous, expect
+from .combine import CHANNELS, JOB_BYTES, REHEARSAL, CombineParams, State
+from .fast_math import Divisor
+from .rows import Rows
+from .spec import Pointer
+from .tensors import TensorInfo
+
+#: The combine kernel's slots, which are a split call's first. The partial results are both its
+#: first state and the others.
+PARTIAL_OUT, PARTIAL_LSE, _MORE_OUT, _MORE_LSE, OUT, LSE, JOBS = map(Pointer, range(7))
+SLOTS = 7
+_ALIGN = 256
+_COMBINERS = 2  # CTAs that share a job
+
+
+class Workspace(NamedTuple):
+    slots: int
+    rows: int
+    channels: int
+
+    @property
+    def offsets(self) -> tuple[int, int]:
+        """Of the LSE and of the jobs."""
+        lse = self.slots * self.rows * self.channels * 4
+        return lse, lse + -(-self.slots * self.rows * 4 // _ALIGN) * _ALIGN
+
+    @property
+    def bytes(self) -> int:
+        return self.offsets[1] + self.slots * JOB_BYTES
+
+    @property
+    def partial(self) -> State:
+        """Its batch is the slot, and its token the row."""
+        out, lse, *_ = self.tensors(None, None)
+        return State(Rows.of(PARTIAL_OUT, out), Rows.of(PARTIAL_LSE, lse))
+
+    def check(self, given: TensorInfo) -> None:
+        fits = given.dtype == "uint8" and len(given.shape) == 1 and given.shape[0] >= self.bytes
+        wanted = f"be uint8 with one axis, of at least {self.bytes} bytes for this call"
+        expect(fits, "workspace", wanted, f"{given.dtype} of shape {given.shape}")
+        check_contiguous("workspace", given)
+
+    def tensors(
+        self, out: TensorInfo | None, lse: TensorInfo | None
+    ) -> tuple[TensorInfo | None, ...]:
+        """Those of the first `SLOTS` slots."""
+        parts = TensorInfo.contiguous((self.slots, self.rows, 1, self.channels), "float32")
+        lses = TensorInfo.contiguous((self.slots, self.rows, 1), "float32")
+        jobs = TensorInfo.contiguous((self.slots, JOB_BYTES // 4), "int32")
+        return parts, lses, parts, lses, out, lse, jobs
+
+    def combine(
+        self, merged: State, entries: int, step: int, heads: Divisor, channels: int
+    ) -> tuple[int, CombineParams]:
+        """The combine kernel's grid and parameters, if a tile's states lie `step` slots apart.
+
+        A slot's rows are consecutive, so a job's origins can count in heads.
+        """
+
+        def state(out: Pointer, lse: Pointer) -> State:
+            strides, sizes = (
+                (step * self.rows, heads.value, 1),
+                ((out, 4 * self.channels), (lse, 4)),
+            )
+            return State(*(Rows(start, *(n * size for n in strides)) for start, size in sizes))
+
+        first, rest = state(PARTIAL_OUT, PARTIAL_LSE), state(_MORE_OUT, _MORE_LSE)
+        spread, groups = Divisor.of(_COMBINERS), Divisor.of(channels // CHANNELS)
+        params = CombineParams(first, rest, merged, JOBS, REHEARSAL, entries, spread, heads, groups)
+        return -(-entries // 2) * _COMBINERS, params

@@ -1,0 +1,28 @@
+"""Which keys of the cache a request reads."""
+
+from typing import Any
+
+from cute_core import Address, Record, Sequences, Span
+from cute_core.fast_math import Divisor, select
+from cute_core.mask import Mask
+from cute_core.sequences import entry
+
+
+class Keys(Record):
+    requests: Sequences
+    starts: Address
+    mask: Mask
+    run: Divisor | None  # keys that TMA takes from a page at a time; 1 if it need not align
+
+    def read(self, request: Any, queries: Span) -> tuple[Span, Any]:
+        """The keys to load, and how many of them, at the start, must be masked and not read.
+
+        A run can be clipped at either end, but not at both. Keys that fit one need no alignment.
+        """
+        padding = entry(self.starts, request, request < self.requests.batch, 0)
+        keys = self.mask.visible(queries, self.requests.read(request), padding)
+        if self.run is None:
+            return keys, None
+        lead = self.run.divide(keys.offset)[1]
+        lead = select(lead + keys.length > self.run.value, lead, 0)
+        return keys.replace(offset=keys.offset - lead, length=keys.length + lead), lead

@@ -1,0 +1,111 @@
+"""Loads key blocks through a page table: by TMA a run at a time, or row by row with `cp.async`."""
+
+from typing import Any
+
+import cutlass
+from cutlass import const_expr, cute
+
+from cute_core import Record, Static, gather, transfers
+from cute_core.fast_math import WARP_SIZE, clamp, maximum, select
+from cute_core.pages import Pages
+from cute_core.pipeline import Ring
+from cute_core.ptx import Value
+from cute_core.tma import ELEMENT_BYTES, ROW_BYTES, tile_bytes
+
+from .params import Tile
+from .spec import PrefillSpec
+
+
+class Part(Record):
+    """What one warp loads of every block."""
+
+    source: Any
+    ring: Ring
+    rows: Static[int]
+    first_key: int
+    channels: Static[int]
+    first_channel: int
+    dim: int  # the tensor's own
+
+
+class PagedLoader(Record):
+    spec: Static[PrefillSpec]
+    pages: Pages
+    tile: Tile
+    part: Part
+
+    @cute.jit
+    def run(self, step: Value) -> Value:
+        blocks = self.tile.blocks
+        pages = self.find_pages(blocks.last)
+        for block in cutlass.range(blocks.last, blocks.first - 1, -1, unroll=1):
+            now, pages = pages, self.find_pages(block - 1)  # early, as the table may be in DRAM
+            if const_expr(self.spec.gathers):
+                self.gather_rows(block, now, step)
+            else:
+                self.load_runs(self.own_keys(block)[0], now[0], step)
+            step += 1
+        return step
+
+    def own_keys(self, block: Value) -> list[Value]:
+        """The keys that this lane looks up: every 32nd, or the first of a run."""
+        part, lane = self.part, cute.arch.lane_idx()
+        start = block * self.spec.block_keys + part.first_key
+        if self.spec.gathers:
+            return [start + first + lane for first in range(0, part.rows, WARP_SIZE)]
+        return [start + lane * part.source.tokens]
+
+    def find_pages(self, block: Value) -> tuple[Value, ...]:
+        tile, pages = self.tile, self.pages
+        return tuple(
+            pages.find(
+                tile.key_batch,
+                tile.key_offset + key,
+                (key >= 0) & (key < tile.key_count),
+                tile.key_batch,
+            )
+            for key in self.own_keys(block)
+        )
+
+    def gather_rows(self, block: Value, pages: tuple[Value, ...], step: Value) -> None:
+        tile, part = self.tile, self.part
+        part.ring.acquire(step)
+        for i, (key, page) in enumerate(zip(self.own_keys(block), pages, strict=True)):
+            address = part.source.address(
+                page, self.pages.token(tile.key_offset + key), tile.key_head
+            )
+            rows = gather.Part(
+                select((key < tile.key_count) & self.pages.has(page), address, 0),
+                range(part.channels * ELEMENT_BYTES),
+                part.first_channel * ELEMENT_BYTES,
+                part.ring.buffer(step) + i * WARP_SIZE * ROW_BYTES,
+                width=part.dim * ELEMENT_BYTES,
+                policy=gather.streaming(tile.streams),
+            )
+            count = min(part.rows - i * WARP_SIZE, WARP_SIZE)
+            gather.gather_parts((rows,), part.rows * ROW_BYTES, count, unroll=4)
+        part.ring.publish_copies(step)
+
+    @cute.jit
+    def load_runs(self, key: Value, page: Value, step: Value) -> None:
+        tile, part, run = self.tile, self.part, self.part.source.tokens
+        count = select(self.pages.has(page), clamp(tile.key_count - key, 0, run), 0)
+        skipped = select(count > 0, maximum(tile.blocks.begin - key, 0), 0)
+        token = self.pages.token(tile.key_offset + key)
+        # A box that starts before its axis leaves zeros in its first rows.
+        corner = part.source.corner(page, token, count + skipped, tile.key_head)
+        part.ring.acquire(step)
+        with cute.arch.elect_one():
+            part.ring.expect(step, tile_bytes(part.rows, part.channels))
+        for lane in cutlass.range(part.rows // run, unroll=1):
+            own = (corner[0], *[cute.arch.shuffle_sync(x, lane) for x in corner[1:]])
+            transfers.load_run(
+                part.source,
+                own,
+                part.channels,
+                part.ring,
+                step,
+                part.first_channel,
+                lane * run,
+                gather.streaming(tile.streams),
+            )

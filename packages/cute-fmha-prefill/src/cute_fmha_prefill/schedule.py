@@ -1,0 +1,94 @@
+"""The warp that finds the CTA's tiles, announces them and loads their keys.
+
+K's ring holds it back, so it asks for a tile a few key blocks before one is due. That is early
+enough to hide the tile's loads, and late enough to keep the CTAs balanced.
+"""
+
+from cutlass import Int32, Int64, cute
+
+from cute_core.combine import Job
+from cute_core.combine_kernel import clear_jobs, write_job
+from cute_core.fast_math import clamp, divide, select
+from cute_core.ptx import Value, asm
+from cute_schedulers import Cursor, Piece, WorkTile
+from cute_schedulers.dispatch import draw, reset
+from cute_schedulers.tiles import START
+
+from .load import Loader
+from .params import Tile, any_tile
+from .serving import Line, Queue
+
+
+class Schedule(Loader):
+    def run(self) -> None:
+        number = self.serve() if self.spec.serves else self.walk()
+        self.tiles.send(number, any_tile(self.spec.serves))
+        if self.spec.gathers:
+            asm("cp.async.wait_all;")
+
+    def tile(self, work: WorkTile, covered: Value) -> Tile:
+        return self.params.tile(work, covered, self.spec.block_keys, self.spec.parts)
+
+    @cute.jit
+    def walk(self) -> Value:
+        number, step, cursor = Int32(0), Int32(0), self.params.scheduler.first()
+        while cursor.active:
+            number, step = self.announce(self.tile(cursor.tile, cursor.covered), number, step)
+            cursor = self.params.scheduler.next(cursor)
+        return number
+
+    @cute.jit
+    def serve(self) -> Value:
+        serving, worker = self.params.scheduler, divide(cute.arch.block_idx()[0], self.spec.ctas)[0]
+        number, step, has_queue = Int32(0), Int32(0), serving.queue.size > 0
+        line, piece = serving.line.begin(worker, has_queue, self.counter() != 0)
+        clear_jobs(serving.jobs, line, piece, self.rank() == 0)
+        while piece.active:
+            if piece.valid:
+                number, step = self.announce(self.piece_tile(line, piece), number, step)
+            piece = line.next(piece)
+        if has_queue:
+            queue = serving.queue.replace(fewest=line.most + 1)
+            cursor = self.take(queue, START, worker)
+            while cursor.active:
+                number, step = self.announce(self.tile(cursor.tile, cursor.covered), number, step)
+                cursor = self.take(queue, cursor, worker)
+        return number
+
+    def counter(self) -> Value:
+        """None for a pair, whose CTAs could not agree on a ticket."""
+        return self.params.scheduler.counter if self.spec.ctas == 1 else Int64(0)
+
+    def take(self, queue: Queue, cursor: Cursor, worker: Value) -> Cursor:
+        """The queue's next tile: by the counter, or without one, dealt back and forth."""
+        counter, workers, turn = self.counter(), self.params.scheduler.line.workers, cursor._round
+        dealt = turn * workers + select(turn & 1 == 1, workers - 1 - worker, worker)
+        index = select(counter != 0, draw(counter), dealt)
+        cursor = queue.locate(index, cursor.replace(_round=turn + 1))
+        # Every worker draws one ticket past the end.
+        reset(counter, when=select(cursor.active, False, index == cursor._passed + workers - 1))
+        return cursor
+
+    def piece_tile(self, line: Line, piece: Piece) -> Tile:
+        """The piece as a tile. If it is one of several, this also writes its job."""
+        block, head = line.place(piece)
+        tile = self.tile(WorkTile(block, head, piece.request, 0, True), piece._covered)
+        first = clamp(tile.blocks.first, piece.first, piece.stop - 1)
+        blocks = tile.blocks.replace(
+            first=first, last=clamp(tile.blocks.last, first, piece.stop - 1)
+        )
+        split, rows = piece.count > 1, self.spec.parts * self.spec.slab_rows
+        origins = piece.first_slot * rows, piece.rest_slot * rows
+        where = tile.batch, tile.token, 0, tile.room * self.params.pack.value, tile.head
+        writes = split & (cute.arch.lane_idx() == 0) & (self.rank() == 0)
+        write_job(
+            self.params.scheduler.jobs,
+            piece.slot,
+            Job(piece.count, piece.index, *origins, *where),
+            writes,
+        )
+        alone = line._rows(piece.queries) * self.params.packs.value == line.pack
+        tile = tile.replace(streams=alone)
+        return tile.replace(
+            blocks=blocks, slot=select(split, piece.slot * rows, -1), has_sink=piece.index == 0
+        )
