@@ -49,3 +49,9 @@ def test_prefill(confirmed_forms, dims, dtype, ragged, options):
     assert ((out - real).abs() <= 2 * EPSILON[dtype] * real.abs().amax(-1, keepdim=True)).all()
     torch.testing.assert_close(lse, real_lse, atol=1e-5, rtol=1e-6)
     confirmed_forms.update(*(report.executed_forms for report in gpu.reports))
+
+
+@pytest.fixture(autouse=True)
+def unsplit(monkeypatch):
+    """A split depends on the number of SMs, and changes how weights are rounded."""
+    monkeypatch.setattr("cute_fmha_prefill.plan._may_split", lambda *_: False)
