@@ -58,7 +58,7 @@ def calibrate(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and which package imports which."""
-    install(session, None, "lint", "bench", "test")
+    install(session, None, "lint", "bench", "dev")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
