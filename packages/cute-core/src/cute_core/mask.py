@@ -37,9 +37,10 @@ class Mask(Record):
         )
         return cls(left, 0 if causal else right)
 
-    def visible(self, queries: Span, keys: Span, padding: Any = 0) -> Span:
+    def visible(self, queries: Span, keys: Span, padding: Any = None) -> Span:
         """`keys` less the `padding` and those before the first query's window: they may be NaN."""
-        unseen = maximum(keys.length - queries.length - self.left, clamp(padding, 0, keys.length))
+        before = keys.length - queries.length - self.left
+        unseen = maximum(before, 0 if padding is None else clamp(padding, 0, keys.length))
         return Span(keys.batch, keys.offset + unseen, keys.length - unseen, keys.room - unseen)
 
     def first_key(self, position: Any) -> Any:

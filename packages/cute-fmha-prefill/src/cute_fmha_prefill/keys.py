@@ -10,7 +10,7 @@ from cute_core.sequences import entry
 
 class Keys(Record):
     requests: Sequences
-    starts: Address
+    starts: Address  # this and `run` are None, unless the kernel serves
     mask: Mask
     run: Divisor | None  # keys that TMA takes from a page at a time; 1 if it need not align
 
@@ -19,10 +19,10 @@ class Keys(Record):
 
         A run can be clipped at either end, but not at both. Keys that fit one need no alignment.
         """
+        if self.run is None:
+            return self.mask.visible(queries, self.requests.read(request)), None
         padding = entry(self.starts, request, request < self.requests.batch, 0)
         keys = self.mask.visible(queries, self.requests.read(request), padding)
-        if self.run is None:
-            return keys, None
         lead = self.run.divide(keys.offset)[1]
         lead = select(lead + keys.length > self.run.value, lead, 0)
         return keys.replace(offset=keys.offset - lead, length=keys.length + lead), lead

@@ -17,16 +17,23 @@ class Loader(Worker):
     def announce(self, tile: Tile, number: Value, step: Value) -> tuple[Value, Value]:
         """Send a tile to the other roles and load its keys. Returns both counts afterwards."""
         while tile.active:
-            rest = tile.replace(active=False)
-            if const_expr(self.spec.segment_blocks):
-                tile, rest = tile.next_segment(self.spec.segment_blocks)
-            self.tiles.send(number, tile)
-            rows = self.spec.block_keys // self.spec.ctas  # each CTA of a pair loads half the keys
-            part = Part(
-                self.params.k, self.k, rows, self.rank() * rows, self.spec.qk_dim, 0, self.key_dim()
-            )
-            number, step, tile = number + 1, self._load_blocks(tile, part, step), rest
+            tile, rest = self.send_segment(tile, number)
+            number, step, tile = number + 1, self.load_keys(tile, step), rest
         return number, step
+
+    def send_segment(self, tile: Tile, number: Value) -> tuple[Tile, Tile]:
+        """Returns the tile's first segment, which it has sent, and the rest, if that is active."""
+        rest = tile.replace(active=False)
+        if self.spec.segment_blocks:
+            tile, rest = tile.next_segment(self.spec.segment_blocks)
+        self.tiles.send(number, tile)
+        return tile, rest
+
+    def load_keys(self, tile: Tile, step: Value) -> Value:
+        spec = self.spec
+        rows = spec.block_keys // spec.ctas  # each CTA of a pair loads half the keys
+        part = Part(self.params.k, self.k, rows, self.rank() * rows, spec.qk_dim, 0, self.key_dim())
+        return self._load_blocks(tile, part, step)
 
     def key_dim(self) -> Value:
         return self.params.scheduler.key_dim if self.spec.serves else 0
@@ -78,7 +85,7 @@ class Loader(Worker):
     def _load_whole_blocks(self, tile: Tile, part: Part, step: Value) -> Value:
         for block in cutlass.range(tile.blocks.last, tile.blocks.first - 1, -1, unroll=1):
             start = block * self.spec.block_keys + part.first_key
-            count = clamp(tile.key_count - start, 0, part.rows)
+            count = clamp(tile.key_count - start, 0, part.source.tokens)
             corner = part.source.corner(
                 tile.key_batch, tile.key_offset + start, count, tile.key_head
             )

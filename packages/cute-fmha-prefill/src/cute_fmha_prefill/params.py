@@ -8,6 +8,7 @@ from cute_core.fast_math import Divisor, clamp, maximum, minimum, select
 from cute_core.mask import KeyBlocks
 from cute_core.numbers import Numbers
 from cute_core.pages import Pages
+from cute_core.record import leaves
 from cute_core.rows import Rows
 from cute_core.tma import TokenTiles
 from cute_schedulers import WorkTile
@@ -71,8 +72,9 @@ def any_tile(serves: bool) -> Tile:
     )
 
 
-#: Of shared memory.
-TILE_BYTES = 96
+def tile_record_bytes(serves: bool) -> int:
+    """Of shared memory."""
+    return -(-4 * len(leaves(any_tile(serves))) // 16) * 16
 
 
 class Serving(Record):
@@ -93,7 +95,7 @@ class Params(Record):
     lse: Rows
     value_dim: int
     scale: float  # times log2(e)
-    sink: Numbers
+    sink: Numbers | None  # only a kernel that serves has one
     queries: Sequences
     keys: Keys
     pack: Divisor  # query heads in a tile

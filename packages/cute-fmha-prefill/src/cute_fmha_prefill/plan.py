@@ -186,7 +186,7 @@ def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -
     requests = Sequences(problem.batch, room, at.cu_seqlens_k, at.seqused_k)
     run = math.gcd(k.shape[1] if t.page_table else 0, key_rows)
     aligned = Divisor.of(run if t.page_table and not spec.gathers else 1) if spec.serves else None
-    keys = Keys(requests, at.seqstart_k, mask, aligned)
+    keys = Keys(requests, at.seqstart_k if spec.serves else None, mask, aligned)
     key_bytes = max((dim + value_dim) * ELEMENT_BYTES // packs, 1)
     l2_bytes = int(l2_bytes * _L2_SHARE)
     order = _order(spec, queries, requests, heads // pack, tile_tokens, mask, key_bytes, l2_bytes)
@@ -216,7 +216,7 @@ def _params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: int) -
         lse=Rows.of(at.lse, t.lse and t.lse.with_rank(3)),
         value_dim=value_dim,
         scale=(dim**-0.5 if problem.scale is None else problem.scale) * LOG2_E,
-        sink=Numbers.of(at.sink, t.sink),
+        sink=Numbers.of(at.sink, t.sink) if spec.serves else None,
         queries=queries,
         keys=keys,
         pack=Divisor.of(pack),
@@ -262,17 +262,14 @@ def plan(problem: Problem, device: Device, has_workspace: bool = True) -> Plan:
     spec = kernel_spec(*shape, t.cu_seqlens_q is not None, masked)
     gathers = t.page_table is not None and t.k.shape[1] % SHORTEST_RUN != 0
     serving = serving_spec(*shape, gathers)
-    if t.page_table is not None or problem.batch_invariant:
+    if t.page_table or t.seqstart_k or t.sink or problem.batch_invariant:
         return _serving_plan(serving, problem, device)
     if has_workspace and _may_split(spec, problem, device.sm_count):
         return _serving_plan(serving, problem, device)._replace(others=(spec,))
     others = (serving, Combine(spec.arch, "float32", spec.dtype)) if has_workspace else ()
     params = _params(spec, problem, device.sm_count, device.l2_bytes)
     launch = Launch(spec, 0 if 0 in t.out.shape else params.scheduler.grid, params, t)
-    uneven = any(
-        x is not None
-        for x in (t.cu_seqlens_q, t.cu_seqlens_k, t.seqused_q, t.seqused_k, t.seqstart_k)
-    )
+    uneven = any(x is not None for x in (t.cu_seqlens_q, t.cu_seqlens_k, t.seqused_q, t.seqused_k))
     many = params.scheduler.order.size > (1 if uneven else _DEALT_ROUNDS) * launch.grid
     return Plan(launch, others=others, wants_counter=many and spec.ctas == 1)
 

@@ -11,6 +11,8 @@ from cute_core.launch import launcher, runs_host_tensors
 from .plan import plan
 from .problem import Problem, check_addresses
 
+_NEEDS_WORKSPACE = "be given with page_table, seqstart_k, sink or batch_invariant"
+
 
 class Prepared(NamedTuple):
     #: Takes the addresses of `Tensors`, 0 for those that are absent, and a stream.
@@ -35,7 +37,7 @@ def prepare(problem: Problem, device: Device, allocates: bool) -> Prepared:
 
         return Prepared(run_alone, 0, wants_counter)
     if not allocates:
-        expect(given is not None, "workspace", "be given with page_table or batch_invariant", None)
+        expect(given is not None, "workspace", _NEEDS_WORKSPACE, None)
         workspace.check(given)
     launch, (lse_offset, jobs_offset) = launcher(attend, device, combine), workspace.offsets
 

@@ -26,8 +26,8 @@ def finish_row(
     """Write its LSE, where `writes`. Returns its output's factor, and whether it has a place."""
     token, head = params.pack.divide(row)
     used, wanted = token < tile.used, token < tile.room
-    has_sink = used if tile.has_sink is None else used & tile.has_sink
-    inverse, lse = _with_sink(params.sink, tile.head + head, has_sink, inverse, lse)
+    if params.sink is not None:
+        inverse, lse = _with_sink(params.sink, tile.head + head, used & tile.has_sink, inverse, lse)
     address = params.lse.address(tile.batch, tile.token + token, tile.head + head)
     exists = params.lse.start != 0
     if tile.slot is not None:

@@ -21,8 +21,9 @@ from .serving import Line, Queue
 
 class Schedule(Loader):
     def run(self) -> None:
-        number = self.serve() if self.spec.serves else self.walk()
-        self.tiles.send(number, any_tile(self.spec.serves))
+        if not self.spec.serves:
+            return self.walk()
+        self.tiles.send(self.serve(), any_tile(serves=True))
         if self.spec.gathers:
             asm("cp.async.wait_all;")
 
@@ -30,12 +31,18 @@ class Schedule(Loader):
         return self.params.tile(work, covered, self.spec.block_keys, self.spec.parts)
 
     @cute.jit
-    def walk(self) -> Value:
+    def walk(self) -> None:
+        """One flat loop: the assembler takes a nested one off the uniform datapath."""
         number, step, cursor = Int32(0), Int32(0), self.params.scheduler.first()
-        while cursor.active:
-            number, step = self.announce(self.tile(cursor.tile, cursor.covered), number, step)
-            cursor = self.params.scheduler.next(cursor)
-        return number
+        tile = self.tile(cursor.tile, cursor.covered).replace(active=cursor.active)
+        while tile.active:
+            tile, rest = self.send_segment(tile, number)
+            step = self.load_keys(tile, step)
+            number, tile = number + 1, rest
+            if not tile.active:
+                cursor = self.params.scheduler.next(cursor)
+                tile = self.tile(cursor.tile, cursor.covered).replace(active=cursor.active)
+        self.tiles.send(number, tile)
 
     @cute.jit
     def serve(self) -> Value:

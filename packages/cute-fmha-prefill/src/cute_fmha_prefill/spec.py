@@ -26,7 +26,7 @@ class PrefillSpec(Spec):
     slabs: int = 1  # in each CTA's share of a tile
     ctas: int = 1  # that share a tile, each loading its part of the keys and values
     segment_blocks: int = 0  # a power of two: the most key blocks in one accumulator; 0 for any
-    serves: bool = False  # it takes a page table, and splits keys
+    serves: bool = False  # it takes a page table, a sink and left padding, and splits keys
     gathers: bool = False  # threads copy the keys, as pages are too small for TMA
 
     stores_by_tma: ClassVar[bool] = False

@@ -8,7 +8,7 @@ from cute_core.roles import WARP_GROUP, Columns, Pipe, Role, Team
 from cute_core.tma import CHUNK, tile_bytes
 from cute_schedulers import Scheduler
 
-from ..params import TILE_BYTES
+from ..params import tile_record_bytes
 from ..spec import PrefillSpec
 
 ROWS = KEYS = 128
@@ -68,7 +68,15 @@ class PrefillSm100(PrefillSpec):
             "lanes_write": self.gathers,
         }
         pipes = (
-            Pipe("tiles", "keys", followers, 4, TILE_BYTES, align=16, lanes_read=True),
+            Pipe(
+                "tiles",
+                "keys",
+                followers,
+                4,
+                tile_record_bytes(self.serves),
+                align=16,
+                lanes_read=True,
+            ),
             Pipe("q", "values", mma, self.q_stages, tile_bytes(ROWS, self.qk_dim), paired=True),
             Pipe("k", "keys", mma, self.kv_stages, k_bytes, **loaded),
             Pipe("v", "values", mma, self.kv_stages, v_bytes, **loaded),

@@ -6,11 +6,14 @@ product of a tile is paired with the first scores of the next, so the tensor cor
 Key blocks go from last to first, which puts a causal tile's masked block at its start.
 """
 
+import math
+
 from cutlass import Float32, Int32, cute
 
 from cute_core import Static
+from cute_core.fast_math import select
 from cute_core.pipeline import Turns
-from cute_core.ptx import Value, pin
+from cute_core.ptx import Value, pin, store_global
 from cute_core.scores import ScoreTile, apply_mask
 from cute_core.sm90 import fragments, wgmma
 from cute_core.sm90.subtotal import Subtotal
@@ -136,14 +139,31 @@ class Compute(Worker):
         tile = self.reread(number)
         self.tiles.done(number)
         softmax, out = subtotal.merge(softmax, out, tile.segment)
-        rows = zip(fragments.rows_of(self.warp), *softmax.finish(), strict=True)
+        store = self.store_served if self.spec.serves else self.store_final
+        store(tile, out, *softmax.finish())
+
+    def store_final(self, tile: Tile, out: Registers, inverses: list, lses: list) -> None:
+        params, factors, addresses, wanted = self.params, [], [], []
+        for (token, head), inverse, lse in zip(self.rows(), inverses, lses, strict=True):
+            where = tile.batch, tile.token + token, tile.head + head
+            used = token < tile.used
+            factors.append(select(used, inverse, 0.0))
+            addresses.append(params.out.address(*where))
+            wanted.append(token < tile.room)
+            has_lse = wanted[-1] & fragments.leads_row() & (params.lse.start != 0)
+            store_global(params.lse.address(*where), [select(used, lse, -math.inf)], has_lse)
+        out = fragments.normalise_rows(out, factors)
+        fragments.store_rows(out, addresses, wanted, params.value_dim, self.spec.dtype)
+
+    def store_served(self, tile: Tile, out: Registers, inverses: list, lses: list) -> None:
+        """With a sink, and perhaps as a partial result."""
+        rows = zip(fragments.rows_of(self.warp), inverses, lses, strict=True)
         totals = [
             finish_row(self.params, tile, r, inverse, lse, fragments.leads_row())
             for r, inverse, lse in rows
         ]
         out = fragments.normalise_rows(out, [factor for factor, _ in totals])
-        write = self.write_either if self.spec.serves else self.write
-        write(tile, out, [wanted for _, wanted in totals])
+        self.write_either(tile, out, [wanted for _, wanted in totals])
 
     def write(self, tile: Tile, out: Registers, wanted: list[Value]) -> None:
         places = ((tile.batch, tile.token + token, tile.head + head) for token, head in self.rows())

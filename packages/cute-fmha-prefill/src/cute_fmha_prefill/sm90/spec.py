@@ -7,7 +7,7 @@ from typing import Any
 from cute_core.roles import WARP_GROUP, Pipe, Role, Team
 from cute_core.tma import tile_bytes
 
-from ..params import TILE_BYTES
+from ..params import tile_record_bytes
 from ..spec import PrefillSpec
 
 GROUP_ROWS = 64
@@ -58,7 +58,15 @@ class PrefillSm90(PrefillSpec):
         )
         compute, followers = ("compute",), ("values", "queries", "compute")
         pipes = (
-            Pipe("tiles", "keys", followers, 4, TILE_BYTES, align=16, lanes_read=True),
+            Pipe(
+                "tiles",
+                "keys",
+                followers,
+                4,
+                tile_record_bytes(self.serves),
+                align=16,
+                lanes_read=True,
+            ),
             Pipe("q", "queries", compute, self.q_stages, tile_bytes(self.slab_rows, self.qk_dim)),
             Pipe(
                 "k",
