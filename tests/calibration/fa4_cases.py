@@ -53,6 +53,8 @@ CASES = [
     Case("ragged", "sm_100a", **RAGGED),
     Case("dim96-fp16", "sm_100a", (300,), (450,), dim=96, dtype="float16"),
     Case("paged", "sm_100a", (130,), (400,), page=16),
+    Case("causal-e4m3", "sm_100a", (300,), (630,), dtype="float8_e4m3fn", causal=True),
+    Case("causal-e5m2", "sm_100a", (300,), (630,), dtype="float8_e5m2", causal=True),
     Case("pair", "sm_100a", (600,), (900,), ctas=2),
     Case("pair-persistent", "sm_100a", (600,), (400,), ctas=2, launch_control=True),
     Case("grouped", "sm_100a", (50, 50), (400, 400), heads=8, group=4),

@@ -3,11 +3,13 @@
 import numpy as np
 from cute_launch import CuteKernel
 
-from ptxsim.numerics import narrow_bits, widen_bits
+from ptxsim.numerics import FP8, narrow_bits, widen_bits
 
-# Relative L2 error against float64; one row may have three times as much.
-LIMITS = {"bfloat16": 5e-3, "float16": 1e-3}
+# Relative L2 error against float64; one row may have three times as much. With FP8 inputs, the
+# weights are rounded to that type too.
+LIMITS = {"bfloat16": 5e-3, "float16": 1e-3, "float8_e4m3fn": 1.5e-2, "float8_e5m2": 3e-2}
 LSE_LIMIT = 1e-3
+KINDS = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def aligned(values):
@@ -22,7 +24,8 @@ def aligned(values):
 class Problem:
     def __init__(self, case, folder):
         self.case = case
-        self.kind = {"bfloat16": "bf16", "float16": "f16"}[case.dtype]
+        self.kind = KINDS[case.dtype]
+        self.out_kind = "bf16" if self.kind in FP8 else self.kind
         random = np.random.default_rng(0)
         q_axes, k_axes = case.shapes()
         row, key_row = (case.heads, case.dim), (case.heads // case.group, case.dim)
@@ -79,7 +82,7 @@ class Problem:
 
     def check(self):
         limit, norm = LIMITS[self.case.dtype], np.linalg.norm
-        error = widen_bits(self.out, self.kind).reshape(self.expected.shape) - self.expected
+        error = widen_bits(self.out, self.out_kind).reshape(self.expected.shape) - self.expected
         assert norm(error) <= limit * norm(self.expected)
         assert (norm(error, axis=-1) <= 3 * limit * norm(self.expected, axis=-1)).all()
         lse = self.lse.swapaxes(-1, -2).reshape(self.expected_lse.shape)

@@ -23,7 +23,8 @@ def checked(fa4_kernels):
             for seed, sms in enumerate((2, 2, 4)):
                 problem.poison_outputs()
                 runs.append(simulate(problem.launch, seed=seed, sms=sms, strict=False))
-                problem.check()
+                error = problem.check()
+            print(f"{case}: relative error {error:.1e}")
             reports[case] = runs
         return reports[case]
 
