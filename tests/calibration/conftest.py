@@ -45,3 +45,11 @@ def mla_kernels(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mla")
     _run_script("mla_cases.py", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def mixed_kernels(tmp_path_factory):
+    """The folder with the PTX of the products of two FP8 types."""
+    folder = tmp_path_factory.mktemp("mixed")
+    _run_script("mixed_cases.py", folder)
+    return folder

@@ -2,7 +2,8 @@
 
 If a kernel and the simulator misread the manual in the same way, the kernel's tests pass. So a
 kernel that never runs on its own hardware may use only forms that have been checked: executed in
-a simulated run of a third party's kernel, or of a kernel that gave the same result on a GPU.
+a simulated run of a third party's kernel, of one whose descriptors NVIDIA's compiler made, or of
+one that gave the same result on a GPU.
 """
 
 from __future__ import annotations

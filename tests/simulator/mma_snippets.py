@@ -98,21 +98,22 @@ def wgmma(kind="bf16", swizzle=128, a_from="K", b_transposed=False, n=64, b_kind
     return Product(launch, out, fragment(2 * a @ b.T))
 
 
-def tcgen05(ctas=1, a_from="K", b_transposed=False, swizzle=64, kind="bf16", rows=128):
+def tcgen05(ctas=1, a_from="K", b_transposed=False, swizzle=64, kind="bf16", rows=128, b_kind=None):
     """A @ B.T with every fence that the manual asks for, each on a line of its own.
 
     With 64 `rows` a CTA, the upper lanes hold the second half of the result's columns.
     """
     n, group, folds = 64 * 128 // rows, f"cta_group::{ctas}", 128 // rows
     a, b = _operands(rows * ctas, n, kind)
-    images = []
+    b_kind, images = b_kind or kind, []
     for a_part, b_part in zip(np.split(a, ctas), np.split(b, ctas), strict=True):
         a_image, a_descriptor = lay_out(a_part, kind, swizzle, a_from == "M")
-        b_image, b_descriptor = lay_out(b_part, kind, swizzle, b_transposed)
+        b_image, b_descriptor = lay_out(b_part, b_kind, swizzle, b_transposed)
         images.append(np.concatenate([a_image, b_image]))
-    element, family = (0, "f8f6f4") if kind == "e4m3" else (1, "f16")
+    types, family = (FP8, "f8f6f4") if kind in FP8 else (("f16", "bf16"), "f16")
     mma = f"tcgen05.mma{'.ws' if rows * ctas == 64 else ''}.{group}.kind::{family}"
-    shape = 1 << 4 | element << 7 | element << 10 | (a_from == "M") << 15 | b_transposed << 16
+    shape = 1 << 4 | types.index(kind) << 7 | types.index(b_kind) << 10
+    shape |= (a_from == "M") << 15 | b_transposed << 16
     shape |= n >> 3 << 17 | rows * ctas >> 4 << 24
     d, held = _registers(0, 64), ", ".join(_registers(0, 8))
     multiply = f"""tcgen05.fence::after_thread_sync;

@@ -3,6 +3,9 @@
 import pytest
 from mma_snippets import tcgen05, wgmma
 
+from ptxsim import Unsupported, simulate
+from ptxsim.numerics import FP8
+
 
 @pytest.mark.parametrize("b_transposed", [False, True])
 @pytest.mark.parametrize("a_from", ["K", "M", "registers"])
@@ -63,3 +66,20 @@ def test_tcgen05_with_64_rows(run, ctas, kind, a_from, b_transposed):
     product = tcgen05(ctas, a_from, b_transposed, 128 if ctas == 1 else 64, kind, rows=64)
     run(product.launch)
     assert (product.out == product.expected).all()
+
+
+@pytest.mark.parametrize(("a_from", "b_transposed"), [("K", False), ("tensor memory", True)])
+@pytest.mark.parametrize("b_kind", FP8)
+@pytest.mark.parametrize("kind", FP8)
+@pytest.mark.parametrize("ctas", [1, 2])
+def test_fp8_tcgen05(run, ctas, kind, b_kind, a_from, b_transposed):
+    product = tcgen05(ctas, a_from, b_transposed, 32, kind, b_kind=b_kind)
+    report = run(product.launch)
+    assert (product.out == product.expected).all()
+    kinds = kind if kind == b_kind else f"A {kind}, B {b_kind}"
+    assert f"tcgen05.mma descriptor: {kinds}, M {128 * ctas}, cta_group::{ctas}" in report.forms
+
+
+def test_tcgen05_does_not_mix_16_bit_types():
+    with pytest.raises(Unsupported, match="mixes bf16 and f16"):
+        simulate(tcgen05(b_kind="f16").launch)

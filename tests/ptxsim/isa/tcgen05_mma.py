@@ -31,7 +31,8 @@ _KINDS = {"kind::f16": ("f16", "bf16"), "kind::f8f6f4": FP8}
 class _Shape(NamedTuple):
     """The instruction descriptor."""
 
-    kind: str
+    a_kind: str
+    b_kind: str
     m: int
     n: int
     a_transposed: bool
@@ -44,13 +45,16 @@ def _shape(bits: int, family: str, ctas: int, stationary: bool) -> _Shape:
     d_type, a_type, b_type = bits >> 4 & 3, bits >> 7 & 7, bits >> 10 & 7
     m, n = (bits >> 24 & 31) << 4, (bits >> 17 & 63) << 3
     heights = (64,) if stationary else (128, 256) if ctas == 2 else (128,)
-    if bits & ~understood or d_type != 1 or a_type != b_type or a_type > 1 or m not in heights:
+    if bits & ~understood or d_type != 1 or max(a_type, b_type) > 1 or m not in heights:
         raise Unsupported(
             f"the instruction descriptor {bits:#x}: only dense {' or '.join(_KINDS[family])} into "
             f"f32 is modelled, with M in {heights}"
         )
-    shape = _Shape(_KINDS[family][a_type], m, n, bool(bits >> 15 & 1), bool(bits >> 16 & 1))
-    step = 16 * ctas if shape.kind in FP8 and shape.b_transposed else 16
+    a_kind, b_kind = _KINDS[family][a_type], _KINDS[family][b_type]
+    if a_kind != b_kind and a_kind not in FP8:
+        raise Unsupported(f"the instruction descriptor {bits:#x} mixes {a_kind} and {b_kind}")
+    shape = _Shape(a_kind, b_kind, m, n, bool(bits >> 15 & 1), bool(bits >> 16 & 1))
+    step = 16 * ctas if b_kind in FP8 and shape.b_transposed else 16
     if n not in ((64, 128, 256) if stationary else range(step, 257, step)):
         raise UndefinedBehaviour(f"this instruction has no shape with N = {n}")
     return shape
@@ -105,22 +109,24 @@ class _Mma(_Queued):
         super().__init__(warp)
         self._ctas, self._shape = ctas, shape
 
-    def _shared(self, cta: Cta, operand: Descriptor, rows: int, transposed: bool) -> np.ndarray:
-        layout = matrix((operand,), range(rows), transposed, self._shape.kind)
+    def _shared(
+        self, cta: Cta, operand: Descriptor, rows: int, transposed: bool, kind: str
+    ) -> np.ndarray:
+        layout = matrix((operand,), range(rows), transposed, kind)
         return layout.read(cta.shared, self.read, self.issue.clock)
 
     def execute(self, d: int, a: Descriptor | int, b: Descriptor, adds: bool) -> None:
         shape, issue, lanes = self._shape, self.issue, range(LANES)
         rows, share = shape.m // len(self._ctas), shape.n // len(self._ctas)
         folds = LANES // rows
-        right = np.concatenate([self._shared(c, b, share, shape.b_transposed) for c in self._ctas])
-        right = right.reshape(folds, shape.n // folds, -1).transpose(0, 2, 1)
+        parts = [self._shared(c, b, share, shape.b_transposed, shape.b_kind) for c in self._ctas]
+        right = np.concatenate(parts).reshape(folds, shape.n // folds, -1).transpose(0, 2, 1)
         for cta in self._ctas:
             if isinstance(a, Descriptor):
-                left = self._shared(cta, a, rows, shape.a_transposed)
+                left = self._shared(cta, a, rows, shape.a_transposed, shape.a_kind)
             else:
                 words = cta.tensor_memory.use(lanes, _columns(a, K_BYTES // 4), self.read, issue)
-                left = widen_bits(words.view(bits_type(shape.kind)), shape.kind)
+                left = widen_bits(words.view(bits_type(shape.a_kind)), shape.a_kind)
                 left = left.reshape(folds, rows, -1)
             product = (left @ right).reshape(LANES, -1)
             cells = cta.tensor_memory.use(lanes, _columns(d, shape.n // folds), self.write, issue)
@@ -131,8 +137,9 @@ class _Mma(_Queued):
 
 
 def _note_modes(warp: Warp, shape: _Shape, ctas: int, **operands: Descriptor | int) -> None:
-    forms, width = warp.device.modes, "8-bit " if shape.kind in FP8 else ""
-    forms.add(f"tcgen05.mma descriptor: {shape.kind}, M {shape.m}, cta_group::{ctas}")
+    forms, width = warp.device.modes, "8-bit " if shape.a_kind in FP8 else ""
+    kinds = shape.a_kind if shape.a_kind == shape.b_kind else f"A {shape.a_kind}, B {shape.b_kind}"
+    forms.add(f"tcgen05.mma descriptor: {kinds}, M {shape.m}, cta_group::{ctas}")
     for name, transposed in (("A", shape.a_transposed), ("B", shape.b_transposed)):
         if isinstance(operand := operands[name], Descriptor):
             major = "MN" if transposed else "K"
