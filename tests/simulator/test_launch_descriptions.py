@@ -15,7 +15,7 @@ from prefill_runs import PrefillRun, RecordingGpu
 from cute_core.launch import _hooked
 from cute_core.record import leaves, rebuild
 from cute_core.spec import Pointer
-from cute_fmha_prefill.plan import ARCHITECTURES
+from cute_fmha_prefill.kernels import ARCHITECTURES
 from cute_mla_decode import mla_decode, workspace_bytes
 from ptxsim import TensorMap
 from ptxsim.hook import translate

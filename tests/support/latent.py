@@ -7,12 +7,7 @@ import torch
 import cute_attention
 from cute_attention import reference
 
-from .attention import assert_close, int32
-
-FP8 = torch.float8_e4m3fn
-FP8_LIMIT = 4e-2
-#: Hopper's FP8 tensor cores cut a score to about 13 bits at each of its 18 steps.
-FP8_LSE_LIMIT = {"atol": 1e-2, "rtol": 18 * 2.0**-13}
+from .attention import FP8, FP8_LIMIT, FP8_LSE_LIMIT, assert_close, int32
 
 
 def make_keys(length, generator):

@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from cute_core.compiler import build
-from cute_fmha_prefill.plan import kernel_spec
+from cute_fmha_prefill.kernels import kernel_spec
 from support import sass
 
 #: Column: the opcodes that it counts.

@@ -7,7 +7,7 @@ import pytest
 
 from cute_core.compiler import build
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.plan import HEAD_DIMS
+from cute_fmha_prefill.kernels import HEAD_DIMS
 from support import sass
 
 USUAL = {(64, 64), (128, 128), (256, 256)}

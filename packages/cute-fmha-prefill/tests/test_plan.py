@@ -6,7 +6,8 @@ from cute_core import UnsupportedDeviceError, launch
 from cute_core.device import Device
 from cute_core.tensors import TensorInfo
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.plan import HEAD_DIMS, plan
+from cute_fmha_prefill.kernels import HEAD_DIMS
+from cute_fmha_prefill.plan import plan
 from cute_fmha_prefill.problem import Problem, Tensors
 
 H100 = Device(0, "H100", "sm_90a", 132, 50 << 20)

@@ -4,13 +4,18 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from cute_attention import attention
+from cute_attention import Alibi, RelativeBias, Sigmoid, attention
 
 pytestmark = pytest.mark.launches_nothing
+FP8 = torch.float8_e4m3fn
 
 
 def ints(x, *values):
     return torch.tensor(values, dtype=torch.int32, device=x.device)
+
+
+def fp8(x):
+    return x.to(FP8)
 
 
 def each(change):
@@ -23,7 +28,7 @@ MEANINGLESS = [
     (lambda x: {"q": [1.0]}, TypeError, "q must be a torch.Tensor, got list"),
     (lambda x: {"seqused_k": [4, 4]}, TypeError, "seqused_k must be a torch.Tensor, got list"),
     (lambda x: {"v": x.to("meta")}, ValueError, "v must be on q's device .*, got meta"),
-    (lambda x: {"v": x.half()}, TypeError, "v must be bfloat16 like q, got float16"),
+    (lambda x: {"v": x.half()}, TypeError, "v must be bfloat16 like k, got float16"),
     (lambda x: {"q": x[0]}, ValueError, r"q must be \(batch, .* got shape \(4, 2, 64\) without"),
     (lambda x: {"cu_seqlens_k": ints(x, 0, 4, 8)}, ValueError, "k must be .*with cu_seqlens_k"),
     (lambda x: {"k": x[..., :32]}, ValueError, "k must have q's head dim 64, got 32"),
@@ -31,7 +36,7 @@ MEANINGLESS = [
     (lambda x: {"q": x[:, :, :1]}, ValueError, "k must have a number of heads that divides q's 1"),
     (lambda x: {"q": x[:1]}, ValueError, "k must have batch 1, got 2"),
     (lambda x: {"out": x[:1]}, ValueError, r"out must have shape \(2, 4, 2, 64\), got \(1,"),
-    (lambda x: {"out": x.float()}, TypeError, "out must be bfloat16 like q, got float32"),
+    (lambda x: {"out": x.float()}, TypeError, "out must be bfloat16 for this q, got float32"),
     (lambda x: {"out": x[:1].expand_as(x)}, ValueError, "out must not overlap itself"),
     (
         lambda x: {"seqused_q": ints(x, 1, 2).long()},
@@ -55,6 +60,26 @@ MEANINGLESS = [
         ValueError,
         r"page_table\[1, 0\] must be from 0 to 1, got 2",
     ),
+    (lambda x: {"k": x.half(), "v": x.half()}, TypeError, "k must be bfloat16 like q, or float8"),
+    (lambda x: {"q": x.to(FP8)}, TypeError, "k must be float8_e4m3fn like q, or uint8, got bf"),
+    (lambda x: each(fp8)(x) | {"out": fp8(x)}, TypeError, "out must be bfloat16 for this q"),
+    (lambda x: {"k_descale": x[:, 0, :, 0]}, TypeError, "k_descale must be float32, got bfloat16"),
+    (
+        lambda x: {"v_descale": x[0, 0, :, 0].float()},
+        ValueError,
+        r"v_descale .* \(2, 2\), got \(2,",
+    ),
+    (lambda x: {"variant": "alibi"}, TypeError, "variant must be a Variant or a list of them"),
+    (lambda x: {"variant": Alibi(x[0, 0, 0])}, ValueError, r"slopes must have shape \(heads,\)"),
+    (lambda x: {"variant": RelativeBias(x[0, 0])}, ValueError, r"table must .* 2 \* r \+ 1\)"),
+    (
+        lambda x: {"variant": Alibi(x[0, 0, :, 0].to("meta"))},
+        ValueError,
+        "variant's tensor must be on q's device",
+    ),
+    (lambda x: {"variant": Sigmoid(), "return_lse": True}, ValueError, "return_lse .* softmax"),
+    (lambda x: {"variant": Sigmoid(), "sink": x[0, 0, :, 0]}, ValueError, "sink needs softmax"),
+    (lambda x: {"variant": [Sigmoid(), Sigmoid()]}, ValueError, "one weight hook at most, got 2"),
     (lambda x: {"window": 5}, TypeError, r"window must be a \(left, right\) pair"),
     (lambda x: {"window": (1.5, 0)}, TypeError, "window must"),
     (lambda x: {"causal": "no"}, TypeError, "causal must be a bool, got 'no'"),
@@ -74,10 +99,19 @@ MEANINGLESS = [
 ]
 #: The reference takes these, but no kernel does.
 UNSUPPORTED = [
+    (lambda x: {"q_descale": x.new_ones(1).float()}, NotImplementedError, "q_descale .* unless k"),
+    (each(lambda x: fp8(x)[..., :56]), NotImplementedError, "q must .* of 16 up to 256, got 56"),
+    (each(lambda x: fp8(x.repeat(1, 1, 1, 8))), NotImplementedError, "up to 256, got 512"),
+    (lambda x: {"variant": Alibi(x[0, 0, :, 0].double())}, TypeError, "float32 or narrower"),
+    (
+        lambda x: {"variant": Alibi(x[0, 0, :, 0].clone().requires_grad_())},
+        NotImplementedError,
+        "variant's tensor requires a gradient",
+    ),
     (lambda x: {"out": x}, ValueError, "out must not overlap k or v"),
-    (each(torch.Tensor.float), TypeError, "q must be bfloat16 or float16, got float32"),
-    (each(lambda x: x[..., :60]), NotImplementedError, "q must .* multiple of 8 up to 256, got 60"),
-    (lambda x: {"v": x.repeat(1, 1, 1, 5)}, NotImplementedError, "v must .* up to 256, got 320"),
+    (each(torch.Tensor.float), TypeError, "q must be one of bfloat16, .*, got float32"),
+    (each(lambda x: x[..., :60]), NotImplementedError, "q must .* multiple of 8 up to 512, got 60"),
+    (lambda x: {"v": x.repeat(1, 1, 1, 9)}, NotImplementedError, "v must .* up to 512, got 576"),
     (lambda x: {"k": x.mT.contiguous().mT}, ValueError, "k must have a last stride of 1"),
     (lambda x: {"v": x.new_ones(2, 4, 2, 68)[..., :64]}, ValueError, "v must .* multiples of 8"),
     (lambda x: {"k": x.new_ones(2, 4, 2, 72)[..., 4:68]}, ValueError, "k must start at a multiple"),
@@ -118,7 +152,7 @@ def test_gradients_are_never_dropped(target):
     x = torch.ones(1, 4, 2, 64, dtype=torch.bfloat16, device=target.torch_device)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="q requires a gradient"):
         attention(forward_ad.make_dual(x, x), x, x)
-    rest = *[None] * 7, False, None, None, None, False, False
+    rest = *[None] * 10, False, None, None, None, False, "", [], [], [], False
     with pytest.raises(NotImplementedError, match="k requires a gradient"):
         torch.ops.cute_attention.attention_out(x, x.clone().requires_grad_(), x, x.clone(), *rest)
 

@@ -11,7 +11,7 @@ import cute_mla_decode
 from cute_attention._cli import main
 from cute_core import cache
 from cute_core.combine import Combine
-from cute_fmha_prefill.plan import kernel_spec
+from cute_fmha_prefill.kernels import kernel_spec
 
 
 def output(capsys, *arguments):

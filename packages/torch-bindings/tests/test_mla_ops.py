@@ -21,9 +21,12 @@ def fresh_dynamo():
 def test_opcheck(target):
     q, cache, table, lengths = make_paged(target, [9], 1, heads=2)
     inputs = q[..., :512], q[..., 512:], cache.nan_to_num(), None, table, lengths, *[None] * 5
-    torch.library.opcheck(ops.mla_decode.default, (*inputs, True, 0.1, 2.0, False, True))
+    plain = "", [], [], []
+    torch.library.opcheck(ops.mla_decode.default, (*inputs, True, 0.1, 2.0, False, *plain, True))
     out = q.new_zeros(1, 1, 2, 512)
-    torch.library.opcheck(ops.mla_decode_out.default, (*inputs, out, False, None, 1.0, True, False))
+    torch.library.opcheck(
+        ops.mla_decode_out.default, (*inputs, out, False, None, 1.0, True, *plain, False)
+    )
     states = [torch.stack([out, out + 1])], [torch.ones(2, 1, 1, 2, device=q.device)]
     torch.library.opcheck(ops.merge_states.default, states)
     torch.library.opcheck(ops.merge_states_out.default, (*states, out))

@@ -19,7 +19,7 @@ def fresh_dynamo():
 def test_opcheck(target, ragged, return_lse):
     q, k, v = make_qkv(target, *([(9,), (9,)] if ragged else [(1, 5), (1, 7)]), dims=(192, 128))
     lengths = offsets([9], q) if ragged else None
-    rest = (lengths, lengths, *[None] * 5, True, 3, None, 0.1, False, return_lse)
+    rest = (lengths, lengths, *[None] * 8, True, 3, None, 0.1, False, "", [], [], [], return_lse)
     if return_lse:
         torch.library.opcheck(torch.ops.cute_attention.attention.default, (q, k, v, *rest))
     out = q.new_zeros(*q.shape[:-1], 128)
@@ -79,7 +79,7 @@ def test_tracers_see_the_op():
 def test_op_refuses_to_drop_a_gradient():
     q = torch.randn(1, 2, 1, 8, requires_grad=True)
     out, _ = torch.ops.cute_attention.attention(
-        q, q, q, *[None] * 7, False, None, None, None, False, False
+        q, q, q, *[None] * 10, False, None, None, None, False, "", [], [], [], False
     )
     with pytest.raises(NotImplementedError, match="no backward pass"):
         out.sum().backward()

@@ -10,31 +10,12 @@ import torch
 import cute_fmha_prefill
 from cute_attention import attention, reference
 from cute_core.combine import JOB_BYTES
-from support.attention import assert_close, check, int32, make_qkv, offsets
+from support.attention import assert_close, check, int32, make_batch, make_qkv, offsets
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
-def make_batch(target, queries, keys, page, heads=(4, 2), dims=(128, 128), dtype=BF16, **where):
-    """q, k and v, and the options. Keys before `unused` are NaN too."""
-    q, k, v = make_qkv(target, (sum(queries),), (sum(keys),), heads, dims, dtype)
-    counts = [-(-length // page) for length in keys]
-    generator = torch.Generator().manual_seed(where.get("seed", 0))
-    order = (torch.randperm(sum(counts), generator=generator) + 1).to(q.device).split(counts)
-    table = torch.full((len(keys), max(counts) + 1), -1, dtype=torch.int32, device=q.device)
-    caches = [x.new_full((sum(counts) + 1, page, *x.shape[1:]), math.nan) for x in (k, v)]
-    for i, (pages, first) in enumerate(
-        zip(order, where.get("unused", [0] * len(keys)), strict=True)
-    ):
-        table[i, : len(pages)] = pages
-        positions = torch.arange(min(first, keys[i]), keys[i], device=q.device)
-        for cache, x in zip(caches, (k, v), strict=True):
-            cache[pages[positions // page], positions % page] = x.split(keys)[i][positions]
-    options = {"cu_seqlens_q": offsets(queries, q), "seqused_k": int32(keys, q)}
-    return (q, *caches), options | {"page_table": table}
-
-
-DIMS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (72, 40)]
+DIMS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (72, 40), (512, 512)]
 MATRIX = itertools.product(DIMS, [1, 3, 16, 32, 48, 64, 128, 256], [BF16, FP16])
 
 
@@ -44,6 +25,7 @@ MATRIX = itertools.product(DIMS, [1, 3, 16, 32, 48, 64, 128, 256], [BF16, FP16])
         ((128, 128), 16, BF16),
         ((128, 128), 256, BF16),
         ((104, 120), 1, BF16),
+        ((512, 392), 64, BF16),
         *(pytest.param(*case, marks=pytest.mark.full) for case in MATRIX),
     ],
     ids=str,

@@ -7,18 +7,26 @@ from .errors import CompileError, UnsupportedDeviceError
 from .precompiling import precompile
 from .record import Address, Long, Record, Static
 from .sequences import Sequences, Span
+from .variants import Alibi, RelativeBias, Sigmoid, SoftCap, TraceError, Variant, where
 
 __all__ = [
     "Address",
+    "Alibi",
     "CompileError",
     "Long",
     "Record",
+    "RelativeBias",
     "Sequences",
+    "Sigmoid",
+    "SoftCap",
     "Span",
     "Static",
+    "TraceError",
     "UnsupportedDeviceError",
+    "Variant",
     "cache_folder",
     "clear_cache",
     "fast_math",
     "precompile",
+    "where",
 ]

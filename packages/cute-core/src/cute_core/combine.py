@@ -13,6 +13,8 @@ from .record import Address, Record
 from .rows import Rows
 from .spec import Block, Launch, Pointer, Spec
 from .tensors import TensorInfo
+from .variants.arguments import ANY_PLACE, Arguments, Place, example
+from .variants.program import parse
 
 DTYPES = ("bfloat16", "float16", "float32")
 THREADS = 256
@@ -37,6 +39,7 @@ class Job(Record):
     row: int
     rows: int
     head: int  # added to the head in the output
+    place: Place | None = None  # for a variant's hooks; its origin is the position of token 0
 
 
 #: With a list of jobs, what the kernel runs through while it waits; it reaches every loop.
@@ -58,12 +61,26 @@ class CombineParams(Record):
     spread: Divisor  # CTAs that share an entry
     heads: Divisor
     groups: Divisor  # of `CHANNELS` in a row
+    variant: Arguments | None = None
+
+    def with_variant(self, variant: Arguments | None) -> "CombineParams":
+        if variant is None or not variant.program.changes_merging:
+            return self
+        return self.replace(variant=variant, job=self.job.replace(place=ANY_PLACE))
 
 
 @dataclass(frozen=True)
 class Combine(Spec):
     part_dtype: str
     dtype: str
+    variant: str = ""  # a program that `changes_merging`
+    variant_slot: int = 0  # of its first tensor
+
+    @classmethod
+    def after(cls, arch: str, dtype: str, variant: str, variant_slot: int) -> "Combine":
+        """For the workspace of a kernel that has this variant."""
+        own = (variant, variant_slot) if parse(variant).changes_merging else ("", 0)
+        return cls(arch, "float32", dtype, *own)
 
     @property
     def proven(self) -> bool:  # type: ignore[override]
@@ -75,7 +92,8 @@ class Combine(Spec):
 
     def example(self) -> Record:
         x = TensorInfo.contiguous((1, 1, 1, CHANNELS), "float32")
-        return plan_merge(Device(0, "", self.arch, 1, 0), (x,) * 6).params
+        params: Any = plan_merge(Device(0, "", self.arch, 1, 0), (x,) * 6).params
+        return params.with_variant(Arguments.of(example(self.variant), self.variant_slot))
 
     def trace(self, params: Any) -> None:
         from .combine_kernel import run

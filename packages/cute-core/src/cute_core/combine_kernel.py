@@ -11,10 +11,10 @@ from cutlass import Float32, Int32, Int64, cute
 from .combine import CHANNELS, JOB_BYTES, THREADS, Combine, CombineParams, Job
 from .fast_math import LOG2_E, WARP_SIZE, clamp, exp2, floor_log2, log2, select
 from .ptx import Value, asm, load_global, pack_all, store_global, unpack
-from .record import Record, Static, leaves
+from .record import Record, Static, leaves, rebuild
+from .variants import emit
 
 _IN_FLIGHT = 4  # states that a lane loads before it uses the first
-_NO_JOB = Job(0, 0, 0, 0, 0, 0, 0, 0, 0)
 
 
 def _factor(top: Value, new_top: Value) -> Value:
@@ -93,17 +93,38 @@ class Merger(Record):
             total = total.plus(top, values)
         return total
 
+    def hooked(self, total: Sum, inverse: Value, lse: Value, place: tuple) -> tuple[list, Value]:
+        """A variant's output and LSE. Its own weights are summed: their states have an LSE of 0."""
+        variant: Any = self.params.variant
+        request: Any = self.job.place
+        row, inverse = (
+            (place[0], self.job.head + place[1]),
+            1.0 if variant.program.weighs else inverse,
+        )
+        factor, new = emit.statistics(
+            variant, request, row, (select(lse == -math.inf, 0.0, inverse), lse)
+        )
+        values, channels = (
+            [x * factor for x in total.values],
+            (place[2] * CHANNELS, range(CHANNELS)),
+        )
+        used = request.origin + place[0] < request.seqlen_k
+        return emit.output(variant, request, row, values, channels, factor), select(used, new, lse)
+
     def store(self, total: Sum, place: tuple, wanted: Value) -> None:
         (token, head, group), merged = place, self.params.merged
         where = self.job.batch, self.job.token + token, self.job.head + head
         inverse = select(total.weight == 0.0, 0.0, cute.arch.rcp_approx(total.weight))
-        words = [value * inverse for value in total.values]
+        lse = total.top + log2(total.weight) * (1 / LOG2_E)
+        if self.params.variant is None:
+            words = [value * inverse for value in total.values]
+        else:
+            words, lse = self.hooked(total, inverse, lse, place)
         if self.spec.dtype != "float32":
             words = pack_all(words, self.spec.dtype)
         start = merged.out.address(*where) + Int64(group * len(words) * 4)
         for i in range(0, len(words), 4):
             store_global(start + 4 * i, words[i : i + 4], wanted)
-        lse = total.top + log2(total.weight) * (1 / LOG2_E)
         has_lse = wanted & (group == 0) & (merged.lse.start != 0)
         store_global(merged.lse.address(*where), [lse], has_lse)
 
@@ -132,7 +153,9 @@ def run(spec: Combine, params: CombineParams) -> None:
         if turn == 1:
             asm("griddepcontrol.wait;")
             job = _read_job(params, entry, params.job)
-            later = _read_job(params, entry + ((params.entries + 1) >> 1), _NO_JOB)
+            later = _read_job(
+                params, entry + ((params.entries + 1) >> 1), params.job.replace(states=0)
+            )
         if job.states > 0:
             share = select(turn > 0, job.share * params.spread.value + part, 0)
             shares = select(listed, job.states, 1) * params.spread.value
@@ -144,7 +167,7 @@ def _read_job(params: CombineParams, entry: Value, default: Job) -> Job:
     words, listed = [Int32(value) for _, value in leaves(default)], entry < params.entries
     start = params.jobs + Int64(entry) * JOB_BYTES
     parts = (load_global(start + 4 * i, words[i : i + 4], listed) for i in range(0, len(words), 4))
-    return Job(*sum(parts, ()))
+    return rebuild(default, sum(parts, ()))
 
 
 def write_job(jobs: Value, entry: Value, job: Job, when: Value) -> None:

@@ -6,7 +6,7 @@ started, and the stage and phase follow from that. Whole warps make every call.
 
 from typing import Any, TypeVar
 
-from cutlass import AddressSpace, Int32, Int64, Uint8, cute
+from cutlass import AddressSpace, Float32, Int32, Int64, Uint8, cute
 
 from .fast_math import WARP_SIZE, divide, select
 from .ptx import TYPES, Value, asm
@@ -92,8 +92,11 @@ class Ring(Record):
         _arrive(self.free(item), self.place.free_in_leader, self.place.lanes_read, when)
 
     def send(self, item: Value, record: Record) -> None:
-        """Producer: pass a record of 32-bit integers and flags, the same in all lanes."""
-        values = [Int32(value) for _, value in leaves(record)]
+        """Producer: pass a record of 32-bit numbers and flags, the same in all lanes."""
+        values = [
+            Float32(value).bitcast(Int32) if kind == "f32" else Int32(value)
+            for kind, value in leaves(record)
+        ]
         if 4 * len(values) > self.place.stage_bytes:
             raise ValueError(f"{len(values)} words exceed a {self.place.stage_bytes}-byte stage")
         self.acquire(item)
@@ -106,7 +109,11 @@ class Ring(Record):
     def read(self, item: Value, like: R) -> R:
         """Consumer: the record that was sent, between `wait` and `done`. Unused fields are free."""
         words = self._words(item)
-        return rebuild(like, (TYPES[kind](words[i]) for i, (kind, _) in enumerate(leaves(like))))
+        values = (
+            words[i].bitcast(Float32) if kind == "f32" else TYPES[kind](words[i])
+            for i, (kind, _) in enumerate(leaves(like))
+        )
+        return rebuild(like, values)
 
     def done(self, item: Value) -> None:
         """Consumer: release an item that every lane has read for itself."""
@@ -128,7 +135,7 @@ class Ring(Record):
         return self.base + self.place.barriers + self._stage(item) * BARRIER_BYTES
 
     def free(self, item: Value) -> Value:
-        return self.ready(item) + self.place.stages * BARRIER_BYTES
+        return self.ready(item) + (self.place.frees - self.place.barriers)
 
 
 def open_rings(team: Team) -> dict[str, Ring]:

@@ -20,7 +20,7 @@ TYPES: dict[str, Any] = {
     "bfloat16": cutlass.BFloat16,
 }
 #: The PTX names of element types.
-SUFFIX = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3"}
+SUFFIX = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _CONSTRAINTS = {Boolean: "b", cutlass.Int16: "h", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
 
 
@@ -103,9 +103,13 @@ def store_global(address: Value, values: Sequence[Value], when: Value) -> None:
     asm("st.global.{} [$0], {};".format(*_vector(1, len(values))), address, *values, when=when)
 
 
-def load_shared(address: Value, types: Sequence[Any]) -> tuple[Value, ...]:
+def load_shared(address: Value, types: Sequence[Any], when: Value = None) -> tuple[Value, ...]:
+    """Unless `when`, zeros."""
     kind, values = _vector(0, len(types))
-    return asm(f"ld.shared.{kind} {values}, [${len(types)}];", address, returns=types)
+    text = f"ld.shared.{kind} {values}, [${len(types)}];"
+    if when is None:
+        return asm(text, address, returns=types)
+    return asm(text, address, updates=[kind(0) for kind in types], when=when)
 
 
 def store_shared(address: Value, values: Sequence[Value], when: Value = None) -> None:

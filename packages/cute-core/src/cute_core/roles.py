@@ -53,6 +53,7 @@ class Pipe(NamedTuple):
     lanes_read: bool = False
     broadcast: bool = False  # every CTA's producer publishes to every CTA of the cluster
     relayed: bool = False  # in the cluster's first CTA, an item is ready once it is so in all
+    feeds: str = ""  # has no stages of its own: its consumer turns them into this pipe's, in place
 
 
 class Columns(NamedTuple):
@@ -70,6 +71,7 @@ class Placement(NamedTuple):
     stage_bytes: int
     buffers: int
     barriers: int  # all `ready` ones, then all `free` ones
+    frees: int  # the `free` ones that its producer waits for
     ready_arrivals: int
     free_arrivals: int
     ready_in_leader: bool  # all CTAs arrive on the barriers of the cluster's first
@@ -152,6 +154,7 @@ class Team:
                 pipe.stage_bytes,
                 buffers,
                 barriers,
+                barriers + pipe.stages * BARRIER_BYTES,
                 ready_arrivals=self._arrivals(pipe, ends[0], pipe.lanes_write),
                 free_arrivals=self._arrivals(pipe, ends[1], pipe.lanes_read),
                 ready_in_leader=remote and self._leads(ends[1]),
@@ -162,6 +165,13 @@ class Team:
             )
             buffers += pipe.stages * pipe.stage_bytes
             barriers += pipe.stages * 2 * BARRIER_BYTES
+        for pipe in self.pipes:
+            if pipe.feeds:
+                _, stage_bytes, buffers, _, frees, *_ = placements[pipe.feeds]
+                own = placements[pipe.name]
+                placements[pipe.name] = own._replace(
+                    stage_bytes=stage_bytes, buffers=buffers, frees=frees
+                )
         return placements
 
     @property

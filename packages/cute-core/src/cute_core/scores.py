@@ -34,8 +34,12 @@ class ScoreTile(Record):
         )
         return self.replace(values=values)
 
-    def keep(self, columns: Sequence[tuple[Value, Value]]) -> "ScoreTile":
-        """Set to -inf all but each row's `(start, stop)` range of columns.
+    def offset(self, index: int) -> int:
+        """From `column`, of a row's value."""
+        return index // self.run * self.period + index % self.run
+
+    def keep(self, columns: Sequence[tuple[Value, Value]], fill: float = -math.inf) -> "ScoreTile":
+        """Set to `fill` all but each row's `(start, stop)` range of columns.
 
         As bit masks, which the assembler moves into predicates seven at a time.
         """
@@ -44,7 +48,7 @@ class ScoreTile(Record):
             start, stop = map(self._held_before, bounds)
             firsts = range(0, len(row), 32)
             words.append([_bits_from(start - i) & ~_bits_from(stop - i) for i in firsts])
-        return self.map(lambda s, r, i: select(words[r][i // 32] >> i % 32 & 1 != 0, s, -math.inf))
+        return self.map(lambda s, r, i: select(words[r][i // 32] >> i % 32 & 1 != 0, s, fill))
 
     def _held_before(self, column: Value) -> Value:
         periods, rest = divide(maximum(column - self.column, 0), self.period)
@@ -53,9 +57,15 @@ class ScoreTile(Record):
 
 @cute.jit
 def apply_mask(
-    scores: ScoreTile, mask: Mask, positions: Any, blocks: KeyBlocks, block: Value, size: int
+    scores: ScoreTile,
+    mask: Mask,
+    positions: Any,
+    blocks: KeyBlocks,
+    block: Value,
+    size: int,
+    fill: Any = -math.inf,
 ) -> ScoreTile:
     """Mask key block `block`; `positions` are the key positions of the thread's rows."""
     if (block > blocks.last_whole) | (block < blocks.first_whole):
-        scores = scores.keep([mask.columns(p, blocks, block * size) for p in positions])
+        scores = scores.keep([mask.columns(p, blocks, block * size) for p in positions], fill)
     return scores

@@ -26,6 +26,7 @@ FOLD_LIMIT = 1024.0
 #: In log2 units: a reference that `follows` moves down to a block that lies this far below it, but
 #: no further than that below the row's largest score, where nothing matters any more.
 _SLACK, _DEPTH = 4.0, 32.0
+_SMALLEST = 2.0**-100  # of the linear weights that are scaled up to their type's range
 _CHAINS = 2
 
 Row = tuple[Value, ...]
@@ -55,16 +56,17 @@ class Arithmetic(NamedTuple):
     offset: float = 0.0  # log2 of the reference's own weight
     headroom: float = HEADROOM
     follows: bool = False  # the reference also moves down, to a block that lies far below it
+    linear: bool = False  # the scores are the weights; a reference is then the log2 of a size
 
-    def for_weights(self, dtype: str) -> "Arithmetic":
+    def for_weights(self, dtype: str, linear: bool = False) -> "Arithmetic":
         """A weight that rounds to zero is lost, and many such can outweigh the largest.
 
         So fp16 weights are raised to the top of their range. That of e4m3, 2**-9 to 448, is too
         short even then.
         """
         if dtype == "float8_e4m3fn":
-            return self._replace(offset=7.0, headroom=1.75, follows=True)
-        return self._replace(offset=7.0) if dtype == "float16" else self
+            return self._replace(offset=7.0, headroom=1.75, follows=True, linear=linear)
+        return self._replace(offset=7.0 if dtype == "float16" else 0.0, linear=linear)
 
 
 class Shifted(Record):
@@ -95,14 +97,21 @@ class Softmax(Record):
     def start(
         cls, scores: ScoreTile, scale: Value, arithmetic: Arithmetic
     ) -> tuple["Softmax", Shifted]:
-        references = tuple(warp_max(peak, scores.sharers) for peak in peaks_of(scores))
-        softmax = cls.empty(len(references), scale, scores.sharers, arithmetic)
-        softmax = softmax.replace(references=references)
+        softmax = cls.empty(len(scores.values), scale, scores.sharers, arithmetic)
+        references = tuple(softmax._row_peaks(softmax.peaks(scores)))
+        softmax = softmax.replace(references=references, tops=softmax.tops and references)
         return softmax, softmax._shift(scores)
 
     def advance(self, scores: ScoreTile) -> tuple["Softmax", Shifted, Rescale]:
         """Move the references that this block outgrows."""
-        return self.advance_to(scores, peaks_of(scores))
+        return self.advance_to(scores, self.peaks(scores))
+
+    def peaks(self, scores: ScoreTile) -> list[Value]:
+        """Of the thread's own part of each row."""
+        if not self.arithmetic.linear:
+            return [_fold(cute.arch.fmax, row) for row in scores.values]
+        sizes = (_fold(cute.arch.fmax, list(map(cute.math.abs, row))) for row in scores.values)
+        return [select(x > 0.0, log2(cute.arch.fmax(x, _SMALLEST)), -math.inf) for x in sizes]
 
     @cute.jit
     def advance_to(
@@ -122,12 +131,19 @@ class Softmax(Record):
         """The weights of all of each row or of a piece, and the state with them in its sums."""
         scores, piece = shifted.scores, piece or range(len(shifted.scores.values[0]))
         weigh_row = self._packed_row if self.arithmetic.packed else self._row
+        weigh_row = _linear_row if self.arithmetic.linear else weigh_row
         rows = zip(scores.values, self._lowered(shifted.shifts), self.sums, strict=True)
         weights, sums = zip(*(weigh_row(row, piece, -s, t) for row, s, t in rows), strict=True)
         return self.replace(sums=sums), scores.replace(values=weights)
 
     def finish(self) -> tuple[list[Value], list[Value]]:
-        """Per row, the factor that normalises the output (0 if it saw no key), and the LSE."""
+        """Per row, the factor that normalises the output (0 if it saw no key), and the LSE.
+
+        For `linear` weights, the factor only undoes their scaling, and the LSE is 0 or -inf.
+        """
+        if self.arithmetic.linear:
+            factors = [exp2(shift) for shift in self._lowered(self.references)]
+            return factors, [select(x == -math.inf, x, 0.0) for x in self.references]
         sums = [warp_sum(total, self.sharers) for total in self.sums]
         inverses = [select(total == 0.0, 0.0, cute.arch.rcp_approx(total)) for total in sums]
         logs = zip(self._lowered(self._folded()), sums, strict=True)
@@ -209,6 +225,11 @@ class Softmax(Record):
         return sum(pairs, ()), total + (low + high)
 
 
+def _linear_row(scores: Row, piece: range, addend: Value, total: Value) -> tuple[Row, Value]:
+    factor = exp2(addend)
+    return tuple(scores[i] * factor for i in piece), total
+
+
 def shares(lse: Value, other: Value) -> tuple[Value, Value, Value]:
     """Two states' shares of a row, and their joint LSE. An `other` of -inf changes no bit."""
     top = cute.arch.fmax(lse, other)
@@ -220,7 +241,3 @@ def shares(lse: Value, other: Value) -> tuple[Value, Value, Value]:
         select(alone, 0.0, rest * inverse),
         select(alone, lse, joint),
     )
-
-
-def peaks_of(scores: ScoreTile) -> list[Value]:
-    return [_fold(cute.arch.fmax, row) for row in scores.values]

@@ -4,12 +4,19 @@ import ctypes
 import re
 from collections.abc import Mapping
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
 CPU, CUDA = 1, 2  # DLPack device types
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _FP8_NAMES = {10: "float8_e4m3fn", 12: "float8_e5m2"}
+E4M3, E5M2 = FP8_DTYPES = tuple(_FP8_NAMES.values())
+
+
+@cache
+def element_bytes(dtype: str) -> int:
+    return int([*re.findall(r"\d+", dtype), 8][0]) // 8  # a bool's name has no number
 
 
 class TensorInfo(NamedTuple):
@@ -25,7 +32,7 @@ class TensorInfo(NamedTuple):
 
     @property
     def element_bytes(self) -> int:
-        return int(re.findall(r"\d+", self.dtype)[0]) // 8
+        return element_bytes(self.dtype)
 
     def with_rank(self, rank: int) -> "TensorInfo":
         """With leading axes of size 1, such as a batch for a ragged tensor."""
@@ -88,7 +95,7 @@ def view(tensor: Any, name: str) -> View:
         capsule = tensor.__dlpack__(stream=-1) if on_gpu else tensor.__dlpack__()  # -1: no sync
         raw = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     kind = _TYPE_NAMES.get(raw.code, f"code{raw.code}_")
-    dtype = _FP8_NAMES.get(raw.code, f"{kind}{raw.bits}")
+    dtype = _FP8_NAMES.get(raw.code, kind if kind == "bool" else f"{kind}{raw.bits}")
     info = TensorInfo.contiguous(tuple(raw.shape[: raw.ndim]), dtype)
     if raw.strides:
         info = info._replace(strides=tuple(raw.strides[: raw.ndim]))

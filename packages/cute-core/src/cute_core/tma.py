@@ -36,16 +36,23 @@ class TokenTiles(Record):
 
     @classmethod
     def of(cls, start: Pointer, tensor: TensorInfo, tokens: int, heads: int = 1) -> "TokenTiles":
-        empty = 0 in tensor.shape
+        """TMA only moves bits, so FP8 goes as half as many 16-bit channels."""
+        empty, size = 0 in tensor.shape, tensor.element_bytes
         batch_stride, token_stride, head_stride = (
             # The stride of an axis of size 1 can be anything, and TMA takes only multiples of 16.
-            16 if size == 1 or empty else stride * ELEMENT_BYTES
-            for size, stride in zip(tensor.shape[:3], tensor.strides, strict=False)
+            16 if count == 1 or empty else stride * size
+            for count, stride in zip(tensor.shape[:3], tensor.strides, strict=False)
         )
         tensor_map = TensorMap(
             start.slot,
-            tensor.dtype,
-            dims=(tensor.shape[3], max(tensor.shape[2], 1), tokens, _PART, _PART),
+            tensor.dtype if size == ELEMENT_BYTES else "float16",
+            dims=(
+                tensor.shape[3] * size // ELEMENT_BYTES,
+                max(tensor.shape[2], 1),
+                tokens,
+                _PART,
+                _PART,
+            ),
             strides=(head_stride, token_stride, 1 << _LOW_SHIFT, 1 << _HIGH_SHIFT),
             box=(CHUNK, heads, tokens, 1, 1),
         )

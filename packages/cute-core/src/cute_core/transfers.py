@@ -30,12 +30,14 @@ def load(
     ring: Ring,
     item: Value,
     first_channel: Value = 0,
+    chunk_bytes: int = 0,
 ) -> None:
-    """Wait for the item's stage, and start to fill it. Its chunks are spread evenly over it."""
+    """Wait for the item's stage, and start to fill it; by default its chunks are spread evenly."""
+    chunk_bytes = chunk_bytes or ring.place.stage_bytes // -(-channels // CHUNK)
     ring.acquire(item)
     with cute.arch.elect_one():
         ring.expect(item, tile_bytes(tiles.tokens * tiles.heads, channels))
-        _copy_chunks(tiles, corner, channels, ring, item, first_channel, 0)
+        _copy_chunks(tiles, corner, channels, ring, item, first_channel, chunk_bytes, 0)
 
 
 def load_run(
@@ -45,12 +47,13 @@ def load_run(
     ring: Ring,
     item: Value,
     first_channel: Value,
+    chunk_bytes: int,
     row: Value,
     policy: Value,
 ) -> None:
     """Fill a stage's rows from `row` on; its barrier already expects their bytes."""
     with cute.arch.elect_one():
-        _copy_chunks(tiles, corner, channels, ring, item, first_channel, row, policy)
+        _copy_chunks(tiles, corner, channels, ring, item, first_channel, chunk_bytes, row, policy)
 
 
 def _copy_chunks(
@@ -60,6 +63,7 @@ def _copy_chunks(
     ring: Ring,
     item: Value,
     first_channel: Value,
+    chunk_bytes: int,
     row: Value,
     *policy: Value,
 ) -> None:
@@ -69,7 +73,7 @@ def _copy_chunks(
     operands = "[$0], [$2, {$3, $4, $5, $6, $7}], [$1]"
     text += f".L2::cache_hint {operands}, $8;" if policy else f" {operands};"
     for i, channel in enumerate(starts):
-        chunk = ring.buffer(item) + i * (ring.place.stage_bytes // len(starts)) + row * ROW_BYTES
+        chunk = ring.buffer(item) + i * chunk_bytes + row * ROW_BYTES
         asm(text, chunk, ready, tiles.map, first_channel + channel, *corner, *policy)
 
 

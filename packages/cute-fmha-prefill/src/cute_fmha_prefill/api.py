@@ -6,11 +6,14 @@ from typing import Any
 from cute_core.checks import expect
 from cute_core.device import Device, get_device
 from cute_core.launch import device_of, runs_host_tensors
-from cute_core.tensors import CPU, current_stream, views_of
+from cute_core.tensors import CPU, E4M3, current_stream, views_of
+from cute_core.variants import Variants
+from cute_core.variants.arguments import bind_views
 
-from .plan import largest_workspace, serving_spec
+from .kernels import serving_spec
+from .layout import largest_workspace
 from .prepared import Prepared, prepare
-from .problem import Problem, Tensors, Window, check_options, check_shapes
+from .problem import MAX_FP8_HEAD_DIM, Problem, Tensors, Window, check_options, check_shapes
 
 
 @lru_cache(maxsize=1024)
@@ -33,8 +36,12 @@ def workspace_bytes(
     """
     expect(isinstance(batch, int) and batch >= 0, "batch", "be a non-negative int", repr(batch))
     gpu = device_of(CPU, 0) if runs_host_tensors() else get_device(device)
-    spec = serving_spec(gpu.arch, "bfloat16", head_dim, value_dim or head_dim, False)
-    return largest_workspace(spec, gpu, batch, batch_invariant)
+    dims = head_dim, value_dim or head_dim
+    dtypes = [("bfloat16", None)]
+    if not any(dim % 16 for dim in dims):
+        dtypes += [("bfloat16", E4M3)] + [(E4M3, None)] * (max(dims) <= MAX_FP8_HEAD_DIM)
+    specs = (serving_spec(gpu.arch, q, *dims, False, kv) for q, kv in dtypes)
+    return max(largest_workspace(spec, gpu.sm_count, batch, batch_invariant) for spec in specs)
 
 
 def attention(
@@ -54,6 +61,10 @@ def attention(
     seqstart_k: Any = None,
     page_table: Any = None,
     sink: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    variant: Variants | None = None,
     batch_invariant: bool = False,
     counter: Any = None,
     workspace: Any = None,
@@ -75,12 +86,16 @@ def attention(
     """
     check_options(causal, window, scale, batch_invariant)
     lengths = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, seqstart_k
-    given = Tensors(q, k, v, out, lse, *lengths, page_table, sink, counter, workspace)
+    bound, sink, addresses = bind_views(variant, q, sink)
+    descales = q_descale, k_descale, v_descale
+    given = Tensors(q, k, v, out, lse, *lengths, page_table, sink, *descales, counter, workspace)
     required = Tensors._fields[:4]
     views = views_of({n: x for n, x in given._asdict().items() if x is not None or n in required})
     place = views["q"].device
     infos = Tensors(**{name: found.info for name, found in views.items()})
-    problem = Problem(infos, causal, window and (window[0], window[1]), scale, batch_invariant)
-    run = _prepared(problem, device_of(*place)).run
-    addresses = tuple(views[name].address if name in views else 0 for name in Tensors._fields)
-    run(addresses, current_stream(q, place) if stream is None else stream)
+    window = window and (window[0], window[1])
+    run = _prepared(
+        Problem(infos, causal, window, scale, batch_invariant, bound), device_of(*place)
+    ).run
+    own = [views[name].address if name in views else 0 for name in Tensors._fields]
+    run((*own[:-2], *addresses, *own[-2:]), current_stream(q, place) if stream is None else stream)

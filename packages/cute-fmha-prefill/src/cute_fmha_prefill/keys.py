@@ -3,7 +3,7 @@
 from typing import Any
 
 from cute_core import Address, Record, Sequences, Span
-from cute_core.fast_math import Divisor, select
+from cute_core.fast_math import Divisor, clamp, select
 from cute_core.mask import Mask
 from cute_core.sequences import entry
 
@@ -21,8 +21,15 @@ class Keys(Record):
         """
         if self.run is None:
             return self.mask.visible(queries, self.requests.read(request)), None
-        padding = entry(self.starts, request, request < self.requests.batch, 0)
-        keys = self.mask.visible(queries, self.requests.read(request), padding)
+        keys = self.mask.visible(queries, self.requests.read(request), self._padding(request))
         lead = self.run.divide(keys.offset)[1]
         lead = select(lead + keys.length > self.run.value, lead, 0)
         return keys.replace(offset=keys.offset - lead, length=keys.length + lead), lead
+
+    def length(self, request: Any) -> Any:
+        """Of all the request's keys, seen or not, less the padding."""
+        length = self.requests.read(request).length
+        return length if self.run is None else length - clamp(self._padding(request), 0, length)
+
+    def _padding(self, request: Any) -> Any:
+        return entry(self.starts, request, request < self.requests.batch, 0)

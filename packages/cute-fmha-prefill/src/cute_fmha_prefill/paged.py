@@ -17,7 +17,7 @@ from .spec import PrefillSpec
 
 
 class Part(Record):
-    """What one warp loads of every block."""
+    """What one warp loads of every block. Channels count 16 bits each."""
 
     source: Any
     ring: Ring
@@ -25,7 +25,8 @@ class Part(Record):
     first_key: int
     channels: Static[int]
     first_channel: int
-    dim: int  # the tensor's own
+    width: int  # of the tensor's own rows, in bytes
+    chunk_bytes: Static[int]  # from one chunk to the next, in a stage
 
 
 class PagedLoader(Record):
@@ -79,11 +80,13 @@ class PagedLoader(Record):
                 range(part.channels * ELEMENT_BYTES),
                 part.first_channel * ELEMENT_BYTES,
                 part.ring.buffer(step) + i * WARP_SIZE * ROW_BYTES,
-                width=part.dim * ELEMENT_BYTES,
+                width=part.width,
                 policy=gather.streaming(tile.streams),
             )
             count = min(part.rows - i * WARP_SIZE, WARP_SIZE)
-            gather.gather_parts((rows,), part.rows * ROW_BYTES, count, unroll=4)
+            gather.gather_parts(
+                (rows,), part.chunk_bytes, count, unroll=8 if "u8" in self.spec.tune else 4
+            )
         part.ring.publish_copies(step)
 
     @cute.jit
@@ -106,6 +109,7 @@ class PagedLoader(Record):
                 part.ring,
                 step,
                 part.first_channel,
+                part.chunk_bytes,
                 lane * run,
                 gather.streaming(tile.streams),
             )

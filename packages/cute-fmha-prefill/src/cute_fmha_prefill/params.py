@@ -11,10 +11,13 @@ from cute_core.pages import Pages
 from cute_core.record import leaves
 from cute_core.rows import Rows
 from cute_core.tma import TokenTiles
+from cute_core.variants.arguments import ANY_PLACE, Arguments, Place
 from cute_schedulers import WorkTile
 
+from .descales import Descales
 from .keys import Keys
 from .serving import Line, Queue
+from .spec import PrefillSpec
 
 
 class Tile(Record):
@@ -36,6 +39,9 @@ class Tile(Record):
     slot: Any = None  # its first row in the workspace; -1 if its result is final
     has_sink: bool | None = None  # a split tile has it in its first piece only
     streams: bool | None = None  # no other tile reads its keys
+    scale: float | None = None  # with the descales of an FP8 cache
+    out_scale: float | None = None
+    place: Place | None = None  # for a variant
 
     def next_segment(self, blocks: int) -> tuple["Tile", "Tile"]:
         """The tile's last keys, down to a multiple of `blocks`, and the rest, if it is active.
@@ -62,19 +68,19 @@ class Tile(Record):
         )
 
 
-def any_tile(serves: bool) -> Tile:
+def any_tile(spec: PrefillSpec) -> Tile:
     """The shape of a tile, for reading one from shared memory."""
     tile = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0, 0)
-    return (
-        tile.replace(blocks=tile.blocks.after(0), slot=0, has_sink=False, streams=False)
-        if serves
-        else tile
-    )
+    if spec.serves:
+        tile = tile.replace(blocks=tile.blocks.after(0), slot=0, has_sink=False, streams=False)
+    if spec.fp8_cache:
+        tile = tile.replace(scale=0.0, out_scale=0.0)
+    return tile.replace(place=ANY_PLACE) if spec.variant else tile
 
 
-def tile_record_bytes(serves: bool) -> int:
+def tile_record_bytes(spec: PrefillSpec) -> int:
     """Of shared memory."""
-    return -(-4 * len(leaves(any_tile(serves))) // 16) * 16
+    return -(-4 * len(leaves(any_tile(spec))) // 16) * 16
 
 
 class Serving(Record):
@@ -85,6 +91,8 @@ class Serving(Record):
     partial: State  # a row for each token of its batch 0
     jobs: Address
     key_dim: int
+    head_start: tuple[Rows, Rows]  # the keys and the values
+    head_start_rows: int
 
 
 class Params(Record):
@@ -101,6 +109,11 @@ class Params(Record):
     pack: Divisor  # query heads in a tile
     packs: Divisor  # tiles' worth of query heads for each key head
     scheduler: Any  # a `Scheduler`, or `Serving`
+    descales: Descales | None
+    variant: Arguments | None
+
+    def scale_of(self, tile: Tile) -> Any:
+        return self.scale if tile.scale is None else tile.scale
 
     def tile(self, work: WorkTile, covered: Any, block_keys: int, parts: int) -> Tile:
         tokens, queries = parts * self.q.tokens, self.queries.read(work.batch, covered)
@@ -124,8 +137,15 @@ class Params(Record):
             key_head=self.packs.divide(work.head)[0],
             key_count=select(blocks.end > 0, keys.length, 0),
         )
-        return (
-            tile
-            if lead is None
-            else tile.replace(blocks=blocks.after(lead), slot=-1, has_sink=True, streams=False)
-        )
+        if lead is not None:
+            tile = tile.replace(blocks=blocks.after(lead), slot=-1, has_sink=True, streams=False)
+        if self.descales is not None:
+            of_scores, of_values = self.descales.read(work.batch, tile.key_head, tile.key_count > 0)
+            # The softmax needs a positive scale, and an all-zero input may have a descale of 0.
+            scale = self.scale * of_scores
+            tile = tile.replace(scale=select(scale < 1e-30, 1e-30, scale), out_scale=of_values)
+        if self.variant is not None:
+            length = self.keys.length(work.batch)
+            place = Place(work.batch, queries.length, length, length - keys.length)
+            tile = tile.replace(place=place)
+        return tile

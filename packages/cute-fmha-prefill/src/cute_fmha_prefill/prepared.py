@@ -8,14 +8,14 @@ from cute_core.checks import check_address, expect
 from cute_core.device import Device
 from cute_core.launch import launcher, runs_host_tensors
 
-from .plan import plan
+from .plan import plan, specs_of
 from .problem import Problem, check_addresses
 
 _NEEDS_WORKSPACE = "be given with page_table, seqstart_k, sink or batch_invariant"
 
 
 class Prepared(NamedTuple):
-    #: Takes the addresses of `Tensors`, 0 for those that are absent, and a stream.
+    #: Takes the addresses of `Problem.slots`, 0 for those that are absent, and a stream.
     run: Callable[[Sequence[int], int], None]
     workspace_bytes: int  # 0 for none
     wants_counter: bool
@@ -23,8 +23,30 @@ class Prepared(NamedTuple):
 
 def prepare(problem: Problem, device: Device, allocates: bool) -> Prepared:
     """For a problem that includes `out`. A caller that `allocates` the workspace has none yet."""
+    t, width = problem.tensors, specs_of(problem, device)[0].v_dim
+    if t.v.shape[-1] <= width:
+        return _prepare_part(problem, problem, device, allocates)
+    parts = {}
+    for first in range(0, t.v.shape[-1], width):
+        v, out = (
+            x._replace(shape=(*x.shape[:-1], min(x.shape[-1] - first, width))) for x in t[2:4]
+        )
+        part = problem._replace(tensors=t._replace(v=v, out=out), first_channel=first)
+        parts[first] = _prepare_part(part, problem, device, allocates)
+
+    def run(addresses: Sequence[int], stream: int) -> None:
+        q, k, v, out, *rest = addresses
+        expect(out != q or not q, "out", f"not be q for values wider than {width} on this GPU", "q")
+        for first, part in parts.items():
+            own = v + first * t.v.element_bytes, out + first * t.out.element_bytes
+            part.run((q, k, *own, *rest), stream)
+
+    return parts[0]._replace(run=run)
+
+
+def _prepare_part(problem: Problem, whole: Problem, device: Device, allocates: bool) -> Prepared:
     given = problem.tensors.workspace
-    planned = plan(problem, device, has_workspace=allocates or given is not None)
+    planned = plan(problem, device, allocates or given is not None, whole)
     attend, combine, workspace, others, wants_counter = planned
     for spec in () if runs_host_tensors() or not attend.grid else others:
         cache.load(spec)  # now, so that new lengths never wait for the compiler

@@ -9,16 +9,21 @@ from cute_core.checks import ALIGN_BYTES, expect
 from cute_core.mask import UNBOUNDED
 from cute_core.numbers import check_sink
 from cute_core.pages import check_table
+from cute_core.tensors import E4M3, FP8_DTYPES, element_bytes
+from cute_core.variants.arguments import check_limits, check_lse
+from cute_core.variants.tracing import PLAIN, Bound
 
-DTYPES = ("bfloat16", "float16")
-MAX_HEAD_DIM = 256
-_ALIGN = ALIGN_BYTES // 2  # elements
+from . import descales
+from .spec import out_dtype
+
+DTYPES = ("bfloat16", "float16", *FP8_DTYPES)
+MAX_HEAD_DIM, MAX_FP8_HEAD_DIM = 512, 256
 
 Window = tuple[int | None, int | None]
 
 
 class Tensors(NamedTuple):
-    """A call's tensors in the order of their launch slots; None for those it leaves out."""
+    """A call's own tensors; None for those it leaves out."""
 
     q: Any
     k: Any
@@ -32,6 +37,9 @@ class Tensors(NamedTuple):
     seqstart_k: Any = None
     page_table: Any = None
     sink: Any = None
+    q_descale: Any = None
+    k_descale: Any = None
+    v_descale: Any = None
     counter: Any = None
     workspace: Any = None
 
@@ -48,6 +56,19 @@ class Problem(NamedTuple):
     window: Window | None
     scale: float | None
     batch_invariant: bool = False
+    variant: Bound = PLAIN
+    first_channel: int = 0  # of `v` and `out`, if they are part of wider ones
+
+    @property
+    def kv_dtype(self) -> str:
+        """A cache of bytes holds the query's type of FP8, or else e4m3."""
+        q, k = self.tensors.q.dtype, self.tensors.k.dtype
+        return k if k != "uint8" else q if q in FP8_DTYPES else E4M3
+
+    @property
+    def slots(self) -> tuple[Any, ...]:
+        """All tensors, in the order of their addresses."""
+        return *self.tensors[:-2], *self.variant.tensors, *self.tensors[-2:]
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -79,9 +100,7 @@ def check_shapes(problem: Problem) -> None:
         wanted = f"be (batch, tokens, heads, dim), or (tokens, heads, dim) with {offsets}"
         got = f"shape {shape} with{'' if ragged else 'out'} it"
         expect(len(shape) == (3 if ragged else 4), name, wanted, got)
-    for name in ("k", "v", "out"):
-        if (x := getattr(t, name)) is not None:
-            expect(x.dtype == t.q.dtype, name, f"be {t.q.dtype} like q", x.dtype, TypeError)
+    _check_dtypes(t)
     (heads, dim), key_heads = t.q.shape[-2:], t.k.shape[-2]
     expect(dim > 0, "q", "have a positive head dim", dim)
     expect(t.k.shape[-1] == dim, "k", f"have q's head dim {dim}", t.k.shape[-1])
@@ -92,9 +111,24 @@ def check_shapes(problem: Problem) -> None:
     _check_lengths(problem)
     if t.sink is not None:
         check_sink(t.sink, heads)
+    for name in descales.NAMES:
+        if (x := getattr(t, name)) is not None:
+            descales.check_descale(name, x, problem.batch, key_heads)
+    check_lse(problem.variant, t.lse is not None)
     for name, shape in (("out", problem.out_shape), ("lse", problem.out_shape[:-1])):
         if (x := getattr(t, name)) is not None:
             checks.check_output(name, x, shape)
+
+
+def _check_dtypes(t: Tensors) -> None:
+    dtype = t.q.dtype
+    others = ("uint8",) if dtype in FP8_DTYPES else (*FP8_DTYPES, "uint8")
+    wanted = f"be {dtype} like q, or {' or '.join(others)}"
+    expect(t.k.dtype in (dtype, *others), "k", wanted, t.k.dtype, TypeError)
+    expect(t.v.dtype == t.k.dtype, "v", f"be {t.k.dtype} like k", t.v.dtype, TypeError)
+    if t.out is not None:
+        wanted = f"be {out_dtype(dtype)} for this q"
+        expect(t.out.dtype == out_dtype(dtype), "out", wanted, t.out.dtype, TypeError)
 
 
 def _check_lengths(problem: Problem) -> None:
@@ -112,13 +146,15 @@ def _check_lengths(problem: Problem) -> None:
         expect(t.k.shape[0] == problem.batch, "k", f"have batch {problem.batch}", t.k.shape[0])
 
 
-def check_head_dim(name: str, dim: int) -> None:
-    wanted = f"have a head dim that is a multiple of {_ALIGN} up to {MAX_HEAD_DIM}"
-    expect(0 < dim <= MAX_HEAD_DIM and dim % _ALIGN == 0, name, wanted, dim, NotImplementedError)
+def check_head_dim(name: str, dim: int, q_dtype: str, dtype: str) -> None:
+    align = ALIGN_BYTES // element_bytes(dtype)
+    most = MAX_FP8_HEAD_DIM if q_dtype in FP8_DTYPES else MAX_HEAD_DIM
+    wanted = f"have a head dim that is a multiple of {align} up to {most}"
+    expect(0 < dim <= most and dim % align == 0, name, wanted, dim, NotImplementedError)
 
 
 def check_dtype(name: str, dtype: str) -> None:
-    expect(dtype in DTYPES, name, f"be {' or '.join(DTYPES)}", dtype, TypeError)
+    expect(dtype in DTYPES, name, f"be one of {', '.join(DTYPES)}", dtype, TypeError)
 
 
 def check_kernel_limits(problem: Problem) -> None:
@@ -127,12 +163,17 @@ def check_kernel_limits(problem: Problem) -> None:
     check_dtype("q", t.q.dtype)
     for name in ("q", "k", "v", "out"):
         x = getattr(t, name)
-        check_head_dim(name, x.shape[-1])
+        check_head_dim(name, x.shape[-1], t.q.dtype, x.dtype)
         expect(x.shape[-3] < UNBOUNDED, name, f"have under {UNBOUNDED} tokens", x.shape[-3])
         checks.check_strides(name, x)
     for name in Tensors._fields[5:10]:
         if (x := getattr(t, name)) is not None:
             checks.check_contiguous(name, x)
+    for name in descales.NAMES:
+        wanted, got = "be None unless k and v are FP8", f"a tensor, with k of {t.k.dtype}"
+        fits = getattr(t, name) is None or t.k.element_bytes == 1
+        expect(fits, name, wanted, got, NotImplementedError)
+    check_limits(problem.variant)
     if t.lse is not None:
         expect(t.lse.dtype == "float32", "lse", "be float32", t.lse.dtype, TypeError)
     if t.counter is not None:

@@ -1,4 +1,4 @@
-"""The end of a query row: its sink, its LSE and the factor that normalises its output."""
+"""The end of a query row: its sink, its variant, its LSE and the factor of its output."""
 
 import math
 
@@ -8,6 +8,7 @@ from cute_core.fast_math import select
 from cute_core.numbers import Numbers
 from cute_core.ptx import Value, store_global
 from cute_core.softmax import shares
+from cute_core.variants import emit
 
 from .params import Params, Tile
 
@@ -28,6 +29,10 @@ def finish_row(
     used, wanted = token < tile.used, token < tile.room
     if params.sink is not None:
         inverse, lse = _with_sink(params.sink, tile.head + head, used & tile.has_sink, inverse, lse)
+    if tile.out_scale is not None:
+        inverse *= tile.out_scale
+    place, is_whole = (tile.position + token, tile.head + head), tile.slot is None or tile.slot < 0
+    inverse, lse = emit.statistics(params.variant, tile.place, place, (inverse, lse), is_whole)
     address = params.lse.address(tile.batch, tile.token + token, tile.head + head)
     exists = params.lse.start != 0
     if tile.slot is not None:

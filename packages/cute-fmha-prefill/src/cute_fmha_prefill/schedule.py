@@ -1,8 +1,11 @@
 """The warp that finds the CTA's tiles, announces them and loads their keys.
 
 K's ring holds it back, so it asks for a tile a few key blocks before one is due. That is early
-enough to hide the tile's loads, and late enough to keep the CTAs balanced.
+enough to hide the tile's loads, and late enough to keep the CTAs balanced. Where another
+warp loads the keys, that one says when.
 """
+
+from typing import Any
 
 from cutlass import Int32, Int64, cute
 
@@ -10,6 +13,7 @@ from cute_core.combine import Job
 from cute_core.combine_kernel import clear_jobs, write_job
 from cute_core.fast_math import clamp, divide, select
 from cute_core.ptx import Value, asm
+from cute_core.variants.program import parse
 from cute_schedulers import Cursor, Piece, WorkTile
 from cute_schedulers.dispatch import draw, reset
 from cute_schedulers.tiles import START
@@ -23,7 +27,7 @@ class Schedule(Loader):
     def run(self) -> None:
         if not self.spec.serves:
             return self.walk()
-        self.tiles.send(self.serve(), any_tile(serves=True))
+        self.tiles.send(self.serve(), any_tile(self.spec))
         if self.spec.gathers:
             asm("cp.async.wait_all;")
 
@@ -56,18 +60,20 @@ class Schedule(Loader):
             piece = line.next(piece)
         if has_queue:
             queue = serving.queue.replace(fewest=line.most + 1)
-            cursor = self.take(queue, START, worker)
+            cursor = self.take(queue, START, worker, number)
             while cursor.active:
                 number, step = self.announce(self.tile(cursor.tile, cursor.covered), number, step)
-                cursor = self.take(queue, cursor, worker)
+                cursor = self.take(queue, cursor, worker, number)
         return number
 
     def counter(self) -> Value:
         """None for a pair, whose CTAs could not agree on a ticket."""
         return self.params.scheduler.counter if self.spec.ctas == 1 else Int64(0)
 
-    def take(self, queue: Queue, cursor: Cursor, worker: Value) -> Cursor:
+    def take(self, queue: Queue, cursor: Cursor, worker: Value, number: Value) -> Cursor:
         """The queue's next tile: by the counter, or without one, dealt back and forth."""
+        if self.spec.schedules_apart:
+            self.wait_until_wanted(number)
         counter, workers, turn = self.counter(), self.params.scheduler.line.workers, cursor._round
         dealt = turn * workers + select(turn & 1 == 1, workers - 1 - worker, worker)
         index = select(counter != 0, draw(counter), dealt)
@@ -76,10 +82,15 @@ class Schedule(Loader):
         reset(counter, when=select(cursor.active, False, index == cursor._passed + workers - 1))
         return cursor
 
+    @cute.jit
+    def wait_until_wanted(self, number: Value) -> None:
+        if number > 0:
+            self.wanted.wait(number - 1)
+
     def piece_tile(self, line: Line, piece: Piece) -> Tile:
         """The piece as a tile. If it is one of several, this also writes its job."""
         block, head = line.place(piece)
-        tile = self.tile(WorkTile(block, head, piece.request, 0, True), piece._covered)
+        tile: Any = self.tile(WorkTile(block, head, piece.request, 0, True), piece._covered)
         first = clamp(tile.blocks.first, piece.first, piece.stop - 1)
         blocks = tile.blocks.replace(
             first=first, last=clamp(tile.blocks.last, first, piece.stop - 1)
@@ -88,10 +99,13 @@ class Schedule(Loader):
         origins = piece.first_slot * rows, piece.rest_slot * rows
         where = tile.batch, tile.token, 0, tile.room * self.params.pack.value, tile.head
         writes = split & (cute.arch.lane_idx() == 0) & (self.rank() == 0)
+        place = (
+            tile.place.moved(tile.position) if parse(self.spec.variant).changes_merging else None
+        )
         write_job(
             self.params.scheduler.jobs,
             piece.slot,
-            Job(piece.count, piece.index, *origins, *where),
+            Job(piece.count, piece.index, *origins, *where, place),
             writes,
         )
         alone = line._rows(piece.queries) * self.params.packs.value == line.pack

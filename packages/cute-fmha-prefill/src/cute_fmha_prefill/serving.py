@@ -27,6 +27,7 @@ class Line(Balanced):
     tile_tokens: Divisor = None  # type: ignore[assignment]
     fewest: int = 0  # of the tokens of a request on the line
     most: int = 0
+    step_cost: float = 0.0
 
     def _rows(self, queries: Span) -> Any:
         blocks = self.tile_tokens.divide(queries.room + (self.tile_tokens.value - 1))[0]
@@ -53,7 +54,7 @@ class Line(Balanced):
         line = self.replace(most=select(takes_all, _ANY, self.most))
         total, passes, longest = line._survey(False)
         own, other = (
-            _STEP_COST * Float32(total),
+            self.step_cost * Float32(total),
             Float32(select(has_counter & ~takes_all, waiting, 0)),
         )
         gangs = Int32(self.all_gangs * own / (own + other + 1e-9) + 0.99)

@@ -3,12 +3,28 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import cute_schedulers
 from cute_core import Record
-from cute_core.roles import Team
+from cute_core.roles import Pipe, Team
 from cute_core.spec import Block, Spec
+from cute_core.tensors import E4M3, FP8_DTYPES
+from cute_core.variants.program import parse
+
+
+def out_dtype(dtype: str) -> str:
+    return "bfloat16" if dtype in FP8_DTYPES else dtype
+
+
+class Kind(NamedTuple):
+    """What a chip chooses its tiles for."""
+
+    dtype: str
+    kv_dtype: str
+    qk_dim: int
+    v_dim: int
+    ragged: bool
 
 
 @dataclass(frozen=True)
@@ -16,8 +32,9 @@ class PrefillSpec(Spec):
     """Mask bounds, lengths, head counts and the exact head dims are all run-time values."""
 
     dtype: str
+    kv_dtype: str  # the query's, or FP8
     qk_dim: int  # the head dims, rounded up
-    v_dim: int
+    v_dim: int  # wider values take several launches
     ragged: bool  # the queries; keys can be ragged in any kernel
     slab_rows: int  # query rows that are loaded together
     block_keys: int
@@ -28,12 +45,66 @@ class PrefillSpec(Spec):
     segment_blocks: int = 0  # a power of two: the most key blocks in one accumulator; 0 for any
     serves: bool = False  # it takes a page table, a sink and left padding, and splits keys
     gathers: bool = False  # threads copy the keys, as pages are too small for TMA
+    variant: str = ""  # a `variants.program`
+    tune: tuple = ()
 
     stores_by_tma: ClassVar[bool] = False
 
     @property
     def parts(self) -> int:
         return self.ctas * self.slabs
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the products are."""
+        return self.dtype in FP8_DTYPES
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_dtype in FP8_DTYPES
+
+    @property
+    def widens(self) -> bool:
+        """Whether keys and values get the query's 16 bits in shared memory."""
+        return self.fp8_cache and not self.fp8
+
+    @property
+    def converted(self) -> tuple[str, ...]:
+        """The pipes whose stages the `convert` role rewrites after they land."""
+        return ("k", "v") if self.widens else ()
+
+    @property
+    def schedules_apart(self) -> bool:
+        """Whether the warp that schedules is not the one that loads keys."""
+        return False
+
+    @property
+    def weight_dtype(self) -> str:
+        """e5m2 has too few digits for weights."""
+        return E4M3 if self.fp8 else self.dtype
+
+    @property
+    def out_dtype(self) -> str:
+        return out_dtype(self.dtype)
+
+    @property
+    def weighs(self) -> bool:
+        """Whether the variant replaces softmax."""
+        return parse(self.variant).weighs
+
+    def channels(self, dim: int) -> int:
+        """Of an operand of the products, in the 16-bit units that tiles count."""
+        return dim // 2 if self.fp8 else dim
+
+    def cache_pipes(self, plain: Pipe, **converted: Any) -> tuple[Pipe, ...]:
+        """The pipe of keys or values, or the two with the `convert` role between them."""
+        if plain.name not in self.converted:
+            return (plain,)
+        raw = Pipe(f"raw_{plain.name}", plain.producer, ("convert",), plain.stages, 0)
+        return (
+            raw._replace(lanes_write=plain.lanes_write, feeds=plain.name),
+            plain._replace(producer="convert", lanes_write=True, relayed=False, **converted),
+        )
 
     @property
     @abstractmethod
@@ -44,7 +115,7 @@ class PrefillSpec(Spec):
         return self.team.block
 
     def example(self) -> Record:
-        from .plan import example_params
+        from .layout import example_params
 
         return example_params(self)
 

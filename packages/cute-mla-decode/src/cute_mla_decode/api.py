@@ -7,6 +7,8 @@ from cute_core.checks import expect
 from cute_core.device import Device, get_device
 from cute_core.launch import device_of, runs_host_tensors
 from cute_core.tensors import CPU, current_stream, views_of
+from cute_core.variants import Variants
+from cute_core.variants.arguments import bind_views
 
 from .plan import largest_workspace
 from .prepared import Prepared, prepare
@@ -51,6 +53,7 @@ def mla_decode(
     kv_descale: Any = None,
     out_scale: float = 1.0,
     sink: Any = None,
+    variant: Variants | None = None,
     batch_invariant: bool = False,
     stream: int | None = None,
 ) -> None:
@@ -66,11 +69,13 @@ def mla_decode(
     """
     check_options(options := Options(causal, scale, out_scale, batch_invariant))
     inputs = *parts("q", q), *parts("kv_cache", kv_cache), page_table, seqlens
+    bound, sink, tables = bind_views(variant, inputs[0], sink)
     given = *inputs, cu_seqlens_q, cu_seqlens_k, q_descale, kv_descale, sink, out, lse, workspace
     required, named = (*REQUIRED, "out", "workspace"), zip(NAMES, given, strict=True)
     views = views_of({name: x for name, x in named if x is not None or name in required})
     infos = Tensors(*(views[name].info if name in views else None for name in NAMES))
     place = views["q"].device
-    run = _prepared(Problem(infos, options), device_of(*place)).run
+    run = _prepared(Problem(infos, options, bound), device_of(*place)).run
     addresses = tuple(views[name].address if name in views else 0 for name in NAMES)
+    addresses = *addresses[:-3], *tables, *addresses[-3:]
     run(addresses, current_stream(given[0], place) if stream is None else stream)

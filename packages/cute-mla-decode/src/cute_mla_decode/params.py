@@ -9,6 +9,7 @@ from cute_core.mask import Mask
 from cute_core.numbers import Numbers
 from cute_core.pages import Pages
 from cute_core.rows import Rows
+from cute_core.variants.arguments import Arguments, Place
 from cute_schedulers import Balanced, Piece
 
 
@@ -31,6 +32,10 @@ class Tile(Record):
     room: int  # rows to write; those after `used` get zeros
     has_sink: bool  # it is the first piece of its rows
     earlier: int = -1  # the slot that holds the result of the tile's earlier segments
+
+    @property
+    def place(self) -> Place:
+        return Place(self.request, self.key_count - self.position, self.key_count, 0)
 
     def next_segment(self, blocks: int, scratch: Any) -> tuple["Tile", "Tile"]:
         """The tile's last keys, down to a multiple of `blocks`, and the rest, if it is active.
@@ -67,6 +72,12 @@ class Params(Record):
     sink: Numbers
     mask: Mask
     scheduler: Balanced
+    variant: Arguments | None
+
+    def place(self, tile: Tile, row: Any) -> tuple[Any, Any]:
+        """The position among the keys, and the head, of one of a tile's rows."""
+        token, head = self.heads.divide(tile.row + row)
+        return tile.position + token, head
 
     def tile(self, piece: Piece, tile_rows: int, block_keys: int) -> Tile:
         queries, keys = piece.queries, piece.keys
@@ -99,4 +110,6 @@ class Params(Record):
     def job(self, piece: Piece, tile: Tile, tile_rows: int) -> Job:
         first, rest = (slot * tile_rows - tile.row for slot in (piece.first_slot, piece.rest_slot))
         where = tile.batch, tile.token, tile.row, tile.room
-        return Job(piece.count, piece.index, first, rest, *where, head=0)
+        merges = self.variant is not None and self.variant.program.changes_merging
+        place = tile.place.moved(tile.position) if merges else None
+        return Job(piece.count, piece.index, first, rest, *where, 0, place)

@@ -1,6 +1,7 @@
 """From a problem to two launches: the attention kernel, and the combine kernel after it."""
 
 import math
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ from cute_core.rows import Rows
 from cute_core.spec import Launch, Pointer, Spec
 from cute_core.tensors import TensorInfo
 from cute_core.tma import TokenTiles
+from cute_core.variants import Variants
+from cute_core.variants.arguments import Arguments, example
+from cute_core.variants.tracing import programs_of
 from cute_core.workspace import JOBS, LSE, OUT, SLOTS, Workspace
 from cute_schedulers import Balanced, balanced
 
@@ -34,6 +38,7 @@ ROW_CLASSES = (16, 32, 64, 128)
 #: The inputs follow the combine kernel's slots.
 _INPUTS = Tensors._fields.index("out")
 _SLOTS = Tensors(*map(Pointer, range(SLOTS, SLOTS + _INPUTS)))._replace(out=OUT, lse=LSE)
+_VARIANT_SLOT = SLOTS + _INPUTS
 _LARGEST_GANG = 8
 _RAGGED_ROWS = 64
 #: Multiplying a block of keys with this many query rows takes as long as loading it.
@@ -43,23 +48,24 @@ _FIXED_SLOTS, _FIXED_KEYS = 16, 1024
 
 
 @cache
-def kernel_spec(arch: str, dtype: str, row_class: int, gathers: bool) -> MlaSpec:
+def kernel_spec(arch: str, dtype: str, row_class: int, gathers: bool, variant: str = "") -> MlaSpec:
     if arch not in _CHOOSERS:
         raise UnsupportedDeviceError(
             f"mla_decode has no kernel for {arch}, only sm_90a (H100, H200) and sm_100a (B200)"
         )
     check_dtype(dtype)
-    return _CHOOSERS[arch](dtype, row_class, gathers)
+    return replace(_CHOOSERS[arch](dtype, row_class, gathers), variant=variant)
 
 
-def combine_spec(arch: str, dtype: str) -> Combine:
-    return Combine(arch, "float32", out_dtype(dtype))
+def combine_spec(arch: str, dtype: str, variant: str = "") -> Combine:
+    return Combine.after(arch, out_dtype(dtype), variant, _VARIANT_SLOT)
 
 
-def kernel_specs(arch: str, *, dtype: str) -> list[Spec]:
-    """Every kernel that calls with this dtype can need."""
-    specs = (kernel_spec(arch, dtype, *choice) for choice in product(ROW_CLASSES, (False, True)))
-    return [*dict.fromkeys(specs), combine_spec(arch, dtype)]
+def kernel_specs(arch: str, *, dtype: str, variant: Variants | None = None) -> list[Spec]:
+    """Every kernel that calls with this dtype and this variant can need."""
+    programs = programs_of(variant)
+    specs = (kernel_spec(arch, dtype, *x) for x in product(ROW_CLASSES, (False, True), programs))
+    return list(dict.fromkeys([*specs, *(combine_spec(arch, dtype, x) for x in programs)]))
 
 
 def _row_class(rows: int) -> int:
@@ -135,12 +141,7 @@ def _unpacked(t: Tensors) -> Tensors:
 
 
 def _cache_part(spec: MlaSpec, start: Pointer, x: TensorInfo, run: int) -> Rows | TokenTiles:
-    if spec.gathers:
-        return Rows.of(start, x)
-    # TMA only moves bits, so FP8 goes as half as many 16-bit channels.
-    shape = *x.shape[:3], x.shape[3] * spec.element_bytes // 2
-    strides = (*(stride * spec.element_bytes // 2 for stride in x.strides[:3]), 1)
-    return TokenTiles.of(start, TensorInfo(shape, strides, "float16"), run)
+    return Rows.of(start, x) if spec.gathers else TokenTiles.of(start, x, run)
 
 
 def _params(spec: MlaSpec, problem: Problem, rows: int, sm_count: int) -> Params:
@@ -169,12 +170,14 @@ def _params(spec: MlaSpec, problem: Problem, rows: int, sm_count: int) -> Params
         sink=Numbers.of(_SLOTS.sink, t.sink),
         mask=Mask.of(options.causal, None),
         scheduler=line,
+        variant=Arguments.of(problem.variant, _VARIANT_SLOT),
     )
 
 
 def example_params(spec: MlaSpec) -> Params:
     x = TensorInfo.contiguous((1, 1, 1, KEY), spec.dtype)
-    return _params(spec, Problem(_unpacked(Tensors(x, None, x, None, out=x)), Options()), 1, 2)
+    tensors = _unpacked(Tensors(x, None, x, None, out=x))
+    return _params(spec, Problem(tensors, Options(), example(spec.variant)), 1, 2)
 
 
 class Plan(NamedTuple):
@@ -195,14 +198,16 @@ def plan(problem: Problem, device: Device) -> Plan:
         # Its requests' sizes vary from call to call, and the kernel should not.
         usual, most = round(tokens / max(batch, 1)), max(_RAGGED_ROWS // max(heads, 1), 1)
     gathers = t.page_table is not None and t.kv_cache.shape[1] % SHORTEST_RUN != 0
-    spec = kernel_spec(device.arch, t.q.dtype, _row_class(max(most, 1) * heads), gathers)
+    row_class, program = _row_class(max(most, 1) * heads), problem.variant.program
+    spec = kernel_spec(device.arch, t.q.dtype, row_class, gathers, program)
     params = _params(spec, problem._replace(tensors=t), max(usual, 1) * heads, device.sm_count)
     line, workspace = params.scheduler, _workspace(spec, params.scheduler)
     combiners, combine = workspace.combine(
         params.final, line.slots, line.gang.value, params.heads, LATENT
     )
-    tensors = *workspace.tensors(t.out, t.lse), *t[:_INPUTS]
+    tensors = *workspace.tensors(t.out, t.lse), *t[:_INPUTS], *problem.variant.tensors
     attend = Launch(spec, 0 if 0 in t.out.shape else line.workers * spec.ctas, params, tensors)
+    merge = combine_spec(spec.arch, spec.dtype, program)
     return Plan(
-        attend, Launch(combine_spec(spec.arch, spec.dtype), combiners, combine, tensors), workspace
+        attend, Launch(merge, combiners, combine.with_variant(params.variant), tensors), workspace
     )

@@ -14,7 +14,8 @@ from .sizes import LATENT
 
 
 class Prepared(NamedTuple):
-    #: Takes the addresses of `Tensors`, 0 for those that are absent, and a stream.
+    #: Takes the addresses of `Tensors`, 0 for those that are absent, and a stream. The variant's
+    #: tensors come before `out`.
     run: Callable[[Sequence[int], int], None]
     workspace_bytes: int
 

@@ -10,6 +10,8 @@ from cute_core.mask import UNBOUNDED
 from cute_core.numbers import check_sink
 from cute_core.pages import check_table
 from cute_core.tensors import TensorInfo
+from cute_core.variants.arguments import check_limits, check_lse
+from cute_core.variants.tracing import PLAIN, Bound
 
 from .sizes import DTYPES, FP8, KEY, LATENT, ROTARY, out_dtype
 
@@ -50,6 +52,7 @@ class Problem(NamedTuple):
 
     tensors: Tensors
     options: Options
+    variant: Bound = PLAIN
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -135,6 +138,7 @@ def check_shapes(problem: Problem) -> None:
             expect(fits, name, wanted, x.shape)
     if t.sink is not None:
         check_sink(t.sink, t.q.shape[-2])
+    check_lse(problem.variant, t.lse is not None)
     for name, shape in (("out", problem.out_shape), ("lse", problem.out_shape[:-1])):
         if (x := getattr(t, name)) is not None:
             checks.check_output(name, x, shape)
@@ -151,6 +155,7 @@ def check_kernel_limits(problem: Problem) -> None:
     """Reject what the kernels cannot use in place."""
     t = problem.tensors
     check_dtype(t.q.dtype)
+    check_limits(problem.variant)
     for name, x in (*zip(NAMES[:4], t, strict=False), ("out", t.out)):
         if x is not None:
             checks.check_strides(name, x)

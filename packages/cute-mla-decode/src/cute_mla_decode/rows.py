@@ -9,6 +9,7 @@ from cute_core.fast_math import select
 from cute_core.numbers import Numbers
 from cute_core.ptx import Value, load_global, store_global
 from cute_core.softmax import shares
+from cute_core.variants import emit
 
 from .params import Params, Tile
 
@@ -43,11 +44,25 @@ def finish_row(
     final, partial, split = params.final, params.partial, tile.slot >= 0
     sink, earlier = params.sink.read(head, used & tile.has_sink, -math.inf), tile.earlier >= 0
     (other,) = load_global(partial.lse.address(tile.earlier, row, 0), [sink], used & earlier)
-    own, kept, lse = shares(lse, other)
+    own, kept, joint = shares(lse, other)
+    if params.variant is not None and params.variant.program.weighs:  # its segments are summed
+        own, kept, joint = (
+            1.0,
+            select(other == -math.inf, 0.0, Float32(1.0)),
+            cute.arch.fmax(lse, other),
+        )
     factor = inverse * own * params.out_scale * _descale(params.kv_descale, tile)
+    (factor, lse), (kept, _) = (
+        emit.statistics(params.variant, tile.place, params.place(tile, row), (x, joint), ~split)
+        for x in (factor, kept)
+    )
     where, slot = (tile.batch, tile.token + token, head), (tile.slot, row, 0)
     out = select(split, partial.out.address(*slot), final.out.address(*where))
     address = select(split, partial.lse.address(*slot), final.lse.address(*where))
     has_lse = writes & (row < tile.room) & (split | (final.lse.start != 0))
     store_global(address, [select(used, lse, -math.inf)], has_lse)
-    return Total(select(used, factor, 0.0), kept, select(row < tile.room, out, 0))
+    return Total(
+        select(used, factor, 0.0),
+        select(used, kept, 0.0) if params.variant else kept,
+        select(row < tile.room, out, 0),
+    )

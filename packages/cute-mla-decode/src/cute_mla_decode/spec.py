@@ -8,6 +8,7 @@ import cute_schedulers
 from cute_core import Record
 from cute_core.roles import Team
 from cute_core.spec import Block, Spec
+from cute_core.variants.program import parse
 
 from .sizes import FP8, out_dtype
 
@@ -23,6 +24,7 @@ class MlaSpec(Spec):
     overhead: int  # what starting a piece costs, in key blocks
     ctas: int = 1  # that share a tile
     segment_blocks: int = 0  # a power of two: the most key blocks in one accumulator; 0 for any
+    variant: str = ""  # a `variants.program`
 
     @property
     def fp8(self) -> bool:
@@ -35,6 +37,11 @@ class MlaSpec(Spec):
     @property
     def out_dtype(self) -> str:
         return out_dtype(self.dtype)
+
+    @property
+    def weighs(self) -> bool:
+        """Whether the variant replaces softmax."""
+        return parse(self.variant).weighs
 
     @property
     @abstractmethod

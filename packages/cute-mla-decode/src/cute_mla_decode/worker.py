@@ -1,8 +1,14 @@
 """What every role holds."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from cute_core import Record, Static
 from cute_core.pipeline import Ring
 from cute_core.ptx import Value
+from cute_core.scores import ScoreTile
+from cute_core.softmax import Arithmetic, Softmax
+from cute_core.variants import emit
 
 from .params import ANY_TILE, Params, Tile
 from .spec import MlaSpec
@@ -21,3 +27,27 @@ class Worker(Record):
     def reread(self, number: Value) -> Tile:
         """A tile that this role has not freed yet; that spares registers in between."""
         return self.tiles.read(number, ANY_TILE)
+
+    def empty_softmax(
+        self, kind: type[Softmax], rows: int, scale: Value, sharers: int, **chip: Any
+    ) -> Softmax:
+        """For products of that `scale`, before the variant."""
+        arithmetic = Arithmetic(**chip).for_weights(self.spec.dtype, self.spec.weighs)
+        return kind.empty(rows, emit.softmax_scale(self.params.variant, scale), sharers, arithmetic)
+
+    def scorer(self, tile: Tile, rows: Sequence[Value], scale: Value, block: Value) -> Any:
+        """The variant, as a function of a block's products. Call this before waiting for them."""
+        places = [self.params.place(tile, row) for row in rows]
+        change = emit.scorer(self.params.variant, tile.place, places, scale)
+        return lambda products: change(products, block * self.spec.block_keys)
+
+    def before(self, scores: ScoreTile, ends: Sequence[Value]) -> ScoreTile:
+        """Mask each row from its end on."""
+        return scores.keep([(0, end) for end in ends], emit.masked_value(self.params.variant))
+
+    def hooked(
+        self, tile: Tile, row: Value, values: Sequence[Value], channels: Any, factor: Value
+    ) -> list[Value]:
+        """Part of a final output, after the variant."""
+        place = self.params.place(tile, row)
+        return emit.output(self.params.variant, tile.place, place, values, channels, factor)

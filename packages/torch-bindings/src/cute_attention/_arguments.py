@@ -6,8 +6,12 @@ from typing import Any
 import torch
 
 from cute_core.tensors import TensorInfo
+from cute_core.variants.arguments import check_lse
+from cute_core.variants.tracing import PLAIN, Bound, bind
 from cute_fmha_prefill.problem import Problem, Tensors, Window, check_options, check_shapes
 from cute_mla_decode import problem as latent
+
+VARIANT_TENSOR = "the variant's tensor"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -33,27 +37,48 @@ def infos_of(
     return infos
 
 
+def bind_variant(variant: Any, q: Any, sink: Any, return_lse: bool) -> tuple[Bound, Any]:
+    """The traced variant, and the sink unless that became part of it."""
+    heads = q.shape[-2] if isinstance(q, torch.Tensor) and q.dim() > 1 else None
+    compiling = torch.compiler.is_compiling()
+    bound, sink = bind(variant, heads, sink, remember=not compiling)
+    if return_lse and not compiling:
+        check_lse(bound, True)
+    return bound, sink
+
+
+def _described(bound: Bound, q: Any) -> Bound:
+    names = ["q"] + [VARIANT_TENSOR] * len(bound.tensors)
+    return bound._replace(tensors=tuple(infos_of(names, (q, *bound.tensors), names)[1:]))
+
+
 def describe(
     tensors: Tensors,
     causal: bool,
     window: Window | None,
     scale: float | None,
     batch_invariant: bool,
+    variant: Bound = PLAIN,
 ) -> Problem:
     """The call as a problem that has a meaning; whether a kernel can run it is checked later."""
     check_options(causal, window, scale, batch_invariant)
-    infos = infos_of(Tensors._fields, tensors, ("q", "k", "v"))
+    infos, window = (
+        infos_of(Tensors._fields, tensors, ("q", "k", "v")),
+        window and (window[0], window[1]),
+    )
     problem = Problem(
-        Tensors(*infos), causal, window and (window[0], window[1]), scale, batch_invariant
+        Tensors(*infos), causal, window, scale, batch_invariant, _described(variant, tensors.q)
     )
     check_shapes(problem)
     return problem
 
 
-def describe_latent(tensors: Sequence[Any], options: Sequence[Any]) -> latent.Problem:
+def describe_latent(
+    tensors: Sequence[Any], options: Sequence[Any], variant: Bound = PLAIN
+) -> latent.Problem:
     """`describe` for `mla_decode`; the arguments are in the order of its tensors and options."""
     latent.check_options(chosen := latent.Options(*options))
     infos = infos_of(latent.NAMES, tensors, latent.REQUIRED)
-    problem = latent.Problem(latent.Tensors(*infos), chosen)
+    problem = latent.Problem(latent.Tensors(*infos), chosen, _described(variant, tensors[0]))
     latent.check_shapes(problem)
     return problem

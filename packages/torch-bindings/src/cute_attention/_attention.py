@@ -7,11 +7,13 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from cute_core.mask import UNBOUNDED
+from cute_core.variants import Variants
+from cute_core.variants.tracing import PLAIN, Bound
 from cute_fmha_prefill.problem import Tensors, Window
 
 from . import _eager, _ops  # noqa: F401 (importing `_ops` registers them)
-from ._arguments import describe
-from ._routes import is_traced, refuse_gradients, runs_kernel
+from ._arguments import bind_variant, describe
+from ._routes import is_traced, refuse_gradients, runs_kernel, to_op
 from ._validate import check_values
 from .reference._attention import attend
 
@@ -27,6 +29,10 @@ class _Options(TypedDict, total=False):
     seqstart_k: Tensor | None
     page_table: Tensor | None
     sink: Tensor | None
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    variant: Variants | None
     batch_invariant: bool
     out: Tensor | None
     validate: bool
@@ -64,6 +70,10 @@ def attention(
     seqstart_k: Tensor | None = None,
     page_table: Tensor | None = None,
     sink: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    variant: Variants | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
@@ -75,8 +85,9 @@ def attention(
 
     Args:
         q: `(batch, tokens, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`.
+            bf16, fp16 or FP8.
         k: Likewise, with `cu_seqlens_k`; or `(pages, page size, heads, dim)` with `page_table`.
-            Its number of heads divides that of `q`.
+            Its number of heads divides that of `q`. It has `q`'s dtype, or is FP8 (or uint8).
         v: Like `k`; its head dim may differ.
         causal: A query sees no later key. The last query sits at the last key.
         window: `(left, right)`: how many keys a query sees before and after its own position, with
@@ -89,6 +100,10 @@ def attention(
         seqstart_k: int32 `(batch,)`: how many of those keys, at the start, are padding.
         page_table: int32 `(batch, pages a request)`; it needs `seqused_k`.
         sink: `(heads,)`: a logit that joins each row's softmax denominator.
+        q_descale: For FP8 keys: float32, one number or `(batch, KV heads)`; it multiplies `q`.
+        k_descale: The same for `k`.
+        v_descale: The same for `v`.
+        variant: A `Variant`, such as `SoftCap(50)`, or a list of them.
         batch_invariant: A request's bits do not depend on the rest of the batch.
         return_lse: Also return the natural log of each row's softmax denominator.
         out: Written in place and returned. It must not overlap k or v, nor q unless it is q.
@@ -96,33 +111,36 @@ def attention(
             This waits for the GPU.
 
     Returns:
-        The output, shaped like `q` with `v`'s head dim; with `return_lse`, a pair of that and the
-        float32 LSE, which has no last axis. Rows that see no key, or are not in use, get zeros and
-        an LSE of `-inf`, or of their sink if they are in use.
+        The output, shaped like `q` with `v`'s head dim, in `q`'s dtype or bf16 for FP8; with
+        `return_lse`, a pair of that and the float32 LSE, which has no last axis. Rows that see no
+        key, or are not in use, get zeros and an LSE of `-inf`, or of their sink if they are in use.
     """
+    bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink, return_lse)
     tensors = (
         q, k, v, out, None, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, seqstart_k,
-        page_table, sink,
+        page_table, sink, q_descale, k_descale, v_descale,
     )  # fmt: skip
     window = tuple(window) if type(window) is list else window
     options = causal, window, scale, batch_invariant, return_lse
     traced = torch.compiler.is_compiling() or is_traced(q, k, v)
     if validate or (traced and not torch.compiler.is_compiling() and q.is_meta):
-        describe(Tensors(*tensors), *options[:-1])
+        describe(Tensors(*tensors), *options[:-1], bound)
     if validate:
         check_values(Tensors(*tensors))
     if traced or runs_kernel("q", q):
-        refuse_gradients("attention", Tensors._fields, tensors)
-        result, lse = (_through_op if traced else _eager.attention)(tensors, options)
+        refuse_gradients("attention", Tensors._fields, tensors, bound)
+        result, lse = (_through_op if traced else _eager.attention)(tensors, options, bound)
     else:
-        result, lse = attend(Tensors(*tensors), *options[:-1])
+        result, lse = attend(Tensors(*tensors), *options[:-1], bound)
     return (result, lse) if return_lse else result
 
 
-def _through_op(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
-    (q, k, v, out, _, *others), (causal, window, *last) = tensors, options
+def _through_op(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound
+) -> tuple[Tensor, Tensor | None]:
+    (q, k, v, out, _, *others), (causal, window, *middle, return_lse) = tensors, options
     left, right = (b if b is None else min(b, UNBOUNDED) for b in window or (None, None))
-    rest = (*others, causal, left, right, *last)
+    rest = (*others, causal, left, right, *middle, *to_op(variant), return_lse)
     if out is None:
         return torch.ops.cute_attention.attention(q, k, v, *rest)
     return out, torch.ops.cute_attention.attention_out(q, k, v, out, *rest)

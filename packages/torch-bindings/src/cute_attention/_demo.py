@@ -13,7 +13,7 @@ from cute_core import cache
 from cute_core.device import get_device
 from cute_core.spec import Spec
 from cute_fmha_prefill import ARCHITECTURES
-from cute_fmha_prefill import plan as prefill
+from cute_fmha_prefill import kernels as prefill
 from cute_mla_decode.plan import combine_spec, kernel_spec
 
 from . import reference

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from cute_core.counters import stream_counter
 from cute_core.tensors import TensorInfo
+from cute_core.variants.arguments import check_lse
+from cute_core.variants.tracing import Bound
 from cute_fmha_prefill.prepared import Prepared, prepare
 from cute_fmha_prefill.problem import Tensors
+from cute_fmha_prefill.spec import out_dtype
 
 from ._arguments import describe
 from ._plans import Layout, Plans, allocate, gpu_of, is_current, run_with_workspace
@@ -25,14 +28,16 @@ class _Plan(NamedTuple):
     gpu: int  # -1 for none
 
 
-def _make_plan(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
-    *shared, return_lse = options
-    problem, q = describe(Tensors(*tensors), *shared), tensors[0]
-    out = problem.tensors.out or TensorInfo.contiguous(problem.out_shape, problem.tensors.q.dtype)
+def _make_plan(tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound) -> _Plan:
+    causal, window, scale, batch_invariant, return_lse = options
+    problem = describe(Tensors(*tensors), causal, window, scale, batch_invariant, variant)
+    q, dtype = tensors[0], out_dtype(problem.tensors.q.dtype)
+    check_lse(variant, return_lse)
+    out = problem.tensors.out or TensorInfo.contiguous(problem.out_shape, dtype)
     lse = TensorInfo.contiguous(problem.out_shape[:-1], "float32")
     infos = problem.tensors._replace(out=out, lse=lse if return_lse else None, counter=_COUNTER)
     call = prepare(problem._replace(tensors=infos), gpu_of(q), allocates=True)
-    return _Plan(call, out[:2], lse[:2], q.dtype, q.device, q.get_device())
+    return _Plan(call, out[:2], lse[:2], getattr(torch, dtype), q.device, q.get_device())
 
 
 _plans = Plans(_make_plan)
@@ -45,11 +50,13 @@ def _is_capturing(device: torch.device, current: bool) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def attention(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
-    """`tensors` are `Tensors` up to the sink, without an LSE; `options` end with `return_lse`."""
-    call, out_layout, lse_layout, dtype, device, gpu = _plans.get(tensors, options)
+def attention(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound
+) -> tuple[Tensor, Tensor | None]:
+    """`tensors` end with the descales, and have no LSE; `options` end with `return_lse`."""
+    call, out_layout, lse_layout, dtype, device, gpu = _plans.get(tensors, options, variant)
     out, lse, current = tensors[3], None, is_current(gpu)
-    addresses = [0 if x is None else x.data_ptr() for x in tensors]
+    addresses = [0 if x is None else x.data_ptr() for x in tensors + variant.tensors]
     addresses += 0, 0
     if out is None:
         out = allocate(out_layout, dtype, device, current)

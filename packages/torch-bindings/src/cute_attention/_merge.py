@@ -85,7 +85,7 @@ def _first_and_rest(stacks: list[Tensor], shape: tuple[int, ...]) -> list[Tensor
     return [x.reshape(len(x), *shape) for x in (stacks[0], rest)]
 
 
-def _make_plan(tensors: tuple[Any, ...], _: object) -> Callable[[tuple[int, ...], int], None]:
+def _make_plan(tensors: tuple[Any, ...], *_: object) -> Callable[[tuple[int, ...], int], None]:
     infos: Any = tuple(infos_of(_NAMES, tensors, _NAMES))
     (first, lse, _, other_lse, out, _), device = infos, gpu_of(tensors[0])
     if device.arch not in LIMITS:

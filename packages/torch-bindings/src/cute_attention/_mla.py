@@ -8,10 +8,12 @@ from torch import Tensor
 
 import cute_mla_decode
 from cute_core.launch import runs_host_tensors
+from cute_core.variants import Variants
+from cute_core.variants.tracing import PLAIN
 from cute_mla_decode.problem import NAMES, Tensors, parts
 
 from . import _mla_eager
-from ._arguments import describe_latent
+from ._arguments import bind_variant, describe_latent
 from ._mla_ops import through_op
 from ._routes import is_traced, refuse_gradients, runs_kernel
 from ._validate import check_latent_values
@@ -32,6 +34,7 @@ def mla_decode(
     kv_descale: Tensor | None = None,
     out_scale: float = 1.0,
     sink: Tensor | None = None,
+    variant: Variants | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
@@ -58,6 +61,7 @@ def mla_decode(
         kv_descale: The same for the cache.
         out_scale: Multiplies the output.
         sink: `(heads,)`: a logit that joins each row's softmax denominator.
+        variant: A `Variant`, or a list of them. Its output hook comes after `out_scale`.
         batch_invariant: A request's bits do not depend on the rest of the batch.
         return_lse: Also return the natural log of each row's softmax denominator.
         out: Written in place and returned. It must not overlap an input.
@@ -71,6 +75,7 @@ def mla_decode(
     """
     q, q_rotary = (q, None) if type(q) is Tensor else parts("q", q)
     kv, kv_rotary = (kv_cache, None) if type(kv_cache) is Tensor else parts("kv_cache", kv_cache)
+    bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink, return_lse)
     tensors = (
         q, q_rotary, kv, kv_rotary, page_table, seqlens, cu_seqlens_q, cu_seqlens_k,
         q_descale, kv_descale, sink, out, None, workspace,
@@ -79,14 +84,14 @@ def mla_decode(
     lse: Tensor | None
     traced = torch.compiler.is_compiling() or is_traced(q, kv, kv)
     if validate or (traced and not torch.compiler.is_compiling() and q.is_meta):
-        describe_latent(tensors, options[:-1])
+        describe_latent(tensors, options[:-1], bound)
     if validate:
         check_latent_values(Tensors(*tensors))
     if traced or runs_kernel("q", q):
-        refuse_gradients("mla_decode", NAMES, tensors)
-        result, lse = (through_op if traced else _mla_eager.mla_decode)(tensors, options)
+        refuse_gradients("mla_decode", NAMES, tensors, bound)
+        result, lse = (through_op if traced else _mla_eager.mla_decode)(tensors, options, bound)
     else:
-        result, lse = _latent.attend(Tensors(*tensors), options[:-1])
+        result, lse = _latent.attend(Tensors(*tensors), options[:-1], bound)
     return (result, lse) if return_lse else result
 
 

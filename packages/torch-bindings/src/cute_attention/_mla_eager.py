@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from cute_core.tensors import TensorInfo
+from cute_core.variants.arguments import check_lse
+from cute_core.variants.tracing import Bound
 from cute_mla_decode.prepared import prepare
 from cute_mla_decode.sizes import out_dtype
 
@@ -24,8 +26,9 @@ class _Plan(NamedTuple):
     workspace_bytes: int
 
 
-def _make_plan(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
-    problem, q = describe_latent(tensors, options[:-1]), tensors[0]
+def _make_plan(tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound) -> _Plan:
+    problem, q = describe_latent(tensors, options[:-1], variant), tensors[0]
+    check_lse(variant, options[-1])
     dtype = out_dtype(problem.tensors.q.dtype)
     out = problem.tensors.out or TensorInfo.contiguous(problem.out_shape, dtype)
     lse = TensorInfo.contiguous(problem.out_shape[:-1], "float32")
@@ -37,10 +40,14 @@ def _make_plan(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
 _plans = Plans(_make_plan)
 
 
-def mla_decode(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+def mla_decode(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound
+) -> tuple[Tensor, Tensor | None]:
     """In the order of `Tensors`, without an LSE, and of `Options`, followed by `return_lse`."""
-    plan, out, lse = _plans.get(tensors, options), tensors[-3], None
+    plan, out, lse = _plans.get(tensors, options, variant), tensors[-3], None
     device, addresses = plan.device, [0 if x is None else x.data_ptr() for x in tensors]
+    if variant.tensors:
+        addresses[-3:-3] = [x.data_ptr() for x in variant.tensors]
     current = is_current(plan.gpu)
     if out is None:
         out = allocate(plan.out, plan.dtype, device, current)

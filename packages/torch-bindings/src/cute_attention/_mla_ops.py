@@ -5,23 +5,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cute_core.variants.arguments import check_lse
+from cute_core.variants.tracing import Bound
 from cute_mla_decode.problem import NAMES, Tensors
 from cute_mla_decode.sizes import LATENT
 
 from . import _mla_eager
-from ._routes import new_lse, refuse_gradients, register, runs_kernel
+from ._routes import (
+    VARIANT_SCHEMA,
+    from_op,
+    new_lse,
+    refuse_gradients,
+    register,
+    runs_kernel,
+    to_op,
+)
 from .reference import _latent
+from .reference._attention import result_dtype
 
 _INPUTS = Tensors._fields.index("out")
 _TENSORS = ", ".join(
     f"Tensor{'' if name in ('q', 'kv_cache') else '?'} {name}" for name in Tensors._fields[:_INPUTS]
 )
-_OPTIONS = "bool causal, float? scale, float out_scale, bool batch_invariant, bool return_lse"
+_OPTIONS = "bool causal, float? scale, float out_scale, bool batch_invariant"
+_OPTIONS += f", {VARIANT_SCHEMA}, bool return_lse"
 
 
-def through_op(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+def through_op(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound
+) -> tuple[Tensor, Tensor]:
     """The op allocates its own workspace, which the compiler then plans."""
     inputs, out = tensors[:_INPUTS], tensors[_INPUTS]
+    options = *options[:-1], *to_op(variant), options[-1]
     if out is None:
         return torch.ops.cute_attention.mla_decode(*inputs, *options)
     return out, torch.ops.cute_attention.mla_decode_out(*inputs, out, *options)
@@ -29,10 +44,12 @@ def through_op(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tens
 
 def _run(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
     q, tensors = tensors[0], (*tensors, None, None)
+    variant, options = from_op(*options[-5:-1]), (*options[:-5], options[-1])
     if runs_kernel("q", q):
-        out, lse = _mla_eager.mla_decode(tensors, options)
+        out, lse = _mla_eager.mla_decode(tensors, options, variant)
     else:
-        out, lse = _latent.attend(Tensors(*tensors), options[:-1])
+        check_lse(variant, options[-1])
+        out, lse = _latent.attend(Tensors(*tensors), options[:-1], variant)
     return out, lse if lse is not None and options[-1] else new_lse(q, False)
 
 
@@ -41,12 +58,12 @@ def _mla_decode(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _mla_decode_out(*arguments: Any) -> Tensor:
-    refuse_gradients("mla_decode", NAMES, arguments)
+    refuse_gradients("mla_decode", NAMES, arguments, from_op(*arguments[-5:-1]))
     return _run(arguments[: _INPUTS + 1], arguments[_INPUTS + 1 :])[1]
 
 
 def _fake(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    out = q.new_empty((*q.shape[:-1], LATENT), dtype=_latent.result_dtype(q.dtype))
+    out = q.new_empty((*q.shape[:-1], LATENT), dtype=result_dtype(q.dtype))
     return out, new_lse(q, rest[-1])
 
 

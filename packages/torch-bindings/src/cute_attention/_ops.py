@@ -4,28 +4,31 @@ from typing import Any
 
 from torch import Tensor
 
+from cute_core.variants.arguments import check_lse
 from cute_fmha_prefill.problem import OPTIONAL, Tensors
 
 from . import _eager
-from ._routes import new_lse, refuse_gradients, register, runs_kernel
-from .reference._attention import attend
+from ._routes import VARIANT_SCHEMA, from_op, new_lse, refuse_gradients, register, runs_kernel
+from .reference._attention import attend, result_dtype
 
 _ARGUMENTS = "".join(f"Tensor? {name}, " for name in OPTIONAL) + (
     "bool causal, SymInt? window_left, SymInt? window_right, float? scale, bool batch_invariant, "
-    "bool return_lse"
+    f"{VARIANT_SCHEMA}, bool return_lse"
 )
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    *others, causal, left, right, scale, batch_invariant, return_lse = rest
+    *others, causal, left, right, scale, batch_invariant = rest[:-5]
+    variant, return_lse = from_op(*rest[-5:-1]), rest[-1]
     tensors, options = (
         (q, k, v, out, None, *others),
         (causal, (left, right), scale, batch_invariant),
     )
     if runs_kernel("q", q):
-        out, lse = _eager.attention(tensors, (*options, return_lse))
+        out, lse = _eager.attention(tensors, (*options, return_lse), variant)
     else:
-        out, lse = attend(Tensors(*tensors), *options)
+        check_lse(variant, return_lse)
+        out, lse = attend(Tensors(*tensors), *options, variant)
     return out, lse if lse is not None and return_lse else new_lse(q, False)
 
 
@@ -34,12 +37,15 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Ten
 
 
 def _attention_out(*arguments: Any) -> Tensor:
-    refuse_gradients("attention", Tensors._fields, (*arguments[:4], None, *arguments[4:]))
+    tensors, variant = (*arguments[:4], None, *arguments[4:]), from_op(*arguments[-5:-1])
+    refuse_gradients("attention", Tensors._fields, tensors, variant)
     return _run(*arguments)[1]
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty((*q.shape[:-1], v.shape[-1])), new_lse(q, rest[-1])
+    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=result_dtype(q.dtype)), new_lse(
+        q, rest[-1]
+    )
 
 
 def _fake_out(q: Tensor, *rest: Any) -> Tensor:

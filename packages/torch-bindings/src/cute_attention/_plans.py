@@ -13,6 +13,7 @@ from torch import Tensor
 from cute_core.device import Device
 from cute_core.launch import device_of
 from cute_core.tensors import CPU, CUDA
+from cute_core.variants.tracing import PLAIN, Bound
 
 P = TypeVar("P")
 
@@ -59,22 +60,22 @@ def run_with_workspace(
 
 
 class Plans(Generic[P]):
-    def __init__(self, make: Callable[[tuple[Any, ...], tuple[Any, ...]], P]) -> None:
+    def __init__(self, make: Callable[[tuple[Any, ...], tuple[Any, ...], Bound], P]) -> None:
         self._make = make
         self._known: dict[tuple[Any, ...], P] = {}
 
-    def get(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> P:
+    def get(self, tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound = PLAIN) -> P:
         key: tuple[Any, ...] | None = None
         try:
-            parts: list[Any] = [options]
-            for x in tensors:  # flat, as nested tuples are slower to make and to compare
+            parts: list[Any] = [options] if variant is PLAIN else [options, *variant[:3]]
+            for x in tensors + variant.tensors:  # flat, as nested tuples are slower
                 parts += (None,) if x is None else (x.shape, x.stride(), x.dtype, x.device)
             return self._known[key := tuple(parts)]
         except KeyError:
             pass
         except (AttributeError, TypeError, RuntimeError):  # planning says what is wrong
             key = None
-        plan = self._make(tensors, options)
+        plan = self._make(tensors, options, variant)
         if len(self._known) >= _MAX_PLANS:
             self._known.clear()
         if key is not None:

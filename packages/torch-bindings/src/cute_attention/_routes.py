@@ -8,11 +8,17 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from cute_core.launch import runs_host_tensors
+from cute_core.variants.tracing import PLAIN, Bound
+
+from ._arguments import VARIANT_TENSOR
 
 _NO_GRADIENT = (
     "{} has no backward pass on CUDA or under torch.compile, and {} requires a gradient: "
     "use torch.no_grad(), or detach it"
 )
+
+#: How an op takes a `Bound`.
+VARIANT_SCHEMA = "str variant, float[] floats, SymInt[] ints, Tensor[] tables"
 
 library = torch.library.Library("cute_attention", "FRAGMENT")
 
@@ -35,7 +41,11 @@ def runs_kernel(name: str, x: Any) -> bool:
     return False
 
 
-def refuse_gradients(function: str, names: Sequence[str], tensors: Sequence[Any]) -> None:
+def refuse_gradients(
+    function: str, names: Sequence[str], tensors: Sequence[Any], variant: Bound = PLAIN
+) -> None:
+    if variant.tensors:
+        refuse_gradients(function, [VARIANT_TENSOR] * len(variant.tensors), variant.tensors)
     if forward_ad._current_level >= 0:
         for name, x in zip(names, tensors, strict=False):
             if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
@@ -45,6 +55,14 @@ def refuse_gradients(function: str, names: Sequence[str], tensors: Sequence[Any]
             if x is not None and getattr(x, "requires_grad", False):
                 name = next(n for n, y in zip(names, tensors, strict=False) if y is x)
                 raise NotImplementedError(_NO_GRADIENT.format(function, name))
+
+
+def to_op(variant: Bound) -> tuple[Any, ...]:
+    return variant.program, list(variant.floats), list(variant.ints), list(variant.tensors)
+
+
+def from_op(program: str, floats: list[float], ints: list[int], tables: list[Tensor]) -> Bound:
+    return Bound(program, tuple(floats), tuple(ints), tuple(tables)) if program else PLAIN
 
 
 def new_lse(q: Tensor, wanted: bool) -> Tensor:

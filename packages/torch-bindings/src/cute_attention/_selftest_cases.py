@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cute_core.combine import Combine
 from cute_core.spec import Spec
-from cute_fmha_prefill.plan import HEAD_DIMS, kernel_spec, serving_spec
+from cute_fmha_prefill.kernels import HEAD_DIMS, kernel_spec, serving_spec
 from cute_mla_decode import plan as latent
 
 from . import reference

@@ -5,9 +5,10 @@ from cutlass import Boolean, Int16, Int32, cute
 from ..descriptors import DEPTH, along_channels, along_rows
 from ..ptx import Value, asm
 from ..record import Record, Static
+from ..tensors import E4M3, E5M2
 
 LANES = 128
-_TYPES = {"float16": ("f16", 0), "bfloat16": ("f16", 1), "float8_e4m3fn": ("f8f6f4", 0)}
+_TYPES = {"float16": ("f16", 0), "bfloat16": ("f16", 1), E4M3: ("f8f6f4", 0), E5M2: ("f8f6f4", 1)}
 _VERSION = 1 << 14  # in a descriptor's upper word
 _IN_CTA = (1 << 18) - 1  # in a cluster, a shared address also has the CTA's rank
 
@@ -36,6 +37,7 @@ class TensorCores(Record):
     dtype: Static[str]
     ctas: Static[int]
     rows: Static[int] = LANES
+    a_dtype: Static[str] = ""  # if it is the other type of FP8
 
     def times_transposed(
         self, result: Value, a: Value, b: Value, b_rows: int, channels: int, adds: bool = False
@@ -105,7 +107,8 @@ class TensorCores(Record):
 
     def _instruction(self, a: str, columns: int, transposes_b: bool, accumulates: object) -> str:
         (kind, element), rows = _TYPES[self.dtype], self.rows * self.ctas
-        types = 1 << 4 | element << 7 | element << 10  # of the result (float32), A and B
+        a_element = _TYPES[self.a_dtype or self.dtype][1]
+        types = 1 << 4 | a_element << 7 | element << 10  # of the result (float32), A and B
         shape = transposes_b << 16 | columns >> 3 << 17 | rows >> 4 << 24
         # Only the weight-stationary instruction folds 64 rows; the other idles half of the lanes.
         mnemonic = f"tcgen05.mma{'.ws' if rows < LANES else ''}.cta_group::{self.ctas}.kind::{kind}"

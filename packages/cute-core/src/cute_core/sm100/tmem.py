@@ -53,8 +53,9 @@ def load(address: Value, columns: int) -> tuple[Value, ...]:
 
 def store(address: Value, words: Sequence[Value]) -> None:
     for i in range(0, len(words), _STORED):
-        text = f"tcgen05.st.sync.aligned.32x32b.x{_STORED}.b32 [$0], {operands(1, _STORED)};"
-        asm(text, address + i, *words[i : i + _STORED])
+        count = min(len(words) - i, _STORED)
+        text = f"tcgen05.st.sync.aligned.32x32b.x{count}.b32 [$0], {operands(1, count)};"
+        asm(text, address + i, *words[i : i + count])
 
 
 def load_scaled(address: Value, columns: int, factor: Value) -> list[Value]:

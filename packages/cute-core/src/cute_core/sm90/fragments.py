@@ -4,7 +4,7 @@ A warp holds 16 rows. Lane `l` has rows `l // 4` and `l // 4 + 8`, and in every 
 two from `2 * (l % 4)`. Register `4 * g + 2 * r + c` is row `r`, column `c` of column group `g`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
@@ -80,6 +80,16 @@ def normalise_rows(accumulator: Any, factors: Any) -> tuple[Value, ...]:
     if cute.arch.vote_any_sync((factors[0] == 0.0) | (factors[1] == 0.0)):
         scaled = tuple([select(factors[row_of(i)] == 0.0, 0.0, x) for i, x in enumerate(scaled)])
     return scaled
+
+
+def map_rows(
+    accumulator: Sequence[Value], change: Callable[[int, Sequence[Value], Any], Sequence[Value]]
+) -> tuple[Value, ...]:
+    """By `change(row, its values, (its first column, each value's distance to that))`."""
+    tile = as_scores(accumulator)
+    columns = tile.column, [tile.offset(i) for i in range(len(accumulator) // 2)]
+    rows = [iter(change(row, values, columns)) for row, values in enumerate(tile.values)]
+    return tuple(next(rows[row_of(i)]) for i in range(len(accumulator)))
 
 
 def trade(keep_odd: Value, even: Value, odd: Value, distance: int) -> list[Value]:

@@ -8,6 +8,7 @@ from cute_core.ptx import Value, asm, operands, pack_all, store_global
 from cute_core.sm100 import tmem
 from cute_core.sm100.tcgen05 import fence_after_sync, fence_before_sync
 from cute_core.tma import CHUNK, ROW_BYTES
+from cute_core.variants import emit
 
 from ..params import Tile
 from .worker import TensorWorker
@@ -59,11 +60,11 @@ class Correction(TensorWorker):
     @cute.jit
     def finish(self, tile: Tile, item: Value, factor: Value, chunk: Value) -> Value:
         if const_expr(not self.spec.serves):
-            return self.stage(item, factor, chunk)
+            return self.stage(tile, item, factor, chunk)
         if tile.slot >= 0:
             self.write_partial(tile, item, factor)
         else:
-            chunk = self.stage(item, factor, chunk)
+            chunk = self.stage(tile, item, factor, chunk)
         return chunk
 
     @cute.jit
@@ -79,7 +80,7 @@ class Correction(TensorWorker):
         self.output.done(item)
 
     @cute.jit
-    def stage(self, item: Value, factor: Value, chunk: Value) -> Value:
+    def stage(self, tile: Tile, item: Value, factor: Value, chunk: Value) -> Value:
         """Pass a finished output to the epilogue in chunks; returns the next chunk's number."""
         for channel in cutlass.range(0, self.spec.v_dim, _PIECE, unroll=1):
             values = tmem.load_scaled(self.own_output(item) + channel, _PIECE, factor)
@@ -89,6 +90,7 @@ class Correction(TensorWorker):
                 self.output.done(item)
             if within == 0:
                 self.staging.acquire(chunk)
+            values = self.hooked(tile, values, channel, factor)
             self.write(values, factor == 0.0, self.staging.buffer(chunk), within)
             if is_last | (within + _PIECE == CHUNK):
                 cute.arch.fence_proxy("async.shared", space="cta")
@@ -96,9 +98,16 @@ class Correction(TensorWorker):
                 chunk += 1
         return chunk
 
+    def hooked(self, tile: Tile, values: list[Value], channel: Value, factor: Value) -> list[Value]:
+        row, channels = self.place(tile, self.row()), (channel, range(_PIECE))
+        return emit.output(self.params.variant, tile.place, row, values, channels, factor)
+
     def write(self, values: list[Value], clear: Value, chunk: Value, channel: Value) -> None:
         """Round the row's values into a swizzled chunk. Times zero, NaN would have stayed NaN."""
-        row, words = self.row(), [select(clear, 0, w) for w in pack_all(values, self.spec.dtype)]
+        row, words = (
+            self.row(),
+            [select(clear, 0, w) for w in pack_all(values, self.spec.out_dtype)],
+        )
         for i in range(_PIECE // 8):
             address = chunk + row * ROW_BYTES + (((channel >> 3) + i) ^ (row & 7)) * 16
             asm(f"st.shared.v4.b32 [$0], {operands(1, 4)};", address, *words[4 * i : 4 * i + 4])

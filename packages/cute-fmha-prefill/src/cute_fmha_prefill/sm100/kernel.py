@@ -14,10 +14,11 @@
 
 While one slab's scores are in its softmax, the tensor cores work on the other slab. Wider values
 leave room for one slab, whose key blocks then alternate between the two score buffers. In a pair,
-the first CTA's `mma` warp works for both.
+the first CTA's `mma` warp works for both. An FP8 cache under 16-bit queries also means one slab,
+and four more warps that `convert` each block before it is ready.
 """
 
-from cutlass import cute
+from cutlass import const_expr, cute
 
 from cute_core.pipeline import shared_start, take_registers
 from cute_core.ptx import Value, asm
@@ -27,6 +28,8 @@ from cute_core.tma import TokenTiles
 from cute_core.transfers import prefetch_map
 from cute_schedulers import Scheduler
 
+from ..convert import Converter
+from ..head_start import prefetch_keys
 from ..params import Params
 from ..schedule import Schedule
 from .correction import Correction
@@ -48,12 +51,12 @@ def run(spec: PrefillSm100, params: Params) -> None:
         params = params.replace(scheduler=params.scheduler.opened(scratch))
     rings, start = tmem.open_team(team, scratch + Scheduler.SCRATCH_BYTES)
 
-    loader = Schedule(spec, params, *(rings[name] for name in ("tiles", "q", "k", "v")))
+    loader, converter = Schedule.of(spec, params, rings), Converter.of(spec, params, rings)
     roles = (
         role(spec, params, **rings, tmem=start)
         for role in (SoftmaxWarps, Correction, Mma, Epilogue)
     )
-    _part(team, warp, loader, *roles)
+    _part(team, warp, loader, converter, *roles)
 
 
 @cute.jit
@@ -61,12 +64,15 @@ def _part(
     team: Team,
     warp: Value,
     loader: Schedule,
+    converter: Converter,
     softmax: SoftmaxWarps,
     correction: Correction,
     mma: Mma,
     epilogue: Epilogue,
 ) -> None:
     if warp < team.role("softmax").warps.stop:
+        if const_expr(softmax.spec.serves):
+            prefetch_keys(softmax.spec, softmax.params, cute.arch.thread_idx()[0])
         take_registers(team, team.role("softmax"))
         softmax.run()
     elif warp < team.role("correction").warps.stop:
@@ -81,5 +87,7 @@ def _part(
             loader.run()
         elif warp == team.role("values").warps.start:
             loader.follow(queries=True, values=True)
-        else:
+        elif warp == team.role("epilogue").warps.start:
             epilogue.run()
+        elif const_expr(loader.spec.converted):
+            converter.run()

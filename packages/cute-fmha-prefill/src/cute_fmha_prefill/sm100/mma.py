@@ -11,7 +11,6 @@ from cute_core.ptx import Value
 from cute_core.sm100.tcgen05 import TensorCores, fence_after_sync
 
 from ..params import Tile
-from .spec import EARLY_KEYS, KEYS
 from .worker import TensorWorker
 
 
@@ -34,7 +33,7 @@ class Mma(TensorWorker):
                         self.multiply_scores(tile, number, block, step, slab)
                         self.multiply_output(step, slab - 1, accumulating)
                     step += 1
-            if const_expr(self.spec.gathers and self.spec.ctas > 1):
+            if const_expr(self.k.place.relays):
                 relayed = self.relay(tile, relayed)
             number += 1
             tile = self.receive(number)
@@ -53,19 +52,19 @@ class Mma(TensorWorker):
                 step += 1
         return step
 
-    def cores(self) -> TensorCores:
-        return TensorCores(self.spec.dtype, self.spec.ctas)
-
     @cute.jit
     def multiply_scores(
         self, tile: Tile, number: Value, block: Value, step: Value, slab: int
     ) -> None:
-        cores, item = self.cores(), step * self.spec.slabs + slab
+        spec = self.spec
+        cores, item = TensorCores(spec.dtype, spec.ctas), step * spec.slabs + slab
         queries = number * self.spec.slabs + slab
         if block == tile.blocks.last:
             self.q.wait(queries)
         q, k = self.q.buffer(queries), self.k.buffer(step)
-        cores.times_transposed(self.scores_at(item), q, k, KEYS, self.spec.qk_dim)
+        cores.times_transposed(
+            self.scores_at(item), q, k, spec.block_keys, spec.channels(spec.qk_dim)
+        )
         cores.signal(self.scores.ready(item))
         if const_expr(slab == self.spec.slabs - 1):
             cores.signal(self.k.free(step))
@@ -75,7 +74,8 @@ class Mma(TensorWorker):
     def multiply_output(
         self, step: Value, slab: int, accumulating: Value, is_last: bool = False
     ) -> None:
-        cores, item = self.cores(), step * self.spec.slabs + slab
+        spec, item = self.spec, step * self.spec.slabs + slab
+        cores = TensorCores(spec.dtype, spec.ctas, a_dtype=spec.weight_dtype)
         if slab == 0:
             self.landed(self.v, step)
         self.output.acquire(item)
@@ -83,15 +83,15 @@ class Mma(TensorWorker):
             self.output_at(slab),
             self.scores_at(item),
             self.v.buffer(step),
-            KEYS,
+            spec.block_keys,
             self.spec.v_dim,
         )
         self.early_weights.wait(item)
         fence_after_sync()
-        cores.add_product(*operands, range(EARLY_KEYS), accumulating)
+        cores.add_product(*operands, range(spec.early_keys), accumulating)
         self.late_weights.wait(item)
         fence_after_sync()
-        cores.add_product(*operands, range(EARLY_KEYS, KEYS), True)
+        cores.add_product(*operands, range(spec.early_keys, spec.block_keys), True)
         if slab == self.spec.slabs - 1 and not is_last:
             cores.signal(self.v.free(step))
         # Last, since this is the signal that both CTAs wait for before they exit.

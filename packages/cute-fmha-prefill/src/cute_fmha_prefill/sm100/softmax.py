@@ -4,13 +4,13 @@ from cutlass import Int32, cute
 
 from cute_core.pipeline import Ring
 from cute_core.ptx import Value, asm, pack_all, pin
-from cute_core.scores import ScoreTile, apply_mask
+from cute_core.scores import ScoreTile
 from cute_core.sm100 import tmem
 from cute_core.sm100.tcgen05 import fence_after_sync
 from cute_core.softmax import Arithmetic, Shifted, Softmax
 
+from ..params import Tile
 from ..rows import finish_row
-from .spec import EARLY_KEYS, KEYS
 from .worker import TensorWorker
 
 # At dim 128, exp would take as long as both products, so 20 of a block's 128 go to the FMA units:
@@ -25,16 +25,11 @@ class SoftmaxWarps(TensorWorker):
         number, item = Int32(0), slab
         tile = self.receive(number)
         while tile.active:
-            position = self.slab_of(tile, slab).position + self.params.pack.divide(self.row())[0]
-            softmax = Softmax.empty(
-                1, self.params.scale, 1, _ARITHMETIC.for_weights(self.spec.dtype)
-            )
+            own = self.slab_of(tile, slab)
+            softmax = Softmax.empty(1, self.softmax_scale(tile), 1, self.arithmetic(_ARITHMETIC))
             block = tile.blocks.last
             while block >= tile.blocks.first:
-                scores = self.read_scores(item)
-                scores = apply_mask(
-                    scores, self.params.keys.mask, [position], tile.blocks, block, KEYS
-                )
+                scores = self.read_scores(own, block, item)
                 softmax, shifted, rescale = softmax.advance(scores)
                 if block != tile.blocks.last:
                     self.send_factor(item - slabs, rescale.factors[0])
@@ -44,29 +39,33 @@ class SoftmaxWarps(TensorWorker):
             number += 1
             tile = self.receive(number)
 
-    def read_scores(self, item: Value) -> ScoreTile:
+    def read_scores(self, tile: Tile, block: Value, item: Value) -> ScoreTile:
+        finish = self.finisher(tile, [self.row()])
         self.scores.wait(item)
         fence_after_sync()
-        values = tmem.load(tmem.own_lanes(self.scores_at(item)), KEYS)
-        return ScoreTile((values,), Int32(0), sharers=1)
+        values = tmem.load(tmem.own_lanes(self.scores_at(item)), self.spec.block_keys)
+        return finish(ScoreTile((values,), Int32(0), sharers=1), block)
 
     def send_factor(self, item: Value, factor: Value) -> None:
         asm("st.shared.b32 [$0], $1;", self.factors.buffer(item) + 4 * self.row(), factor)
         self.factors.publish(item)
 
     def write_weights(self, softmax: Softmax, shifted: Shifted, item: Value) -> Softmax:
-        softmax = self.write_piece(softmax, shifted, item, range(EARLY_KEYS), self.early_weights)
+        early, late = range(self.spec.early_keys), range(self.spec.early_keys, self.spec.block_keys)
+        softmax = self.write_piece(softmax, shifted, item, early, self.early_weights)
         # This passes at once, but the assembler moves no later exponential above a wait.
         self.scores.wait(item)
         shifted = shifted.replace(shifts=pin(shifted.shifts))
-        return self.write_piece(softmax, shifted, item, range(EARLY_KEYS, KEYS), self.late_weights)
+        return self.write_piece(softmax, shifted, item, late, self.late_weights)
 
     def write_piece(
         self, softmax: Softmax, shifted: Shifted, item: Value, keys: range, ring: Ring
     ) -> Softmax:
         softmax, weights = softmax.weigh(shifted, keys)
-        words = pack_all(weights.values[0], self.spec.dtype)
-        tmem.store(tmem.own_lanes(self.scores_at(item)) + keys.start // 2, words)
+        words = pack_all(weights.values[0], self.spec.weight_dtype)
+        tmem.store(
+            tmem.own_lanes(self.scores_at(item)) + self.spec.channels(keys.start) // 2, words
+        )
         tmem.finish_stores()
         ring.publish(item)
         return softmax.replace(sums=pin(softmax.sums))

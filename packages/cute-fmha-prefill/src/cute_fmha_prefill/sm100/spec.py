@@ -1,6 +1,6 @@
 """Tiles, roles, pipes and tensor memory of the Blackwell kernel; `kernel` draws the map."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -9,13 +9,11 @@ from cute_core.tma import CHUNK, tile_bytes
 from cute_schedulers import Scheduler
 
 from ..params import tile_record_bytes
-from ..spec import PrefillSpec
+from ..spec import Kind, PrefillSpec
 
-ROWS = KEYS = 128
-#: The output product starts on the weights of this many keys, while the softmax finishes the rest.
-EARLY_KEYS = 96
-#: Slabs -> registers of a (softmax, correction, other) thread.
-_REGISTERS = {1: (240, 160, 96), 2: (200, 64, 48)}
+ROWS = 128
+#: Warp groups of (softmax, conversion) -> registers of a (softmax, correction, other) thread.
+_REGISTERS = {(1, 0): (240, 160, 96), (2, 0): (200, 64, 48), (1, 1): (208, 128, 88)}
 _STAGING_STAGES = 2
 # So many that none needs freeing: the scores behind a factor follow an output product that waited
 # for the correction warps to finish the item four before.
@@ -29,36 +27,45 @@ class PrefillSm100(PrefillSpec):
     proven: ClassVar[bool] = False
 
     @classmethod
-    def choose(
-        cls, dtype: str, qk_dim: int, v_dim: int, ragged: bool, masked: bool
-    ) -> "PrefillSm100":
+    def choose(cls, kind: Kind, masked: bool) -> "PrefillSm100":
+        spec = cls("sm_100a", *kind, ROWS, 128, 0, 0)
+        if kind.qk_dim > 256:  # the queries fill half of shared memory
+            spec = replace(spec, v_dim=256, block_keys=32)
         # A pair halves each CTA's keys and values, which wide heads need in order to fit. It also
         # doubles the tile, which wastes work on a mask's edge and on short requests.
-        widest = max(qk_dim, v_dim)
-        ctas = 2 if widest > 128 or (widest == 128 and not (ragged or masked)) else 1
-        slabs = 2 if v_dim <= 128 and qk_dim <= 192 else 1
-        room = _TILE_BYTES - _STAGING_STAGES * tile_bytes(ROWS, CHUNK)
-        slab_bytes = tile_bytes(ROWS, qk_dim)
-        block_bytes = tile_bytes(KEYS // ctas, qk_dim) + tile_bytes(KEYS, v_dim // ctas)
+        qk, v = spec.channels(spec.qk_dim), spec.channels(spec.v_dim)
+        is_long = max(qk, v) == 128 and not (kind.ragged or masked or spec.fp8)
+        ctas = 2 if max(qk, v) > 128 or is_long else 1
+        # The warps that widen need the registers of the second softmax group.
+        slabs = 2 if spec.v_dim <= 128 and qk <= 192 and not spec.widens else 1
+        room, keys = _TILE_BYTES - _STAGING_STAGES * tile_bytes(ROWS, CHUNK), spec.block_keys
+        slab_bytes = tile_bytes(ROWS, qk)
+        block_bytes = tile_bytes(keys // ctas, qk) + tile_bytes(keys, v // ctas)
         kv_stages = min((room - slabs * slab_bytes) // block_bytes, 3)
         q_stages = min((room - kv_stages * block_bytes) // slab_bytes, 2 * slabs)
-        return cls(
-            "sm_100a", dtype, qk_dim, v_dim, ragged, ROWS, KEYS, q_stages, kv_stages, slabs, ctas
-        )
+        return replace(spec, q_stages=q_stages, kv_stages=kv_stages, slabs=slabs, ctas=ctas)
+
+    @property
+    def early_keys(self) -> int:
+        """The output product starts on their weights, while the softmax finishes the rest."""
+        return self.block_keys - min(self.block_keys // 2, 32)
 
     @cached_property
     def team(self) -> Team:
-        many, some, few = _REGISTERS[self.slabs]
-        first = WARP_GROUP * self.slabs
+        many, some, few = _REGISTERS[self.slabs, self.widens]
+        first, keys = WARP_GROUP * self.slabs, self.block_keys
         singles = enumerate(("mma", "keys", "values", "epilogue"), first + WARP_GROUP)
+        converting = range(first + 2 * WARP_GROUP, first + 3 * WARP_GROUP)
         roles = (
             Role("softmax", range(first), many, groups=self.slabs),
             Role("correction", range(first, first + WARP_GROUP), some),
             *(Role(name, range(warp, warp + 1), few) for warp, name in singles),
+            *[Role("convert", converting, few)] * self.widens,
         )
         followers = tuple(role.name for role in roles if role.name != "keys")
-        k_bytes = tile_bytes(KEYS // self.ctas, self.qk_dim)
-        v_bytes = tile_bytes(KEYS, self.v_dim // self.ctas)
+        q_bytes = tile_bytes(ROWS, self.channels(self.qk_dim))
+        k_bytes = tile_bytes(keys // self.ctas, self.channels(self.qk_dim))
+        v_bytes = tile_bytes(keys, self.channels(self.v_dim) // self.ctas)
         mma, correction = ("mma",), ("correction",)
         signal: dict[str, Any] = {"stage_bytes": 0, "alternating": True, "paired": True}
         # `cp.async` can signal only its own CTA, so a pair's second passes the news on.
@@ -68,18 +75,14 @@ class PrefillSm100(PrefillSpec):
             "lanes_write": self.gathers,
         }
         pipes = (
-            Pipe(
-                "tiles",
-                "keys",
-                followers,
-                4,
-                tile_record_bytes(self.serves),
-                align=16,
-                lanes_read=True,
+            Pipe("tiles", "keys", followers, 4, tile_record_bytes(self), align=16, lanes_read=True),
+            Pipe("q", "values", mma, self.q_stages, q_bytes, paired=True),
+            *self.cache_pipes(
+                Pipe("k", "keys", mma, self.kv_stages, k_bytes, **loaded), paired=True
             ),
-            Pipe("q", "values", mma, self.q_stages, tile_bytes(ROWS, self.qk_dim), paired=True),
-            Pipe("k", "keys", mma, self.kv_stages, k_bytes, **loaded),
-            Pipe("v", "values", mma, self.kv_stages, v_bytes, **loaded),
+            *self.cache_pipes(
+                Pipe("v", "values", mma, self.kv_stages, v_bytes, **loaded), paired=True
+            ),
             Pipe("scores", "mma", ("softmax",), 2, **signal),
             Pipe("early_weights", "softmax", mma, 2, **signal),
             Pipe("late_weights", "softmax", mma, 2, **signal),
@@ -88,7 +91,7 @@ class PrefillSm100(PrefillSpec):
             Pipe("staging", "correction", ("epilogue",), _STAGING_STAGES, tile_bytes(ROWS, CHUNK)),
             Pipe("finished", "correction", mma, 1, 0, broadcast=True),
         )
-        tmem = Columns("scores", KEYS, buffers=2), Columns("output", self.v_dim, self.slabs)
+        tmem = Columns("scores", keys, buffers=2), Columns("output", self.v_dim, self.slabs)
         spare = Scheduler.SCRATCH_BYTES + 4  # and the address of the tensor memory
         return Team(self.arch, roles, pipes, tmem, self.ctas, leaders=mma, spare_bytes=spare)
 

@@ -8,10 +8,12 @@
 
     Shared memory at dim 128: 2 x (Q 32 + K 32 + V 32) = 192 KiB of 227.
 
-The `keys` warp also runs the scheduler, and sends each tile to the others.
+The `keys` warp also runs the scheduler, and sends each tile to the others. With an FP8 cache, the
+`values` warp loads the queries too, and warps 2 and 3 `convert` each block before it is ready.
+Other kernels that serve leave warp 0 to schedule, and load keys in warp 3.
 """
 
-from cutlass import cute
+from cutlass import const_expr, cute
 
 from cute_core.pipeline import open_rings, take_registers
 from cute_core.ptx import Value, asm
@@ -19,6 +21,8 @@ from cute_core.roles import Team
 from cute_core.tma import TokenTiles
 from cute_core.transfers import prefetch_map
 
+from ..convert import Converter
+from ..head_start import prefetch_keys
 from ..params import Params
 from ..schedule import Schedule
 from .compute import Compute
@@ -33,20 +37,29 @@ def run(spec: PrefillSm90, params: Params) -> None:
         asm("griddepcontrol.launch_dependents;")
     rings = open_rings(spec.team)
     team, warp = spec.team, cute.arch.warp_idx()
+    loader, converter = Schedule.of(spec, params, rings), Converter.of(spec, params, rings)
     compute = Compute(spec, params, **rings, warp=warp - team.role("compute").warps.start)
-    _part(team, warp, Schedule(spec, params, **rings), compute)
+    _part(team, warp, loader, converter, compute)
 
 
 @cute.jit
-def _part(team: Team, warp: Value, loader: Schedule, compute: Compute) -> None:
+def _part(
+    team: Team, warp: Value, loader: Schedule, converter: Converter, compute: Compute
+) -> None:
     if warp >= team.role("compute").warps.start:
+        if const_expr(compute.spec.serves):
+            prefetch_keys(compute.spec, compute.params, compute.thread())
         take_registers(team, team.role("compute"))
         compute.run()
     else:
         take_registers(team, team.role("keys"))
-        if warp == team.role("keys").warps.start:
+        if warp == 0:
             loader.run()
         elif warp == team.role("values").warps.start:
-            loader.follow(queries=False, values=True)
+            loader.follow(queries=loader.spec.converted != (), values=True)
+        elif const_expr(loader.spec.converted):
+            converter.run()
         elif warp == team.role("queries").warps.start:
-            loader.follow(queries=True, values=False)
+            loader.follow(queries=True)
+        elif const_expr(loader.spec.schedules_apart):
+            loader.follow(keys=True)

@@ -1,91 +1,104 @@
 """Tile sizes, warp roles and pipes of the Hopper kernel; `kernel` draws the map."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from cute_core.checks import expect
+from cute_core.fast_math import WARP_SIZE
 from cute_core.roles import WARP_GROUP, Pipe, Role, Team
-from cute_core.tma import tile_bytes
+from cute_core.tensors import E5M2
+from cute_core.tma import ROW_BYTES, tile_bytes
 
 from ..params import tile_record_bytes
-from ..spec import PrefillSpec
+from ..spec import Kind, PrefillSpec
 
 GROUP_ROWS = 64
 #: Up to here, the accumulator loses less than the rounding of fp16; see `cute_core.sm90.subtotal`.
 _SEGMENT_BLOCKS = 512
+#: At worst, the accumulator then loses 2%; see `cute_core.sm90.carry`.
+_CARRY_BLOCKS = 8
 #: Compute groups -> registers of (a loading thread, a computing thread).
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 
 @dataclass(frozen=True)
 class PrefillSm90(PrefillSpec):
+    value_parts: int = 1  # groups that have the same rows, and a part of the values each
+    carry_blocks: int = 0  # a power of two: so often, an FP8 output moves to its `Carry`
+
     @classmethod
-    def choose(
-        cls, dtype: str, qk_dim: int, v_dim: int, ragged: bool, masked: bool
-    ) -> "PrefillSm90":
+    def choose(cls, kind: Kind, masked: bool) -> "PrefillSm90":
+        wanted = "be float8_e4m3fn, not e5m2, on Hopper"
+        expect(kind.dtype != E5M2, "an FP8 q", wanted, kind.dtype, NotImplementedError)
         # The largest tiles whose scores, weights and output fit the registers, with two stages of
         # keys and values in shared memory. More than 128 keys gained nothing.
-        widest = max(qk_dim, v_dim)
-        rows = 192 if widest <= 96 else 128
-        keys = 80 if widest > 192 else 96 if widest == 96 or v_dim > 128 else 128
-        q_stages = 2 if qk_dim <= 128 else 1
-        return cls(
-            "sm_90a",
-            dtype,
-            qk_dim,
-            v_dim,
-            ragged,
-            rows,
-            keys,
-            q_stages,
-            kv_stages=2,
-            segment_blocks=_SEGMENT_BLOCKS,
+        widest = max(kind.qk_dim, kind.v_dim)
+        spec = cls("sm_90a", *kind, 128, 128, 2, 2, segment_blocks=_SEGMENT_BLOCKS)
+        if spec.fp8:
+            spec = replace(spec, carry_blocks=_CARRY_BLOCKS)
+            return (
+                replace(spec, kv_stages=4)
+                if widest <= 128
+                else replace(spec, q_stages=1, block_keys=96 if kind.v_dim > 128 else 128)
+            )
+        if widest > 256:
+            return replace(spec, slab_rows=GROUP_ROWS, block_keys=32, q_stages=1, value_parts=2)
+        return replace(
+            spec,
+            slab_rows=192 if widest <= 96 else 128,
+            block_keys=80 if widest > 192 else 96 if widest == 96 or kind.v_dim > 128 else 128,
+            q_stages=2 if kind.qk_dim <= 128 else 1,
         )
 
     @property
     def groups(self) -> int:
-        return self.slab_rows // GROUP_ROWS
+        return self.slab_rows // GROUP_ROWS * self.value_parts
+
+    @property
+    def own_channels(self) -> int:
+        """Of the output, in each group."""
+        return self.v_dim // self.value_parts
+
+    @property
+    def converted(self) -> tuple[str, ...]:
+        return ("v",) if self.fp8 else super().converted
+
+    @property
+    def schedules_apart(self) -> bool:
+        """A piece takes microseconds to find, in which a decode step's loads must go on."""
+        return self.serves and not self.converted and "together" not in self.tune
 
     @cached_property
     def team(self) -> Team:
-        few, many = _REGISTERS[self.groups]
-        roles = (
-            Role("keys", range(0, 1), few),
-            Role("values", range(1, 2), few),
-            Role("queries", range(2, 3), few),
-            Role("idle", range(3, WARP_GROUP), few),
-            Role("compute", range(WARP_GROUP, WARP_GROUP * (1 + self.groups)), many),
+        few, many = (24, 240) if "regs" in self.tune else _REGISTERS[self.groups]
+        names = ["keys", "values", "queries", "idle"]
+        if self.schedules_apart:
+            names = ["schedule", "values", "queries", "keys"]
+        loaders = [Role(name, range(i, i + 1), few) for i, name in enumerate(names)]
+        if self.converted:
+            loaders[2:] = [Role("convert", range(2, WARP_GROUP), few)]
+        roles = *loaders, Role("compute", range(WARP_GROUP, WARP_GROUP * (1 + self.groups)), many)
+        compute, followers = ("compute",), tuple(x.name for x in roles[1:] if x.name != "idle")
+        q_bytes, k_bytes = (
+            tile_bytes(rows, self.channels(self.qk_dim))
+            for rows in (self.slab_rows, self.block_keys)
         )
-        compute, followers = ("compute",), ("values", "queries", "compute")
+        # A chunk of FP8 values needs the room of its transpose.
+        v_bytes = tile_bytes(ROW_BYTES if self.fp8 else self.block_keys, self.channels(self.v_dim))
+        k = Pipe("k", "keys", compute, self.kv_stages, k_bytes, lanes_write=self.gathers)
         pipes = (
             Pipe(
-                "tiles",
-                "keys",
-                followers,
-                4,
-                tile_record_bytes(self.serves),
-                align=16,
-                lanes_read=True,
+                "tiles", names[0], followers, 4, tile_record_bytes(self), align=16, lanes_read=True
             ),
-            Pipe("q", "queries", compute, self.q_stages, tile_bytes(self.slab_rows, self.qk_dim)),
-            Pipe(
-                "k",
-                "keys",
-                compute,
-                self.kv_stages,
-                tile_bytes(self.block_keys, self.qk_dim),
-                lanes_write=self.gathers,
-            ),
-            Pipe(
-                "v",
-                "values",
-                compute,
-                self.kv_stages,
-                tile_bytes(self.block_keys, self.v_dim),
-                lanes_write=self.gathers,
-            ),
+            Pipe("q", "values" if self.converted else "queries", compute, self.q_stages, q_bytes),
+            *self.cache_pipes(k),
+            *self.cache_pipes(k._replace(name="v", producer="values", stage_bytes=v_bytes)),
+            *[Pipe("wanted", "keys", ("schedule",), 4, 0)] * self.schedules_apart,
         )
-        return Team(self.arch, roles, pipes)
+        threads = self.groups * WARP_GROUP * WARP_SIZE
+        carry = threads * (self.v_dim + 8) if self.carry_blocks else 0
+        return Team(self.arch, roles, pipes, spare_bytes=carry)
 
     def trace(self, params: Any) -> None:
         from .kernel import run

@@ -59,6 +59,9 @@ class Epilogue(TensorWorker):
                 if tile.slot >= 0:
                     self._write(values, targets, 4 * channel)
                 else:
+                    values = self.hooked(
+                        tile, self.row_in_tile(), values, (channel, range(PIECE)), total.factor
+                    )
                     self._write(pack_all(values, self.spec.out_dtype), targets, 2 * channel)
 
     def _cleared(self, values: list[Value], total: Total) -> list[Value]:

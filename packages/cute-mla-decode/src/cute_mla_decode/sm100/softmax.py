@@ -12,7 +12,7 @@ from cute_core.ptx import Value, asm, load_shared, pack_all, store_shared
 from cute_core.scores import ScoreTile
 from cute_core.sm100 import tmem
 from cute_core.sm100.tcgen05 import fence_after_sync, fence_before_sync
-from cute_core.softmax import Arithmetic, Softmax, peaks_of
+from cute_core.softmax import Softmax
 
 from ..params import Tile
 from ..rows import finish_row, score_scale
@@ -24,17 +24,17 @@ from .spec import EXCHANGE_BYTES, ROWS
 class SoftmaxWarps(Epilogue):
     @cute.jit
     def run(self) -> None:
-        arithmetic = Arithmetic(packed=True).for_weights(self.spec.dtype)
         number, step = Int32(0), Int32(0)
         tile = self.receive(number)
         while tile.active:
-            softmax = Softmax.empty(1, score_scale(self.params, tile), 1, arithmetic)
+            scale = score_scale(self.params, tile)
+            softmax = self.empty_softmax(Softmax, 1, scale, 1, packed=True)
             block = tile.last
             while block >= tile.first:
-                scores = self.read_scores(step)
+                scores = self.read_scores(tile, step, block, scale)
                 if block > tile.last_whole:
                     scores = self.masked(scores, tile, block)
-                (peak,) = peaks_of(scores)
+                (peak,) = softmax.peaks(scores)
                 peak = cute.arch.fmax(peak, self.twins(peak, step + number))
                 softmax, shifted, rescale = softmax.advance_to(scores, [peak])
                 softmax, weights = softmax.weigh(shifted)
@@ -50,19 +50,20 @@ class SoftmaxWarps(Epilogue):
             tile = self.receive(number)
         self.finished.broadcast(0, self.spec.ctas)
 
-    def read_scores(self, step: Value) -> ScoreTile:
+    def read_scores(self, tile: Tile, step: Value, block: Value, scale: Value) -> ScoreTile:
         columns = self.spec.block_keys // 2
+        change = self.scorer(tile, [self.row_in_tile()], scale, block)
         self.scores.wait(step)
         fence_after_sync()
         values = tmem.load(tmem.own_lanes(self.scores_at(step)), columns)
         fence_before_sync()
         self.scores.done(step)
-        return ScoreTile((values,), self.fold() * columns, sharers=1)
+        return change(ScoreTile((values,), self.fold() * columns, sharers=1))
 
     def masked(self, scores: ScoreTile, tile: Tile, block: Value) -> ScoreTile:
         token = self.params.heads.divide(tile.row + self.row_in_tile())[0]
         end = self.params.mask.last_key(tile.position + token, tile.key_count) + 1
-        return scores.keep([(0, end - block * self.spec.block_keys)])
+        return self.before(scores, [end - block * self.spec.block_keys])
 
     def twins(self, value: Value, turn: Value) -> Value:
         """The twin's `value`. Turns alternate between two buffers, so one barrier is enough."""

@@ -18,6 +18,7 @@ from cute_core.ptx import Value, load_shared, pack_all, pin, store_global
 from cute_core.sm90 import transposed, wgmma
 from cute_core.tma import ROW_BYTES
 
+from ..params import Tile
 from ..sizes import LATENT
 from .spec import CHUNK_BYTES, KEYS
 from .worker import GroupWorker
@@ -48,9 +49,9 @@ class FewRows(GroupWorker):
                 step += 1
             self.totals.wait(number)
             if tile.slot >= 0:
-                self.store(out, number, "float32")
+                self.store(tile, out, number, "float32")
             else:
-                self.store(out, number, self.spec.out_dtype)
+                self.store(tile, out, number, self.spec.out_dtype)
             self.totals.done(number)
             number += 1
             tile = self.receive(number)
@@ -92,7 +93,7 @@ class FewRows(GroupWorker):
                 weights = self.weights_at(item) + row * ROW_BYTES
                 yield wgmma.times_transposed(weights, 0, weights, rows, KEYS // 2, spec.dtype, held)
 
-    def store(self, out: tuple[Registers, ...], number: Value, dtype: str) -> None:
+    def store(self, tile: Tile, out: tuple[Registers, ...], number: Value, dtype: str) -> None:
         size, fp8 = 4 if dtype == "float32" else 2, self.spec.fp8
         channel = self.group * _CHANNELS + transposed.first_channel(self.warp(), fp8)
         for index, row in enumerate(transposed.rows(self.spec.tile_rows)):
@@ -102,5 +103,7 @@ class FewRows(GroupWorker):
             for i, part in enumerate(out):
                 pair = transposed.channel_pair(part, index, fp8)
                 words = [select(factor == 0.0, 0.0, value * factor) for value in pair]
-                words = words if dtype == "float32" else pack_all(words, dtype)
+                if dtype != "float32":
+                    channels = channel + i * transposed.CHANNELS, (0, 1)
+                    words = pack_all(self.hooked(tile, row, words, channels, factor), dtype)
                 store_global(start + i * transposed.CHANNELS * size, words, address != 0)

@@ -15,7 +15,7 @@ from cute_core.pipeline import shared_start
 from cute_core.ptx import Value, asm, load_shared, store_shared
 from cute_core.scores import ScoreTile
 from cute_core.sm90 import transposed, wgmma
-from cute_core.softmax import Arithmetic, Rescale, Softmax
+from cute_core.softmax import Rescale, Softmax
 
 from ..rows import finish_row, score_scale
 from .spec import EXCHANGE_BYTES, KEYS
@@ -58,13 +58,13 @@ class FewScores(GroupWorker):
         tile = self.receive(number)
         while tile.active:
             scale, rows = score_scale(self.params, tile), self.spec.tile_rows // 4
-            softmax = GroupSoftmax.empty(rows, scale, 1, Arithmetic().for_weights(self.spec.dtype))
+            softmax = self.empty_softmax(GroupSoftmax, rows, scale, 1)
             softmax = softmax.replace(exchange=self.exchange(0))
             self.queries.wait(number)
             to_tensor_cores()
             block = tile.last
             while block >= tile.first:
-                scores = self.multiply(number, step)
+                scores = self.multiply(number, step, block, scale)
                 if block > tile.last_whole:
                     scores = self.masked(scores, number, block)
                 softmax, shifted, rescale = softmax.advance(scores)
@@ -79,17 +79,18 @@ class FewScores(GroupWorker):
     def exchange(self, index: int) -> Exchange:
         return Exchange(shared_start() + self.spec.team.spare + index * (EXCHANGE_BYTES // 3))
 
-    def multiply(self, number: Value, step: Value) -> ScoreTile:
+    def multiply(self, number: Value, step: Value, block: Value, scale: Value) -> ScoreTile:
         spec, q, k = self.spec, self.queries.buffer(number), self.keys.buffer(step)
+        change = self.scorer(self.reread(number), transposed.rows(spec.tile_rows), scale, block)
         self.keys.wait(step)
         if spec.gathers:
             to_tensor_cores()
         scores = wgmma.times_transposed(k, KEYS, q, spec.tile_rows, spec.channels, spec.dtype)
-        return transposed.as_scores(wgmma.wait(scores), self.warp())
+        return change(transposed.as_scores(wgmma.wait(scores), self.warp()))
 
     def masked(self, scores: ScoreTile, number: Value, block: Value) -> ScoreTile:
         ends = self.key_ends(number, block, transposed.rows(self.spec.tile_rows))
-        return scores.keep([(0, end) for end in ends])
+        return self.before(scores, ends)
 
     def send_weights(self, weights: ScoreTile, rescale: Rescale, step: Value) -> None:
         transposed.store_weights(self.weights_at(step), self.warp(), weights, self.spec.dtype)

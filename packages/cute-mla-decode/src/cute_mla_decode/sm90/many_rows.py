@@ -10,6 +10,8 @@ from cute_core.ptx import Value, pin
 from cute_core.sm90 import fragments, wgmma
 from cute_core.tma import tile_bytes
 
+from ..params import Tile
+from ..rows import Total
 from ..sizes import LATENT
 from .spec import KEYS
 from .worker import GroupWorker
@@ -56,4 +58,17 @@ def store(worker: GroupWorker, number: Value, out: Sequence[Value], first: int) 
     if tile.slot >= 0:
         fragments.store_float_rows(out, addresses, wanted)
     else:
+        out = _hooked(worker, tile, out, first, totals)
         fragments.store_rows(out, addresses, wanted, 2 * len(out), worker.spec.out_dtype)
+
+
+def _hooked(
+    worker: GroupWorker, tile: Tile, out: Sequence[Value], first: int, totals: list[Total]
+) -> tuple[Value, ...]:
+    rows = fragments.rows_of(worker.warp())
+    return fragments.map_rows(
+        out,
+        lambda i, values, at: worker.hooked(
+            tile, rows[i], values, (first + at[0], at[1]), totals[i].factor
+        ),
+    )

@@ -6,7 +6,7 @@ from cute_core.descriptors import DEPTH
 from cute_core.ptx import Value, pin, store_shared
 from cute_core.scores import ScoreTile
 from cute_core.sm90 import fragments, wgmma
-from cute_core.softmax import Arithmetic, Rescale, Softmax
+from cute_core.softmax import Rescale, Softmax
 
 from ..rows import finish_row, score_scale
 from .many_rows import store
@@ -20,10 +20,10 @@ class Scores(GroupWorker):
     @cute.jit
     def run(self) -> None:
         spec, number, step = self.spec, Int32(0), Int32(0)
-        arithmetic = Arithmetic().for_weights(spec.dtype)
         tile = self.receive(number)
         while tile.active:
-            softmax = Softmax.empty(2, score_scale(self.params, tile), 4, arithmetic)
+            scale = score_scale(self.params, tile)
+            softmax = self.empty_softmax(Softmax, 2, scale, 4)
             held = self.take_queries(number + step)
             out = tuple([Float32(0.0) for i in range(spec.own_channels // 2)])
             block = tile.last
@@ -31,7 +31,7 @@ class Scores(GroupWorker):
                 product = self.start_scores(self.item(number, step), held)
                 if block != tile.last:
                     self.publish(step - 1, late=True)
-                scores = fragments.as_scores(wgmma.wait(product))
+                scores = self.take_scores(product, number, block, scale)
                 if block > tile.last_whole:
                     scores = self.masked(scores, number, block)
                 softmax, shifted, rescale = softmax.advance(scores)
@@ -78,9 +78,15 @@ class Scores(GroupWorker):
             to_tensor_cores()
         return wgmma.times_transposed(q, ROWS, k, KEYS, spec.channels, spec.dtype, held)
 
+    def take_scores(
+        self, product: Registers, number: Value, block: Value, scale: Value
+    ) -> ScoreTile:
+        change = self.scorer(self.reread(number), fragments.rows_of(self.warp()), scale, block)
+        return change(fragments.as_scores(wgmma.wait(product)))
+
     def masked(self, scores: ScoreTile, number: Value, block: Value) -> ScoreTile:
         ends = self.key_ends(number, block, fragments.rows_of(self.warp()))
-        return scores.keep([(0, end) for end in ends])
+        return self.before(scores, ends)
 
     def write_weights(self, words: Registers, rescale: Rescale, number: Value, step: Value) -> None:
         meet()  # until no warp's product reads the rotary chunk

@@ -8,34 +8,83 @@ from torch import Tensor
 
 from cute_core import Sequences, Span
 from cute_core.mask import Mask
+from cute_core.variants import Variants
+from cute_core.variants.tracing import PLAIN, Bound
 from cute_fmha_prefill.problem import Tensors, Window
 
-from .._arguments import describe
+from .._arguments import bind_variant, describe
+from ._variant import Hooks
 
 #: Queries are taken in chunks of at most this many scores, so memory grows linearly.
 _CHUNK_SCORES = 1 << 25
 
 
-def attend_request(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float
+def result_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype.itemsize == 1 else dtype
+
+
+def exact_dtype(q: Tensor) -> torch.dtype:
+    if not q.is_floating_point():
+        raise TypeError(f"q must have a floating dtype, got {q.dtype}")
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def _attend_rows(
+    scores: Tensor, v: Tensor, visible: Tensor, hooks: Hooks, at: dict[str, Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """One request that has queries and keys; tensors are (tokens, heads, dim)."""
-    (queries, heads, _), (keys, key_heads, _) = q.shape, k.shape
-    exact = torch.promote_types(q.dtype, torch.float32)
-    q, k, v = q.to(exact).unflatten(1, (key_heads, -1)), k.to(exact), v.to(exact)
-    columns = torch.arange(keys, device=q.device)
-    positions = torch.arange(keys - queries, keys, device=q.device)[:, None, None, None]
-    chunk = max(_CHUNK_SCORES // (keys * heads), 1)
-    outs, lses = [], []
-    for rows, position in zip(q.split(chunk), positions.split(chunk), strict=True):
-        visible = (columns >= position - mask.left) & (columns <= position + mask.right)
-        blind = ~visible.any(-1, keepdim=True)
-        scores = scale * torch.einsum("ihgd,jhd->ihgj", rows, k)
+    """Scores are (queries, KV heads, group, keys). A variant's weights have an LSE of 0 or -inf."""
+    if hooks.has("mask"):
+        visible = visible & hooks.run("mask", **at)
+    if hooks.has("weight"):
+        weights = hooks.run("weight", score=scores, **at).masked_fill(~visible, 0)
+        blind = (weights == 0).all(-1, keepdim=True)
+        lse = torch.zeros_like(weights[..., 0])
+    else:
+        scores = hooks.run("score", score=scores, **at) if hooks.has("score") else scores
+        scores = scores.masked_fill(~visible, -math.inf)
         # A row that sees nothing gets finite scores, so that its gradient is zero and not NaN.
-        scores = scores.masked_fill(~visible, -math.inf).masked_fill(blind, 0)
-        outs.append(torch.einsum("ihgj,jhd->ihgd", scores.softmax(-1), v).masked_fill(blind, 0))
-        lses.append(scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf))
-    return torch.cat(outs).flatten(1, 2), torch.cat(lses).flatten(1, 2)
+        blind = (scores == -math.inf).all(-1, keepdim=True)
+        scores = scores.masked_fill(blind, 0)
+        weights, lse = scores.softmax(-1), scores.logsumexp(-1)
+    out = torch.einsum("ihgj,jhd->ihgd", weights, v)
+    return out.masked_fill(blind, 0), lse.masked_fill(blind[..., 0], -math.inf)
+
+
+def attend_request(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, hooks: Hooks, length: int
+) -> tuple[Tensor, Tensor]:
+    """One request that has queries, and the last of its `length` keys; all (tokens, heads, dim)."""
+    (queries, heads, _), (keys, key_heads, _) = q.shape, k.shape
+    q = q.unflatten(1, (key_heads, -1))
+    key = torch.arange(length - keys, length, device=q.device)
+    head = torch.arange(heads, device=q.device).view(key_heads, -1, 1)
+    positions = torch.arange(length - queries, length, device=q.device)[:, None, None, None]
+    chunk, states = max(_CHUNK_SCORES // (keys * heads), 1), []
+    for rows, query in zip(q.split(chunk), positions.split(chunk), strict=True):
+        visible = (key >= query - mask.left) & (key <= query + mask.right)
+        scores, at = scale * torch.einsum("ihgd,jhd->ihgj", rows, k), {"query": query, "head": head}
+        states.append(_attend_rows(scores, v, visible, hooks, at | {"key": key}))
+    out, lse = (torch.cat(parts).flatten(1, 2) for parts in zip(*states, strict=True))
+    return out, lse
+
+
+def finish_request(
+    out: Tensor, lse: Tensor, sink: Tensor | None, hooks: Hooks, length: int
+) -> tuple[Tensor, Tensor]:
+    """Apply the sink and the hooks for whole rows."""
+    out, lse, (queries, heads, dim) = out.clone(), lse.clone(), out.shape
+    query = torch.arange(length - queries, length, device=out.device)[:, None]
+    head, blind = torch.arange(heads, device=out.device), lse == -math.inf
+    new = lse if sink is None else torch.logaddexp(lse, sink.to(lse.dtype))
+    if hooks.has("statistics"):
+        new = hooks.run("statistics", statistics=new, query=query, head=head)
+    if new is not lse:
+        out = out * (lse - new.masked_fill(blind, 0)).exp()[..., None]
+    if hooks.has("output"):
+        at = {"query": query[..., None], "head": head[:, None]}
+        out = hooks.run("output", output=out, channel=torch.arange(dim, device=out.device), **at)
+        out = out.masked_fill(blind[..., None], 0)
+    return out, new
 
 
 def requests(batch: int, x: Tensor, offsets: Tensor | None, used: Tensor | None) -> Sequences:
@@ -44,9 +93,13 @@ def requests(batch: int, x: Tensor, offsets: Tensor | None, used: Tensor | None)
 
 
 def read_keys(
-    cache: Tensor, table: Tensor | None, request: int, span: Span, ragged: bool
+    cache: Tensor, dtype: torch.dtype, table: Tensor | None, request: int, span: Span, ragged: bool
 ) -> Tensor:
     """A request's rows of a cache. A page outside it reads as zeros."""
+    if cache.itemsize == 1 and dtype != torch.uint8:  # FP8 cannot be indexed
+        return read_keys(cache.view(torch.uint8), torch.uint8, table, request, span, ragged).view(
+            dtype
+        )
     if table is None:
         return (cache if ragged else cache[request])[span.offset : span.offset + span.length]
     positions = torch.arange(span.offset, span.offset + span.length, device=cache.device)
@@ -59,19 +112,25 @@ def read_keys(
     return rows
 
 
-def with_sink(out: Tensor, lse: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
-    joint = torch.logaddexp(lse := lse.clone(), sink.to(lse.dtype))
-    return out.clone() * (lse - joint.nan_to_num(neginf=0)).exp()[..., None], joint
+def _descaled(x: Tensor, descale: Tensor | None, request: int) -> Tensor:
+    """For (tokens, heads, dim)."""
+    if descale is None:
+        return x
+    own = descale.reshape(1) if descale.numel() == 1 else descale[min(request, len(descale) - 1)]
+    return x * own.repeat_interleave(x.shape[1] // len(own))[:, None]
 
 
 def attend(
-    t: Tensors, causal: bool, window: Window | None, scale: float | None, batch_invariant: bool
+    t: Tensors,
+    causal: bool,
+    window: Window | None,
+    scale: float | None,
+    batch_invariant: bool,
+    variant: Bound = PLAIN,
 ) -> tuple[Tensor, Tensor]:
-    problem, q = describe(t, causal, window, scale, batch_invariant), t.q
-    if not q.is_floating_point():
-        raise TypeError(f"q must have a floating dtype, got {q.dtype}")
+    problem, q = describe(t, causal, window, scale, batch_invariant, variant), t.q
     mask, scale = Mask.of(causal, window), q.shape[-1] ** -0.5 if scale is None else float(scale)
-    exact = torch.promote_types(q.dtype, torch.float32)
+    exact, kv_dtype = exact_dtype(q), getattr(torch, problem.kv_dtype)
     out = q.new_zeros(problem.out_shape, dtype=exact)
     lse = q.new_full(problem.out_shape[:-1], -math.inf, dtype=exact)
     queries = requests(problem.batch, q, t.cu_seqlens_q, t.seqused_q)
@@ -80,15 +139,21 @@ def attend(
         keys = keys.replace(tokens=keys.tokens * t.page_table.shape[1])
     starts = [0] * problem.batch if t.seqstart_k is None else t.seqstart_k.tolist()
     for request in range(problem.batch if out.numel() else 0):
-        span = queries.read(request)
-        seen = mask.visible(span, keys.read(request), starts[request])
+        span, cached = queries.read(request), keys.read(request)
+        seen = mask.visible(span, cached, starts[request])
+        length = cached.length - min(max(starts[request], 0), cached.length)
+        hooks = Hooks(variant, out, request=request, seqlen_q=span.length, seqlen_k=length)
         rows = (span.batch, slice(span.offset, span.offset + span.length))[4 - q.dim() :]
         if span.length and seen.length:
-            k, v = (read_keys(x, t.page_table, request, seen, x.dim() == 3) for x in (t.k, t.v))
-            out[rows], lse[rows] = attend_request(q[rows], k, v, mask, scale)
-        if t.sink is not None:
-            out[rows], lse[rows] = with_sink(out[rows], lse[rows], t.sink)
-    return out.to(q.dtype) if t.out is None else t.out.copy_(out), lse
+            found = (
+                read_keys(x, kv_dtype, t.page_table, request, seen, x.dim() == 3) for x in t[1:3]
+            )
+            pairs = zip((q[rows], *found), (t.q_descale, t.k_descale, t.v_descale), strict=True)
+            own, k, v = (_descaled(x.to(exact), descale, request) for x, descale in pairs)
+            out[rows], lse[rows] = attend_request(own, k, v, mask, scale, hooks, length)
+        if t.sink is not None or variant.program:
+            out[rows], lse[rows] = finish_request(out[rows], lse[rows], t.sink, hooks, length)
+    return out.to(result_dtype(q.dtype)) if t.out is None else t.out.copy_(out), lse
 
 
 def attention(
@@ -106,12 +171,18 @@ def attention(
     seqstart_k: Tensor | None = None,
     page_table: Tensor | None = None,
     sink: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    variant: Variants | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:
     """`cute_attention.attention` for any floating dtype, head dim and strides."""
     lengths = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, seqstart_k
-    tensors = Tensors(q, k, v, out, None, *lengths, page_table, sink)
-    result, lse = attend(tensors, causal, window, scale, batch_invariant)
+    bound, sink = bind_variant(variant, q, sink, return_lse)
+    descales = q_descale, k_descale, v_descale
+    tensors = Tensors(q, k, v, out, None, *lengths, page_table, sink, *descales)
+    result, lse = attend(tensors, causal, window, scale, batch_invariant, bound)
     return (result, lse) if return_lse else result

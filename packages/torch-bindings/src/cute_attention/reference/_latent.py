@@ -9,15 +9,21 @@ from torch import Tensor
 
 from cute_core import Sequences, Span
 from cute_core.mask import Mask
+from cute_core.variants import Variants
+from cute_core.variants.tracing import PLAIN, Bound
 from cute_mla_decode.problem import Tensors, parts
 from cute_mla_decode.sizes import KEY, LATENT
 
-from .._arguments import describe_latent
-from ._attention import attend_request, read_keys, requests, with_sink
-
-
-def result_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.bfloat16 if dtype.itemsize == 1 else dtype
+from .._arguments import bind_variant, describe_latent
+from ._attention import (
+    attend_request,
+    exact_dtype,
+    finish_request,
+    read_keys,
+    requests,
+    result_dtype,
+)
+from ._variant import Hooks
 
 
 def _descale(x: Tensor | None, request: int) -> Any:
@@ -26,21 +32,15 @@ def _descale(x: Tensor | None, request: int) -> Any:
 
 def _keys(t: Tensors, request: int, span: Span, exact: torch.dtype) -> Tensor:
     """A request's (keys, 576)."""
-    found = []
-    for part in (x for x in (t.kv_cache, t.kv_rotary) if x is not None):
-        bits = part.view(torch.uint8) if part.itemsize == 1 else part  # FP8 cannot be indexed
-        rows = read_keys(bits, t.page_table, request, span, t.cu_seqlens_k is not None)
-        found.append((rows.view(t.q.dtype) if part.itemsize == 1 else rows).flatten(1).to(exact))
-    return torch.cat(found, dim=1)
+    where = t.page_table, request, span, t.cu_seqlens_k is not None
+    found = (read_keys(x, t.q.dtype, *where) for x in (t.kv_cache, t.kv_rotary) if x is not None)
+    return torch.cat([rows.flatten(1).to(exact) for rows in found], dim=1)
 
 
-def attend(t: Tensors, options: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    problem = describe_latent(t, options)
-    if not t.q.is_floating_point():
-        raise TypeError(f"q must have a floating dtype, got {t.q.dtype}")
+def attend(t: Tensors, options: Sequence[Any], variant: Bound = PLAIN) -> tuple[Tensor, Tensor]:
+    problem, exact = describe_latent(t, options, variant), exact_dtype(t.q)
     causal, scale, out_scale, _ = problem.options
     mask, scale = Mask.of(causal, None), KEY**-0.5 if scale is None else float(scale)
-    exact = torch.float64 if t.q.dtype == torch.float64 else torch.float32
     q = torch.cat([x.to(exact) for x in (t.q, t.q_rotary) if x is not None], dim=-1)
     out, lse = q.new_zeros(problem.out_shape), q.new_full(problem.out_shape[:-1], -math.inf)
     room = t.kv_cache.shape[t.cu_seqlens_k is None]
@@ -52,14 +52,18 @@ def attend(t: Tensors, options: Sequence[Any]) -> tuple[Tensor, Tensor]:
     )
     for request in range(problem.batch if out.numel() else 0):
         span, cached = queries.read(request), keys.read(request)
+        hooks = Hooks(variant, out, request=request, seqlen_q=span.length, seqlen_k=cached.length)
         rows = (span.batch, slice(span.offset, span.offset + span.length))[4 - q.dim() :]
         if span.length and cached.length:
             k = _keys(t, request, cached, exact)[:, None]
             k, own = k * _descale(t.kv_descale, request), q[rows] * _descale(t.q_descale, request)
-            out[rows], lse[rows] = attend_request(own, k, k[..., :LATENT], mask, scale)
-        if t.sink is not None:
-            out[rows], lse[rows] = with_sink(out[rows], lse[rows], t.sink)
-    out = (out * out_scale).to(result_dtype(t.q.dtype))
+            v = k[..., :LATENT] * out_scale
+            out[rows], lse[rows] = attend_request(own, k, v, mask, scale, hooks, cached.length)
+        if t.sink is not None or variant.program:
+            out[rows], lse[rows] = finish_request(
+                out[rows], lse[rows], t.sink, hooks, cached.length
+            )
+    out = out.to(result_dtype(t.q.dtype))
     return out if t.out is None else t.out.copy_(out), lse
 
 
@@ -77,12 +81,14 @@ def mla_decode(
     kv_descale: Tensor | None = None,
     out_scale: float = 1.0,
     sink: Tensor | None = None,
+    variant: Variants | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:
     """`cute_attention.mla_decode` for any floating dtype and strides."""
     inputs = *parts("q", q), *parts("kv_cache", kv_cache), page_table, seqlens
+    bound, sink = bind_variant(variant, inputs[0], sink, return_lse)
     tensors = Tensors(*inputs, cu_seqlens_q, cu_seqlens_k, q_descale, kv_descale, sink, out)
-    result, lse = attend(tensors, (causal, scale, out_scale, batch_invariant))
+    result, lse = attend(tensors, (causal, scale, out_scale, batch_invariant), bound)
     return (result, lse) if return_lse else result

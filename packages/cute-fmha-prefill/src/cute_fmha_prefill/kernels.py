@@ -1,0 +1,92 @@
+"""Which kernels exist, and which of them calls can need."""
+
+from dataclasses import replace
+from itertools import product
+
+from cute_core import UnsupportedDeviceError
+from cute_core import workspace as slots
+from cute_core.checks import expect
+from cute_core.combine import Combine
+from cute_core.spec import Spec
+from cute_core.tensors import FP8_DTYPES
+from cute_core.variants import Variants
+from cute_core.variants.tracing import programs_of
+
+from .problem import Tensors, check_dtype, check_head_dim
+from .sm90 import PrefillSm90
+from .sm100 import PrefillSm100
+from .spec import Kind, PrefillSpec
+
+_CHOOSERS = {"sm_90a": PrefillSm90.choose, "sm_100a": PrefillSm100.choose}
+ARCHITECTURES = tuple(_CHOOSERS)
+#: Kernels exist for these head dims; a smaller one runs in the next, its channels padded by TMA.
+HEAD_DIMS = (64, 96, 128, 192, 256)
+#: One more kernel takes any call with a larger dim.
+WIDEST = 512
+TUNE = lambda spec: spec
+
+
+def kernel_spec(
+    arch: str,
+    dtype: str,
+    head_dim: int,
+    value_dim: int,
+    ragged: bool,
+    masked: bool = True,
+    kv_dtype: str | None = None,
+    variant: str = "",
+) -> PrefillSpec:
+    """The kernel for a call. Any would be right with or without a mask; some are faster without."""
+    if arch not in _CHOOSERS:
+        raise UnsupportedDeviceError(
+            f"attention has no kernel for {arch}; it runs on sm_90a (H100, H200) and sm_100a (B200)"
+        )
+    check_dtype("q", dtype)
+    kv_dtype, dims = kv_dtype or dtype, (head_dim, value_dim)
+    fits = kv_dtype == dtype or (kv_dtype in FP8_DTYPES and dtype not in FP8_DTYPES)
+    expect(fits, "k", f"be {dtype} like q, or FP8 under a 16-bit q", kv_dtype, TypeError)
+    for name, dim in zip("qv", dims, strict=True):
+        check_head_dim(name, dim, dtype, kv_dtype)
+    sizes = HEAD_DIMS if max(dims) <= HEAD_DIMS[-1] else (WIDEST,)
+    qk_dim, v_dim = (min(size for size in sizes if size >= dim) for dim in dims)
+    spec = _CHOOSERS[arch](Kind(dtype, kv_dtype, qk_dim, v_dim, ragged), masked)
+    return TUNE(replace(spec, variant=variant))
+
+
+def serving_spec(
+    arch: str,
+    dtype: str,
+    head_dim: int,
+    value_dim: int,
+    gathers: bool,
+    kv_dtype: str | None = None,
+    variant: str = "",
+) -> PrefillSpec:
+    """The kernel for a call that is paged or may be split."""
+    plain = kernel_spec(arch, dtype, head_dim, value_dim, True, True, kv_dtype, variant)
+    return replace(plain, serves=True, gathers=gathers)
+
+
+def combine_spec(spec: PrefillSpec) -> Combine:
+    first_slot = slots.SLOTS + Tensors._fields.index("counter")
+    return Combine.after(spec.arch, spec.out_dtype, spec.variant, first_slot)
+
+
+def kernel_specs(
+    arch: str,
+    *,
+    dtype: str,
+    head_dim: int,
+    value_dim: int | None = None,
+    kv_dtype: str | None = None,
+    variant: Variants | None = None,
+) -> list[Spec]:
+    """Every kernel that calls with these dtypes, head dims and this variant can need."""
+    shape, found = (arch, dtype, head_dim, head_dim if value_dim is None else value_dim), []
+    for program in programs_of(variant):
+        plain = (
+            kernel_spec(*shape, *x, kv_dtype, program) for x in product((False, True), repeat=2)
+        )
+        serving = [serving_spec(*shape, gathers, kv_dtype, program) for gathers in (False, True)]
+        found += [*plain, *serving, combine_spec(serving[0])]
+    return list(dict.fromkeys(found))
