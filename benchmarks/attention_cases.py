@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from cute_attention import attention, reference
+from cute_attention import Alibi, SoftCap, attention, reference
 
 from .case import FP8, Call, Case, causal_scores, error_share, int32, randn, size
 
@@ -78,8 +78,10 @@ def dense(
     causal: bool = True,
     fp8: bool = False,
     page: int | None = None,
+    fp8_cache: bool = False,
+    **options: Any,
 ) -> Case:
-    """With `page`, our keys are paged; the peers' never are."""
+    """`page` and `fp8_cache` are about our keys alone."""
     q = randn(batch, queries, heads[0], dims[0])
     k, v = (randn(batch, keys, heads[1], dim) for dim in dims)
     if fp8:
@@ -94,8 +96,11 @@ def dense(
     case = Case(2 * scores * sum(dims), size(q, k, v) + 2 * q[..., 0].numel() * dims[1], peers)
     if page:
         k, v, paging = _paged(k, v, [keys] * batch, page)
-        return _with_ours(case, q, k, v, causal=causal, **paging)
-    return case if fp8 else _with_ours(case, q, k, v, causal=causal)
+        if fp8_cache:
+            case.bytes -= size(k, v) // 2
+            k, v = k.to(FP8), v.to(FP8)
+        return _with_ours(case, q, k, v, causal=causal, **paging, **options)
+    return _with_ours(case, q, k, v, causal=causal)
 
 
 def ragged(queries: list[int], keys: list[int], page: int | None = None, **options: Any) -> Case:
@@ -142,7 +147,8 @@ def variant(kind: str) -> Case:
     case = Case(4 * 128 * scores, size(q, q, k, v), {"flex": flex})
     if kind == "softcap":
         case.peers["fa3"] = _fa3("flash_attn_func", q, k, v, causal=True, softcap=50.0)
-    return _with_ours(case, q, k, v, window=(reach - 1, 0)) if kind == "window" else case
+    ours = {"alibi": Alibi(slopes), "softcap": SoftCap(50)}.get(kind)
+    return _with_ours(case, q, k, v, window=(reach - 1, 0), variant=ours)
 
 
 def train(batch: int, tokens: int, heads: tuple[int, int], dim: int, *, causal: bool) -> Case:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from .attention_cases import dense, ragged, train, variant
 from .case import Case, randn, serving_lengths, size
@@ -18,6 +19,10 @@ from .latent_cases import (
 PROMPTS = serving_lengths(32, 1024, 16384)
 CONTEXTS = serving_lengths(64, 4096, 65536)
 MIXED = [2048] + [1] * 64, [8192, *CONTEXTS]
+
+
+def decode(batch: int, keys: int, page: int = 64, **options: Any) -> Case:
+    return dense(batch, 1, keys, (32, 8), causal=False, page=page, **options)
 
 
 def matmul(side: int) -> Case:
@@ -45,15 +50,23 @@ CASES: dict[str, Callable[[], Case]] = {
     "prefill/chunk-512-of-32k": lambda: dense(1, 512, 32768, (32, 8)),
     "prefill/ragged": lambda: ragged(PROMPTS, PROMPTS),
     "serving/mixed": lambda: ragged(*MIXED, page=64),
-    "serving/decode-b64-4k": lambda: dense(64, 1, 4096, (32, 8), causal=False, page=64),
-    "serving/decode-b1-64k": lambda: dense(1, 1, 65536, (32, 8), causal=False, page=64),
+    "serving/decode-b64-4k": lambda: decode(64, 4096),
+    "serving/decode-b1-64k": lambda: decode(1, 65536),
     "serving/decode-ragged": lambda: ragged([1] * 64, CONTEXTS, page=64),
     "serving-pages/mixed-p16": lambda: ragged(*MIXED, page=16),
     "serving-pages/mixed-p1": lambda: ragged(*MIXED, page=1),
+    "serving-pages/decode-b64-4k-p16": lambda: decode(64, 4096, page=16),
+    "serving-pages/decode-b64-4k-p1": lambda: decode(64, 4096, page=1),
+    "serving-pages/decode-b1-64k-p16": lambda: decode(1, 65536, page=16),
+    "serving-pages/decode-b1-64k-p1": lambda: decode(1, 65536, page=1),
     "serving-pages/decode-ragged-p16": lambda: ragged([1] * 64, CONTEXTS, page=16),
     "serving-pages/decode-ragged-p1": lambda: ragged([1] * 64, CONTEXTS, page=1),
     "serving-pages/prefill-ragged-p64": lambda: ragged(PROMPTS, PROMPTS, page=64),
     "serving-invariant/mixed": lambda: ragged(*MIXED, page=64, batch_invariant=True),
+    "serving-invariant/decode-b1-64k": lambda: decode(1, 65536, batch_invariant=True),
+    "serving-fp8-cache/decode-b64-4k": lambda: decode(64, 4096, fp8_cache=True),
+    "serving-fp8-cache/gqa-4k": lambda: dense(4, 4096, 4096, (32, 8), page=64, fp8_cache=True),
+    "wide/d512-4k": lambda: dense(1, 4096, 4096, (16, 4), (512, 512)),
     "fp8/mha-8k-full": lambda: dense(4, 8192, 8192, (16, 16), causal=False, fp8=True),
     "fp8/gqa-16k": lambda: dense(1, 16384, 16384, (32, 8), fp8=True),
     "fp8/d256-8k": lambda: dense(2, 8192, 8192, (16, 8), (256, 256), fp8=True),

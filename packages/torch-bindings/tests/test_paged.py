@@ -61,6 +61,12 @@ def test_left_padding_and_window_never_read_earlier_keys(target, page):
     check(*qkv, window=(30, 0), seqstart_k=int32([0, 0, 50], qkv[0]), **options)
 
 
+def test_a_dense_batch_with_more_tiles_than_ctas(target):
+    q, k, v = make_qkv(target, (40 if target.is_gpu else 4, 390), (1, 32), heads=(1, 1))
+    table, lengths = int32([[0]] * len(q), q), int32([20] * len(q), q)
+    check(q, k, v, page_table=table, seqused_k=lengths)
+
+
 def test_left_padding_without_pages(target):
     q, k, v = make_qkv(target, (2, 140), (2, 140))
     k[0, :37] = v[0, :37] = math.nan

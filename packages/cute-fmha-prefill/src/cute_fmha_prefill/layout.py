@@ -140,7 +140,10 @@ def make_params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: in
     keys = Keys(requests, at.seqstart_k if spec.serves else None, mask, aligned)
     key_bytes = max((dim + value_dim) * k.element_bytes // packs, 1)
     l2_bytes = int(l2_bytes * _L2_SHARE)
-    order = _order(spec, queries, requests, heads // pack, tile_tokens, mask, key_bytes, l2_bytes)
+    # An absent tensor still has a pointer, and the order must know that it is absent to count tiles.
+    counted = queries if t.cu_seqlens_q else queries.replace(cu_seqlens=0)
+    order = _order(spec, counted, requests, heads // pack, tile_tokens, mask, key_bytes, l2_bytes)
+    order = order.replace(queries=queries) if spec.ragged else order
     scheduler: Scheduler | Serving
     if spec.serves:
         line = _line(

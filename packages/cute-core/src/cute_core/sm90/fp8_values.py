@@ -1,10 +1,11 @@
 """Transposes a tile of FP8 values in place, as WGMMA takes 8-bit operands only along their rows.
 
-A chunk has room for 128 keys of 128 channels, and is moved in squares of 32. The keys end up in the
+A chunk has room for 128 keys of 128 channels, and is moved in squares of 32. A tile may have
+more keys than that, or more channels. The keys end up in the
 order in which `fragments.as_operand` packs their weights.
 """
 
-from itertools import combinations
+from itertools import combinations, product
 
 from cutlass import Int32, cute, range_constexpr
 
@@ -20,12 +21,15 @@ Square = tuple[int, int, int]  # its chunk, and its first key and channel in tha
 
 def _swaps(keys: int, channels: int) -> list[list[Square]]:
     """Squares that are read together before either is written."""
-    starts = range(0, SIDE, _SQUARE)
+    starts, corners = (
+        range(0, SIDE, _SQUARE),
+        product(*(range(0, n, SIDE) for n in (keys, channels))),
+    )
     pairs = [[(i, j), (j, i)] for i, j in combinations(starts, 2)]
     pairs += [[(i, i), (j, j)] for i, j in zip(starts[::2], starts[1::2], strict=True)]
     swaps = (
-        [(chunk, i, j) for i, j in pair if i < keys and chunk * SIDE + j < channels]
-        for chunk in range(-(-channels // SIDE))
+        [(chunk, i, j) for i, j in pair if top + i < keys and left + j < channels]
+        for chunk, (top, left) in enumerate(corners)
         for pair in pairs
     )
     return sorted(filter(None, swaps), key=len)

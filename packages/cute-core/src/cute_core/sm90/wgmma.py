@@ -66,12 +66,12 @@ def add_product(
 
 
 def add_transposed_product(
-    total: Sequence[Value], a: Sequence[Value], b: Value, dtype: str
+    total: Sequence[Value], a: Sequence[Value], b: Value, b_rows: int, dtype: str
 ) -> tuple[Value, ...]:
-    """Start `total + A @ B.T`, for A in registers and a tile B of one chunk."""
+    """Start `total + A @ B.T`, for A in registers and a tile B of `b_rows` rows."""
     count, lines = len(total), []
     for step in range(len(a) // STEP_REGISTERS):
-        lines.append(along_channels("b", count, 2 * count, step * DEPTH))
+        lines.append(along_channels("b", count, b_rows, step * DEPTH))
         lines.append(_multiply(count, dtype, operands(count + 1 + 4 * step, 4), True, "0"))
     return asm(_group(lines), b >> 4, *a, updates=total)
 

@@ -11,7 +11,7 @@ from cutlass import Float32, Int32, const_expr, cute
 from cute_core.pipeline import Turns
 from cute_core.ptx import Value, pin
 from cute_core.scores import ScoreTile
-from cute_core.sm90 import fragments, wgmma
+from cute_core.sm90 import fp8_values, fragments, wgmma
 from cute_core.sm90.subtotal import Subtotal
 from cute_core.softmax import Arithmetic, Shifted, Softmax
 from cute_core.tma import ROW_BYTES, tile_bytes
@@ -105,13 +105,10 @@ class Compute(Epilogue):
     def start_output(self, step: Value, p: Registers, out: Registers) -> Registers:
         spec, v = self.spec, self.v.buffer(step)
         self.landed(self.v, step)
-        add = wgmma.add_transposed_product if spec.fp8 else wgmma.add_product
-        return add(
-            out,
-            p,
-            v + self.value_part() * tile_bytes(spec.block_keys, spec.own_channels),
-            spec.dtype,
-        )
+        if spec.fp8:
+            return wgmma.add_transposed_product(out, p, v, fp8_values.SIDE, spec.dtype)
+        v += self.value_part() * tile_bytes(spec.block_keys, spec.own_channels)
+        return wgmma.add_product(out, p, v, spec.dtype)
 
     def start_step(
         self, tile: Tile, number: Value, block: Value, step: Value, p: Registers, out: Registers

@@ -85,7 +85,8 @@ class PrefillSm90(PrefillSpec):
             for rows in (self.slab_rows, self.block_keys)
         )
         # A chunk of FP8 values needs the room of its transpose.
-        v_bytes = tile_bytes(ROW_BYTES if self.fp8 else self.block_keys, self.channels(self.v_dim))
+        v_rows = -(-self.block_keys // ROW_BYTES) * ROW_BYTES if self.fp8 else self.block_keys
+        v_bytes = tile_bytes(v_rows, self.channels(self.v_dim))
         k = Pipe("k", "keys", compute, self.kv_stages, k_bytes, lanes_write=self.gathers)
         pipes = (
             Pipe(
