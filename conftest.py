@@ -59,7 +59,8 @@ def target(request):
         if module := sys.modules.get(f"cute_attention.{name}"):
             module._plans._known.clear()
     # Few SMs, so that persistent CTAs take several tiles even on small inputs.
-    gpu = SimulatedGpu(request.param, sm_count=3, seed=request.config.getoption("--schedule"))
+    sms = next((mark.args[0] for mark in request.node.iter_markers("sms")), 3)
+    gpu = SimulatedGpu(request.param, sm_count=sms, seed=request.config.getoption("--schedule"))
     with _hooked(gpu):
         yield Target(gpu.device, is_gpu=False)
     # Without this, a test could end up comparing the reference with itself.

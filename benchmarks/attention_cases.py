@@ -79,11 +79,13 @@ def dense(
     fp8: bool = False,
     page: int | None = None,
     fp8_cache: bool = False,
+    spread: float = 1.0,
     **options: Any,
 ) -> Case:
-    """`page` and `fp8_cache` are about our keys alone."""
+    """`page` and `fp8_cache` are about our keys alone. `spread` is the scores' deviation."""
     q = randn(batch, queries, heads[0], dims[0])
     k, v = (randn(batch, keys, heads[1], dim) for dim in dims)
+    q *= spread
     if fp8:
         q, k, v = (x.to(FP8) for x in (q, k, v))
     peers = {"fa3": _fa3("flash_attn_func", q, k, v, causal=causal, num_splits=0)}

@@ -70,6 +70,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "fp8/mha-8k-full": lambda: dense(4, 8192, 8192, (16, 16), causal=False, fp8=True),
     "fp8/gqa-16k": lambda: dense(1, 16384, 16384, (32, 8), fp8=True),
     "fp8/d256-8k": lambda: dense(2, 8192, 8192, (16, 8), (256, 256), fp8=True),
+    "fp8-sharp/gqa-16k": lambda: dense(1, 16384, 16384, (32, 8), fp8=True, spread=2.5),
     "variant/window-1k": lambda: variant("window"),
     "variant/alibi": lambda: variant("alibi"),
     "variant/softcap": lambda: variant("softcap"),

@@ -43,3 +43,12 @@ def test_no_spills_and_products_stay_asynchronous(tmp_path, spec):
     # The only local memory is the subtotal of very long rows: an output, two sums, two references.
     subtotal = spec.v_dim // 2 + 4 if spec.segment_blocks else 0
     assert (sass.count(opcodes, "STL"), sass.count(opcodes, "LDL")) == (subtotal, subtotal)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dim", [128, 192, 256])
+def test_fp8_products_stay_asynchronous(tmp_path, dim):
+    for spec in kernel_specs("sm_90a", dtype="float8_e4m3fn", head_dim=dim)[:-1]:
+        (tmp_path / "kernel.cubin").write_bytes(build(spec).cubin)
+        opcodes = Counter(x.opcode for x in sass.read(tmp_path / "kernel.cubin"))
+        assert 3 * sass.count(opcodes, "WARPGROUP.DEPBAR") < sass.count(opcodes, "QGMMA")

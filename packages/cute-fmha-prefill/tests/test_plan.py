@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from cute_core import UnsupportedDeviceError, launch
+from cute_core import SoftCap, UnsupportedDeviceError, launch
 from cute_core.device import Device
 from cute_core.tensors import TensorInfo
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
@@ -34,8 +34,13 @@ def test_at_most_one_cta_for_each_sm():
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_pair_of_head_dims_fits_the_budgets(arch):
-    for qk_dim, v_dim in itertools.product(HEAD_DIMS, repeat=2):
-        for spec in kernel_specs(arch, dtype="float16", head_dim=qk_dim, value_dim=v_dim)[:-1]:
+    fp8, variant = "float8_e4m3fn", SoftCap(1)
+    for qk_dim, v_dim, (dtype, kv_dtype) in [
+        *itertools.product(HEAD_DIMS, HEAD_DIMS, [("float16", None), ("float16", fp8), (fp8, fp8)]),
+        (512, 512, ("float16", fp8)),
+    ]:
+        shape = {"head_dim": qk_dim, "value_dim": v_dim, "dtype": dtype, "kv_dtype": kv_dtype}
+        for spec in kernel_specs(arch, variant=variant, **shape)[:-1]:
             assert spec.block.shared_bytes <= 227 << 10
             assert spec.kv_stages >= 2
             assert spec.q_stages >= spec.slabs

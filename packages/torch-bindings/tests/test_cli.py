@@ -49,6 +49,16 @@ def test_precompile_latent_and_merge_kernels(capsys, monkeypatch):
     assert set(asked) == {*latent, Combine("sm_90a", "float32", "float32")}
 
 
+def test_precompile_fp8_and_variants(capsys, monkeypatch):
+    asked = []
+    monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs))
+    choices = "--dtype", "bf16", "fp8", "--kv-dtype", "e5m2", "--variant", "none", "sigmoid"
+    output(capsys, "precompile", *choices, "--arch", "sm_90a")
+    kinds = {(x.dtype, x.kv_dtype, x.weighs) for x in asked if not isinstance(x, Combine)}
+    pairs = ("bfloat16",) * 2, ("bfloat16", "float8_e5m2"), ("float8_e4m3fn",) * 2
+    assert kinds == {(*pair, weighs) for pair in pairs for weighs in (False, True)}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["--arch", "sm_80"], "no kernel for sm_80"), (["--head-dim", "100"], "multiple of 8")],

@@ -108,7 +108,7 @@ def test_the_carry_and_segments(target, monkeypatch):
     monkeypatch.setattr(_eager._plans, "_known", {})
     monkeypatch.setattr(plan, "kernel_spec", lambda *a: replace(usual(*a), **short))
     monkeypatch.setattr(plan, "_may_split", lambda *_: False)
-    check(*quantised(make_qkv(target, (1, 70), (1, 1900), (1, 1), (64, 64)), TYPES[0]))
+    check(*quantised(make_qkv(target, (1, 70), (1, 2900), (1, 1), (64, 64)), TYPES[0]))
 
 
 @pytest.mark.gpu

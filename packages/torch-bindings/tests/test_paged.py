@@ -36,6 +36,20 @@ def test_a_mixed_batch(target, dims, page, dtype):
     check(*qkv, causal=True, **options)
 
 
+@pytest.mark.sms(6)
+def test_heads_of_a_decode_step_go_through_their_keys_together(target):
+    qkv, options = make_batch(target, [1, 1], [1100, 130], 64)
+    check(*qkv, **options)
+
+
+@pytest.mark.arch("sm_100a")
+@pytest.mark.launches_nothing
+def test_wide_values_cannot_overwrite_the_queries_on_blackwell(target):
+    q, k, v = make_qkv(target, (1, 1), (1, 1), dims=(512, 512))
+    with pytest.raises(ValueError, match="out must not be q for values wider than 256"):
+        attention(q, k, v, out=q)
+
+
 def test_the_counter_is_zero_again_and_stale_jobs_are_cleared(target):
     """Through the DLPack interface: with a counter, twice, and then without one."""
     qkv, options = make_batch(target, [1, 270], [700, 270], 64, heads=(2, 1))

@@ -41,19 +41,21 @@ def test_gives_up_on_a_worker_that_cannot_start():
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_cases_reach_every_kernel(arch):
+def test_cases_reach_every_kernel_but_for_rare_fp8_ones(arch):
     prefill = {
         spec
         for dtype in ("bfloat16", "float16")
-        for dim in range(8, 257, 8)
+        for dim in range(8, 265, 8)
         for value_dim in range(8, 257, 8)
         for spec in kernel_specs(arch, dtype=dtype, head_dim=dim, value_dim=value_dim)
     }
     dtypes = "bfloat16", "float16", "float8_e4m3fn"
     latent = {spec for dtype in dtypes for spec in cute_mla_decode.kernel_specs(arch, dtype=dtype)}
     merges = set(merge_specs(arch, ["bfloat16", "float16", "float32"]))
-    reached = {spec for case in cases(quick=False) for spec in case.specs(arch)}
-    assert reached == prefill | latent | merges
+    reached = {spec for case in cases(arch, quick=False) for spec in case.specs(arch)}
+    assert reached >= prefill | latent | merges
+    assert reached >= set(kernel_specs(arch, dtype=dtypes[2], head_dim=256))
+    assert reached >= set(kernel_specs(arch, dtype=dtypes[0], kv_dtype=dtypes[2], head_dim=128))
 
 
 @pytest.mark.parametrize(
@@ -82,4 +84,4 @@ def test_without_a_gpu(capsys, monkeypatch):
 @pytest.mark.gpu
 def test_on_a_gpu(capsys):
     assert main(["selftest", "--quick"]) == 0
-    assert capsys.readouterr().out.endswith("54 passed, 0 failed\n")
+    assert capsys.readouterr().out.endswith("79 passed, 0 failed\n")

@@ -7,9 +7,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_attention import attention, mla_decode, reference
+from cute_attention import SoftCap, attention, mla_decode, reference
 from cute_mla_decode import plan
-from support.attention import FP8, assert_close, int32, limits_of, make_batch, make_qkv, offsets
+from support.attention import (
+    FP8,
+    assert_close,
+    check,
+    int32,
+    limits_of,
+    make_batch,
+    make_qkv,
+    offsets,
+)
 from support.latent import make_keys, paginate
 from support.variants import expected, make_case
 
@@ -130,3 +139,10 @@ def test_unused_rows_stay_empty(target):
     unused = [1, 2, *range(4, 12)]
     assert (out[unused] == 0).all() and (lse[unused] == -math.inf).all()
     assert (out[[0, 3]] != 0).any() and lse[[0, 3]].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("cap", [5, 30, 50])
+def test_the_hardware_tanh_is_exact_enough(target, dtype, cap):
+    check(*make_qkv(target, (2, 999), (2, 3001), (8, 2), dtype=dtype), variant=SoftCap(cap))

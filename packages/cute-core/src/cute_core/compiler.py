@@ -28,7 +28,7 @@ class Built(NamedTuple):
     cubin: bytes
 
 
-def _encode(like: TensorMap, address: Any, words: Iterator[Any], wide: bool) -> Any:
+def _encode(like: TensorMap, address: Any, words: Iterator[Any]) -> Any:
     dims, strides, box = ([next(words) for _ in axes] for axes in like[2:])
     return cuda.create_tensor_map_tiled(
         address & -MAP_ALIGN,
@@ -37,9 +37,7 @@ def _encode(like: TensorMap, address: Any, words: Iterator[Any], wide: bool) -> 
         [stride >> 4 for stride in strides],
         box,
         swizzle=cuda.TensorMapSwizzle.s128b,
-        l2_promotion=cuda.TensorMapL2Promotion.l2_256b
-        if wide
-        else cuda.TensorMapL2Promotion.l2_128b,
+        l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
     )
 
 
@@ -71,9 +69,7 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
         grid, maps, scalars = Int32(next(words)), [], [addresses[p.slot] for p in pointers]
         for kind, value in fields:
             if isinstance(value, TensorMap):
-                maps.append(
-                    _encode(value, addresses[value.slot], words, "l2" in getattr(spec, "tune", ()))
-                )
+                maps.append(_encode(value, addresses[value.slot], words))
             elif not isinstance(value, Pointer):
                 scalars.append(TYPES[kind](next(words)))
         kernel(tuple(maps), tuple(scalars)).launch(

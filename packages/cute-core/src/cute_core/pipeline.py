@@ -188,6 +188,7 @@ class Turns(Record):
 
     group: int
     groups: Static[int]
+    enabled: Static[bool] = True
 
     def open(self) -> None:
         """The last group hands the first turn to the first."""
@@ -204,4 +205,5 @@ class Turns(Record):
         self._signal("sync", 1, self.group == 0)
 
     def _signal(self, verb: str, barrier: Value, when: Value = None) -> None:
-        asm(f"bar.{verb} $0, {2 * WARP_GROUP * WARP_SIZE};", barrier, when=when)
+        if self.enabled:
+            asm(f"bar.{verb} $0, {2 * WARP_GROUP * WARP_SIZE};", barrier, when=when)

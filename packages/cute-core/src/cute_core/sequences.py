@@ -8,14 +8,17 @@ from .record import Address, Record
 
 
 def entry(array: Address, index: Any, wanted: Any, default: Any) -> Any:
-    """`array[index]` if the array is given and `wanted`, else `default`."""
+    """`array[index]` if the array is given and `wanted`, else `default`.
+
+    The array must not change while the kernel runs, so that the compiler may merge equal reads.
+    """
     if isinstance(array, Sequence) or (on_host(array) and array == 0):
         return array[index] if array and wanted else default
     from .ptx import TYPES, asm
 
     address = array + TYPES["i64"](index) * 4
     text, fallback = "ld.global.b32 $0, [$1];", [TYPES["i32"](default)]
-    return asm(text, address, updates=fallback, when=(array != 0) & wanted)[0]
+    return asm(text, address, updates=fallback, when=(array != 0) & wanted, pure=True)[0]
 
 
 class Span(Record):

@@ -62,10 +62,10 @@ class Arithmetic(NamedTuple):
         """A weight that rounds to zero is lost, and many such can outweigh the largest.
 
         So fp16 weights are raised to the top of their range. That of e4m3, 2**-9 to 448, is too
-        short even then.
+        short even then, so its reference follows the blocks.
         """
         if dtype == "float8_e4m3fn":
-            return self._replace(offset=7.0, headroom=1.75, follows=True, linear=linear)
+            return self._replace(offset=5.0, headroom=3.75, follows=True, linear=linear)
         return self._replace(offset=7.0 if dtype == "float16" else 0.0, linear=linear)
 
 

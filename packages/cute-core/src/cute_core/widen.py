@@ -1,12 +1,14 @@
 """Turns a tile of FP8 into 16 bits, in place. It starts in every other chunk of the result."""
 
+from itertools import product
+
 import cutlass
 from cutlass import Int32, cute
 
 from .ptx import SUFFIX, Value, asm, load_shared, pack_all, store_shared, unpack
 from .tma import CHUNK, ROW_BYTES
 
-_ROWS = 8  # of a warp's round
+_ROWS = 16  # of a warp's round
 
 
 def _widened(word: Value, source: str, target: str) -> list[Value]:
@@ -23,17 +25,23 @@ def _widen_rows(start: Value, chunk_bytes: int, chunks: int, dtypes: tuple[str, 
     lane = cute.arch.lane_idx()
     row, piece = (lane >> 3) ^ (lane >> 2 & 1) * 5, lane & 3
 
-    def address(chunk: int, piece: Value) -> Value:
-        return start + (row * ROW_BYTES + ((piece ^ row) << 4)) + chunk * chunk_bytes
+    def address(above: int, chunk: int, piece: Value) -> Value:
+        return (
+            start
+            + (row * ROW_BYTES + ((piece ^ row) << 4))
+            + (chunk * chunk_bytes + above * ROW_BYTES)
+        )
 
     for first in range(0, chunks, 2):
-        halves = range(min(chunks - first, 2))
-        loaded = [load_shared(address(first, 4 * half + piece), [Int32] * 4) for half in halves]
+        places = list(product(range(0, _ROWS, 8), range(min(chunks - first, 2))))
+        loaded = [
+            load_shared(address(y, first, 4 * half + piece), [Int32] * 4) for y, half in places
+        ]
         cute.arch.sync_warp()
-        for half, words in zip(halves, loaded, strict=True):
+        for (y, half), words in zip(places, loaded, strict=True):
             for i in (0, 1):
                 wide = [x for word in words[2 * i : 2 * i + 2] for x in _widened(word, *dtypes)]
-                store_shared(address(first + half, 2 * piece + i), wide)
+                store_shared(address(y, first + half, 2 * piece + i), wide)
 
 
 @cute.jit

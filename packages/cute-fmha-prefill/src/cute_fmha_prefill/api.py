@@ -37,9 +37,9 @@ def workspace_bytes(
     expect(isinstance(batch, int) and batch >= 0, "batch", "be a non-negative int", repr(batch))
     gpu = device_of(CPU, 0) if runs_host_tensors() else get_device(device)
     dims = head_dim, value_dim or head_dim
-    dtypes = [("bfloat16", None)]
+    dtypes = [("bfloat16", "bfloat16")]
     if not any(dim % 16 for dim in dims):
-        dtypes += [("bfloat16", E4M3)] + [(E4M3, None)] * (max(dims) <= MAX_FP8_HEAD_DIM)
+        dtypes += [("bfloat16", E4M3)] + [(E4M3, E4M3)] * (max(dims) <= MAX_FP8_HEAD_DIM)
     specs = (serving_spec(gpu.arch, q, *dims, False, kv) for q, kv in dtypes)
     return max(largest_workspace(spec, gpu.sm_count, batch, batch_invariant) for spec in specs)
 

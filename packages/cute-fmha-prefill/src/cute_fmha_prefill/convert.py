@@ -20,7 +20,7 @@ class Converter(Worker):
     def of(cls, spec: PrefillSpec, params: Params, rings: dict[str, Ring]) -> "Converter":
         """This takes the raw rings out of `rings`."""
         raw = tuple(rings.pop(f"raw_{name}") for name in spec.converted)
-        return cls(spec, params, *(rings[name] for name in ("tiles", "q", "k", "v")), raw)
+        return cls(spec, params, rings["tiles"], rings["q"], rings["k"], rings["v"], raw)
 
     @cute.jit
     def run(self) -> None:

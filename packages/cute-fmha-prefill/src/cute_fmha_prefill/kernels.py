@@ -23,7 +23,6 @@ ARCHITECTURES = tuple(_CHOOSERS)
 HEAD_DIMS = (64, 96, 128, 192, 256)
 #: One more kernel takes any call with a larger dim.
 WIDEST = 512
-TUNE = lambda spec: spec
 
 
 def kernel_spec(
@@ -50,7 +49,7 @@ def kernel_spec(
     sizes = HEAD_DIMS if max(dims) <= HEAD_DIMS[-1] else (WIDEST,)
     qk_dim, v_dim = (min(size for size in sizes if size >= dim) for dim in dims)
     spec = _CHOOSERS[arch](Kind(dtype, kv_dtype, qk_dim, v_dim, ragged), masked)
-    return TUNE(replace(spec, variant=variant))
+    return replace(spec, variant=variant)
 
 
 def serving_spec(
@@ -84,9 +83,8 @@ def kernel_specs(
     """Every kernel that calls with these dtypes, head dims and this variant can need."""
     shape, found = (arch, dtype, head_dim, head_dim if value_dim is None else value_dim), []
     for program in programs_of(variant):
-        plain = (
-            kernel_spec(*shape, *x, kv_dtype, program) for x in product((False, True), repeat=2)
-        )
+        choices = product((False, True), repeat=2)
+        plain = (kernel_spec(*shape, a, b, kv_dtype, program) for a, b in choices)
         serving = [serving_spec(*shape, gathers, kv_dtype, program) for gathers in (False, True)]
         found += [*plain, *serving, combine_spec(serving[0])]
     return list(dict.fromkeys(found))

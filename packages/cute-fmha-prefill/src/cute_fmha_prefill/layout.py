@@ -32,9 +32,8 @@ _L2_SHARE = 0.32
 _OVERHEAD = 1
 #: With `batch_invariant`: the slots for each request, and the fewest key blocks in a piece.
 _FIXED_SLOTS, _FIXED_BLOCKS = 32, 8
-_HEAD_START = 128
-_GANG = 4
-_STEP_COST = 1.25
+#: How many tiles of a decode step may go through their keys together.
+_GANGS = (8, 4, 2, 1)
 
 
 def heads_per_tile(spec: PrefillSpec, group: int, tokens: int, requests: int) -> int:
@@ -73,34 +72,44 @@ def _order(
     return longest_first(blocks, heads, queries.batch, head_bytes=head_bytes, l2_bytes=l2_bytes)
 
 
-def _line(
-    spec: PrefillSpec,
-    queries: Sequences,
-    keys: Keys,
-    heads: int,
-    tokens: int,
-    fixed: bool,
-    sm_count: int,
-) -> Line:
-    line = balanced(
+def _serving(
+    spec: PrefillSpec, problem: Problem, order: Any, keys: Keys, tokens: int, sm_count: int
+) -> Serving:
+    """For tiles of so many `tokens`."""
+    t, (at, _), fixed = problem.tensors, _slots(spec, problem), problem.batch_invariant
+    k, queries, heads = t.k.with_rank(4), order.queries, max(order.heads, 1)
+    workers, has_queue = sm_count // spec.ctas, queries.tokens > tokens
+    is_decode = not has_queue or bool(
+        t.cu_seqlens_q and 4 * queries.tokens <= problem.batch * tokens
+    )
+    # Adjacent heads then read whole rows of DRAM, which is worth leaving a few SMs idle.
+    gangs = (n for n in _GANGS if heads % n == 0 and workers % n <= workers // 16)
+    even = balanced(
         queries,
         keys.requests,
-        sm_count // spec.ctas,
+        workers,
         tile_rows=1,
         block_keys=spec.block_keys,
-        pack=max(heads, 1),
-        gang=1 if fixed else math.gcd(heads, _GANG, sm_count // spec.ctas if _GANG < 8 else 0),
+        pack=heads,
+        gang=next(gangs) if is_decode and not fixed else 1,
         overhead=_OVERHEAD,
         fixed_pieces=_FIXED_SLOTS * fixed,
         fixed_blocks=_FIXED_BLOCKS,
     )
-    return Line(
-        **vars(line), spans=keys, tile_tokens=Divisor.of(tokens), most=tokens, step_cost=_STEP_COST
+    line = Line(**vars(even), spans=keys, tile_tokens=Divisor.of(tokens), most=tokens)
+    return Serving(
+        pages=Pages.of(at.page_table, t.page_table, k),
+        line=line,
+        queue=Queue(**vars(order)).replace(size=order.size if has_queue else 0),
+        counter=at.counter,
+        partial=workspace_of(spec, line.slots).partial,
+        jobs=slots.JOBS,
+        key_dim=k.shape[3],
     )
 
 
 def workspace_of(spec: PrefillSpec, count: int) -> Workspace:
-    return Workspace(count, spec.parts * spec.slab_rows, spec.v_dim)
+    return Workspace(count, spec.tile_rows, spec.v_dim)
 
 
 def largest_workspace(spec: PrefillSpec, sm_count: int, batch: int, batch_invariant: bool) -> int:
@@ -140,25 +149,13 @@ def make_params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: in
     keys = Keys(requests, at.seqstart_k if spec.serves else None, mask, aligned)
     key_bytes = max((dim + value_dim) * k.element_bytes // packs, 1)
     l2_bytes = int(l2_bytes * _L2_SHARE)
-    # An absent tensor still has a pointer, and the order must know that it is absent to count tiles.
+    # An absent tensor has a pointer too, which would make the order count too few tiles.
     counted = queries if t.cu_seqlens_q else queries.replace(cu_seqlens=0)
     order = _order(spec, counted, requests, heads // pack, tile_tokens, mask, key_bytes, l2_bytes)
     order = order.replace(queries=queries) if spec.ragged else order
     scheduler: Scheduler | Serving
     if spec.serves:
-        line = _line(
-            spec, queries, keys, heads // pack, tile_tokens, problem.batch_invariant, sm_count
-        )
-        queue = Queue(**vars(order)).replace(size=order.size if tokens > tile_tokens else 0)
-        pages, partial = (
-            Pages.of(at.page_table, t.page_table, k),
-            workspace_of(spec, line.slots).partial,
-        )
-        cache, ahead = (
-            (Rows.of(at.k, k), Rows.of(at.v, v)),
-            _HEAD_START if problem.batch and not queue.size else 0,
-        )
-        scheduler = Serving(pages, line, queue, at.counter, partial, slots.JOBS, dim, cache, ahead)
+        scheduler = _serving(spec, problem, order, keys, tile_tokens, sm_count)
     else:
         dispatch = LaunchControl() if spec.ctas > 1 else Atomic(sm_count, at.counter)
         scheduler = Scheduler(order, dispatch, sharers=spec.ctas)

@@ -84,9 +84,7 @@ class PagedLoader(Record):
                 policy=gather.streaming(tile.streams),
             )
             count = min(part.rows - i * WARP_SIZE, WARP_SIZE)
-            gather.gather_parts(
-                (rows,), part.chunk_bytes, count, unroll=8 if "u8" in self.spec.tune else 4
-            )
+            gather.gather_parts((rows,), part.chunk_bytes, count, unroll=8)
         part.ring.publish_copies(step)
 
     @cute.jit

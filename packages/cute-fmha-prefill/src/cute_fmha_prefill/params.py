@@ -91,8 +91,6 @@ class Serving(Record):
     partial: State  # a row for each token of its batch 0
     jobs: Address
     key_dim: int
-    head_start: tuple[Rows, Rows]  # the keys and the values
-    head_start_rows: int
 
 
 class Params(Record):

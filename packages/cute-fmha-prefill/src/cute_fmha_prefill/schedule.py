@@ -7,7 +7,7 @@ warp loads the keys, that one says when.
 
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from cute_core.combine import Job
 from cute_core.combine_kernel import clear_jobs, write_job
@@ -53,11 +53,17 @@ class Schedule(Loader):
         serving, worker = self.params.scheduler, divide(cute.arch.block_idx()[0], self.spec.ctas)[0]
         number, step, has_queue = Int32(0), Int32(0), serving.queue.size > 0
         line, piece = serving.line.begin(worker, has_queue, self.counter() != 0)
-        clear_jobs(serving.jobs, line, piece, self.rank() == 0)
-        while piece.active:
+        is_first = Boolean(True)
+        while piece.active | is_first:
+            tile = self.piece_tile(line, piece)
             if piece.valid:
-                number, step = self.announce(self.piece_tile(line, piece), number, step)
-            piece = line.next(piece)
+                number, step = self.announce(tile, number, step)
+            if is_first:  # only now, as the first tile is urgent
+                clear_jobs(serving.jobs, line, piece, self.rank() == 0)
+            self.leave_job(piece, tile)
+            if piece.active:
+                piece = line.next(piece)
+            is_first = Boolean(False)
         if has_queue:
             queue = serving.queue.replace(fewest=line.most + 1)
             cursor = self.take(queue, START, worker, number)
@@ -88,28 +94,23 @@ class Schedule(Loader):
             self.wanted.wait(number - 1)
 
     def piece_tile(self, line: Line, piece: Piece) -> Tile:
-        """The piece as a tile. If it is one of several, this also writes its job."""
         block, head = line.place(piece)
-        tile: Any = self.tile(WorkTile(block, head, piece.request, 0, True), piece._covered)
+        tile = self.tile(WorkTile(block, head, piece.request, 0, piece.valid), piece._covered)
         first = clamp(tile.blocks.first, piece.first, piece.stop - 1)
-        blocks = tile.blocks.replace(
-            first=first, last=clamp(tile.blocks.last, first, piece.stop - 1)
-        )
-        split, rows = piece.count > 1, self.spec.parts * self.spec.slab_rows
-        origins = piece.first_slot * rows, piece.rest_slot * rows
-        where = tile.batch, tile.token, 0, tile.room * self.params.pack.value, tile.head
-        writes = split & (cute.arch.lane_idx() == 0) & (self.rank() == 0)
-        place = (
-            tile.place.moved(tile.position) if parse(self.spec.variant).changes_merging else None
-        )
-        write_job(
-            self.params.scheduler.jobs,
-            piece.slot,
-            Job(piece.count, piece.index, *origins, *where, place),
-            writes,
-        )
-        alone = line._rows(piece.queries) * self.params.packs.value == line.pack
-        tile = tile.replace(streams=alone)
+        last = clamp(tile.blocks.last, first, piece.stop - 1)
         return tile.replace(
-            blocks=blocks, slot=select(split, piece.slot * rows, -1), has_sink=piece.index == 0
+            blocks=tile.blocks.replace(first=first, last=last),
+            slot=select(piece.count > 1, piece.slot * self.spec.tile_rows, -1),
+            has_sink=piece.index == 0,
+            streams=line._rows(piece.queries) * self.params.packs.value == line.pack,
         )
+
+    def leave_job(self, piece: Piece, tile: Any) -> None:
+        """For the combine kernel, if the piece is one of several."""
+        first, rest = (slot * self.spec.tile_rows for slot in (piece.first_slot, piece.rest_slot))
+        where = tile.batch, tile.token, 0, tile.room * self.params.pack.value, tile.head
+        job = Job(piece.count, piece.index, first, rest, *where)
+        if parse(self.spec.variant).changes_merging:
+            job = job.replace(place=tile.place.moved(tile.position))
+        writes = piece.valid & (piece.count > 1) & (cute.arch.lane_idx() == 0) & (self.rank() == 0)
+        write_job(self.params.scheduler.jobs, piece.slot, job, writes)

@@ -16,8 +16,9 @@ from cute_schedulers.ragged import RaggedOrder
 from .keys import Keys
 
 _ANY = 1 << 30
-#: A key block that waits for memory takes this much longer than one that does not.
-_STEP_COST = 1.25
+#: What a key block of the line costs, in those of the queue. It errs high, as a CTA can leave the
+#: line for the queue but not come back.
+_STEP_COST = 1.15
 
 
 class Line(Balanced):
@@ -27,7 +28,6 @@ class Line(Balanced):
     tile_tokens: Divisor = None  # type: ignore[assignment]
     fewest: int = 0  # of the tokens of a request on the line
     most: int = 0
-    step_cost: float = 0.0
 
     def _rows(self, queries: Span) -> Any:
         blocks = self.tile_tokens.divide(queries.room + (self.tile_tokens.value - 1))[0]
@@ -44,7 +44,7 @@ class Line(Balanced):
 
     def begin(self, worker: Any, has_queue: Any, has_counter: Any) -> tuple["Line", Piece]:
         """This line as it is for this batch, and the worker's first piece."""
-        from cutlass import Float32, Int32
+        from cutlass import Float32, Int32, cute
 
         queued = self.replace(
             fewest=self.most + 1, most=_ANY, requests=select(has_queue, self.requests, 0)
@@ -54,10 +54,10 @@ class Line(Balanced):
         line = self.replace(most=select(takes_all, _ANY, self.most))
         total, passes, longest = line._survey(False)
         own, other = (
-            self.step_cost * Float32(total),
+            _STEP_COST * Float32(total),
             Float32(select(has_counter & ~takes_all, waiting, 0)),
         )
-        gangs = Int32(self.all_gangs * own / (own + other + 1e-9) + 0.99)
+        gangs = Int32(self.all_gangs * own * cute.arch.rcp_approx(own + other + 1e-9) + 0.99)
         line = line.replace(gangs=Divisor.of(clamp(gangs, 1, self.all_gangs)))
         return line, line._start(worker, total, passes, longest)
 

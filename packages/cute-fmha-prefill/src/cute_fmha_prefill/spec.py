@@ -46,13 +46,16 @@ class PrefillSpec(Spec):
     serves: bool = False  # it takes a page table, a sink and left padding, and splits keys
     gathers: bool = False  # threads copy the keys, as pages are too small for TMA
     variant: str = ""  # a `variants.program`
-    tune: tuple = ()
 
     stores_by_tma: ClassVar[bool] = False
 
     @property
     def parts(self) -> int:
         return self.ctas * self.slabs
+
+    @property
+    def tile_rows(self) -> int:
+        return self.parts * self.slab_rows
 
     @property
     def fp8(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cute_core import CompileError, cache
+from cute_core import Alibi, CompileError, RelativeBias, Sigmoid, SoftCap, cache
 from cute_core.device import device_count, get_device
 from cute_core.toolchain import find_linker
 from cute_fmha_prefill import ARCHITECTURES
@@ -18,9 +18,18 @@ from ._demo import demo
 from ._precompile import HeadDim, precompile
 from ._selftest import SelftestError, selftest
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_MLA_DTYPES = _DTYPES | {"fp8": torch.float8_e4m3fn}
-_MERGE_DTYPES = _DTYPES | {"fp32": torch.float32}
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_KV_DTYPES = {"fp8": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_DTYPES = _HALVES | _KV_DTYPES
+_MLA_DTYPES = _HALVES | {"fp8": torch.float8_e4m3fn}
+_MERGE_DTYPES = _HALVES | {"fp32": torch.float32}
+_VARIANTS: dict[str, Any] = {
+    "none": lambda: None,
+    "alibi": lambda: Alibi(torch.ones(1)),
+    "relative-bias": lambda: RelativeBias(torch.ones(1, 1)),
+    "sigmoid": Sigmoid,
+    "softcap": lambda: SoftCap(1),
+}
 _DISTRIBUTIONS = ("torch-bindings", "torch", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
 
 
@@ -64,6 +73,8 @@ def _precompile(options: argparse.Namespace) -> None:
     built = precompile(
         head_dims=options.head_dim or ([] if options.mla or options.merge else [128]),
         dtypes=[_DTYPES[name] for name in options.dtype or ["bf16"]],
+        kv_dtypes=[_KV_DTYPES[name] for name in options.kv_dtype or ()],
+        variants=[_VARIANTS[name]() for name in options.variant or ["none"]],
         mla_dtypes=[_MLA_DTYPES[name] for name in options.mla or ()],
         merge_dtypes=[_MERGE_DTYPES[name] for name in options.merge or ()],
         architectures=options.arch,
@@ -94,14 +105,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("info", help="show versions, GPUs and settings").set_defaults(run=_info)
 
-    command = add("selftest", help="check every kernel on this GPU, and print a report")
+    command = add("selftest", help="check the kernels on this GPU, and print a report")
     command.set_defaults(run=_selftest)
     command.add_argument(
         "--timeout", type=float, default=60, help="seconds before a kernel counts as hung"
     )
-    command.add_argument(
-        "--quick", action="store_true", help="leave out fp16 and the unusual head dims"
-    )
+    command.add_argument("--quick", action="store_true", help="leave out fp16 and most head dims")
 
     command = add("precompile", help="fill the kernel cache; needs no GPU")
     command.set_defaults(run=_precompile)
@@ -114,6 +123,12 @@ def _parser() -> argparse.ArgumentParser:
         **several,
     )
     command.add_argument("--dtype", choices=list(_DTYPES), help="default bf16", **several)
+    command.add_argument(
+        "--kv-dtype", choices=list(_KV_DTYPES), help="FP8 caches under 16-bit queries", **several
+    )
+    command.add_argument(
+        "--variant", choices=list(_VARIANTS), help="with float32 tensors; default none", **several
+    )
     command.add_argument("--mla", choices=list(_MLA_DTYPES), help="for mla_decode", **several)
     command.add_argument("--merge", choices=list(_MERGE_DTYPES), help="for merge_states", **several)
     command.add_argument("--arch", help="default: the GPUs present, else all", **several)

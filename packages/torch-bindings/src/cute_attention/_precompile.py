@@ -1,6 +1,8 @@
 """Fills the kernel cache for a model's shapes."""
 
 from collections.abc import Iterable
+from itertools import product
+from typing import Any
 
 import torch
 
@@ -12,6 +14,8 @@ from cute_core.combine import DTYPES as MERGE_DTYPES
 from cute_core.combine import Combine
 from cute_core.device import device_count, get_device
 from cute_core.spec import Spec
+from cute_core.tensors import FP8_DTYPES
+from cute_core.variants import Variants
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
 
 from ._arguments import dtype_name
@@ -25,15 +29,16 @@ def default_architectures() -> list[str]:
     return list(present or ARCHITECTURES)
 
 
-def prefill_specs(arch: str, head_dims: list[HeadDim], dtypes: list[str]) -> list[Spec]:
-    pairs = [(dim, dim) if isinstance(dim, int) else dim for dim in head_dims]
-    found = (
-        spec
-        for name in dtypes
-        for pair in pairs
-        for spec in kernel_specs(arch, dtype=name, head_dim=pair[0], value_dim=pair[1])
-    )
-    return list(dict.fromkeys(found))
+def prefill_specs(
+    arch: str, head_dims: list[HeadDim], dtypes: list[str], kv_dtypes: list[str], variant: Any
+) -> list[Spec]:
+    specs: list[Spec] = []
+    for dim, dtype in product(head_dims, dtypes):
+        keys, values = (dim, dim) if isinstance(dim, int) else dim
+        for kv_dtype in [dtype] if dtype in FP8_DTYPES else [dtype, *kv_dtypes]:
+            shape: dict[str, Any] = {"head_dim": keys, "value_dim": values, "kv_dtype": kv_dtype}
+            specs += kernel_specs(arch, dtype=dtype, variant=variant, **shape)
+    return specs
 
 
 def merge_specs(arch: str, dtypes: list[str]) -> list[Spec]:
@@ -49,6 +54,8 @@ def precompile(
     *,
     head_dims: Iterable[HeadDim] = (128,),
     dtypes: Iterable[torch.dtype] = (torch.bfloat16,),
+    kv_dtypes: Iterable[torch.dtype] = (),
+    variants: Iterable[Variants | None] = (None,),
     mla_dtypes: Iterable[torch.dtype] = (),
     merge_dtypes: Iterable[torch.dtype] = (),
     architectures: Iterable[str] | None = None,
@@ -59,7 +66,10 @@ def precompile(
 
     Args:
         head_dims: For `attention`: each an int, or a pair of the keys' and the values' head dims.
-        dtypes: For `attention`: `torch.bfloat16`, `torch.float16` or both.
+        dtypes: Those of `attention`'s queries.
+        kv_dtypes: The types of FP8 cache that its 16-bit queries also meet.
+        variants: What `attention` and `mla_decode` get as `variant`, with None for nothing. Of their
+            tensors, only the dtype and the number of axes matter.
         mla_dtypes: Those of `mla_decode`'s queries; any heads and page sizes are then covered.
         merge_dtypes: Those of `merge_states`' results.
         architectures: Such as `["sm_90a"]`. By default those of the GPUs present; without a GPU,
@@ -70,9 +80,14 @@ def precompile(
     Returns:
         How many kernels were not in the cache yet.
     """
-    dims, specs = list(head_dims), []
-    prefill, latent, merged = (list(map(dtype_name, x)) for x in (dtypes, mla_dtypes, merge_dtypes))
+    dims, chosen, specs = list(head_dims), list(variants), []
+    prefill, caches, latent, merged = (
+        list(map(dtype_name, x)) for x in (dtypes, kv_dtypes, mla_dtypes, merge_dtypes)
+    )
     for arch in default_architectures() if architectures is None else architectures:
-        specs += [*prefill_specs(arch, dims, prefill), *merge_specs(arch, merged)]
-        specs += [s for name in latent for s in cute_mla_decode.kernel_specs(arch, dtype=name)]
+        specs += merge_specs(arch, merged)
+        for variant in chosen:
+            specs += prefill_specs(arch, dims, prefill, caches, variant)
+            for name in latent:
+                specs += cute_mla_decode.kernel_specs(arch, dtype=name, variant=variant)
     return cute_core.precompile(specs, jobs=jobs, progress=progress)

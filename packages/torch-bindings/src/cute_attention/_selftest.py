@@ -1,4 +1,4 @@
-"""`cute-attention selftest`: every kernel against the reference, in a process that may hang."""
+"""`cute-attention selftest`: the kernels against the reference, in a process that may hang."""
 
 import subprocess
 import sys
@@ -25,7 +25,7 @@ def _work(quick: str, ordinal: str, first: str) -> None:
     """The worker. It stops at an exception, since a CUDA error spoils the whole context."""
     torch.zeros(1, device=f"cuda:{ordinal}")
     print(f"{_MARK}ready", flush=True)
-    for case in cases(quick == "True")[int(first) :]:
+    for case in cases(get_device(int(ordinal)).arch, quick == "True")[int(first) :]:
         try:
             print(f"{_MARK}{case.verdict(f'cuda:{ordinal}')}", flush=True)
         except Exception as error:
@@ -68,7 +68,8 @@ def _next_line(lines: SimpleQueue[str], timeout: float) -> str:
 def selftest(*, timeout: float, quick: bool) -> None:
     if not torch.cuda.is_available():
         raise SelftestError("selftest needs a GPU, and none was found")
-    device, chosen = get_device(torch.cuda.current_device()), cases(quick)
+    device = get_device(torch.cuda.current_device())
+    chosen = cases(device.arch, quick)
     cute_core.precompile(spec for case in chosen for spec in case.specs(device.arch))
     script = f"import sys; from {__name__} import _work; _work(*sys.argv[1:])"
     command = [sys.executable, "-c", script, str(quick), str(device.ordinal)]

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cute_core import SoftCap, Variant
 from cute_core.combine import Combine
 from cute_core.spec import Spec
-from cute_fmha_prefill.kernels import HEAD_DIMS, kernel_spec, serving_spec
+from cute_core.variants.tracing import programs_of
+from cute_fmha_prefill.kernels import HEAD_DIMS, WIDEST, combine_spec, kernel_spec, serving_spec
 from cute_mla_decode import plan as latent
 
 from . import reference
@@ -16,6 +18,7 @@ from ._arguments import dtype_name
 from ._attention import attention
 from ._merge import merge_states
 from ._mla import mla_decode
+from .reference._attention import result_dtype
 
 BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 #: Of the relative error, and of the LSE's error.
@@ -25,6 +28,7 @@ _USUAL_DIMS = [*zip(HEAD_DIMS, HEAD_DIMS, strict=True), (192, 128)]
 
 
 def _judge(result: tuple[Tensor, Tensor], exact: tuple[Tensor, Tensor], dtype: torch.dtype) -> str:
+    dtype = FP8 if dtype.itemsize == 1 else dtype
     error, (limit, lse_limit) = result[0].double() - exact[0], _LIMITS[dtype]
     overall = float(error.norm() / exact[0].norm())
     rows_hold = (error.norm(dim=-1) <= 3 * limit * exact[0].norm(dim=-1)).all()
@@ -35,18 +39,28 @@ def _judge(result: tuple[Tensor, Tensor], exact: tuple[Tensor, Tensor], dtype: t
     return f"WRONG: error {overall:.1e}, rows hold: {bool(rows_hold)}, LSE holds: {lse_holds}"
 
 
+def _dtype_names(case: "Prefill | Paged") -> tuple[str, str]:
+    return dtype_name(case.dtype), dtype_name(case.cache or case.dtype)
+
+
+def _shape(case: "Prefill | Paged") -> str:
+    return f"{' over '.join(dict.fromkeys(_dtype_names(case)))} {case.dims[0]}/{case.dims[1]}"
+
+
 class Prefill(NamedTuple):
     dtype: torch.dtype
     dims: tuple[int, int]
     ragged: bool
     masked: bool
+    cache: torch.dtype | None = None  # if it is not the query's
 
     def __str__(self) -> str:
         layout, mask = "ragged" if self.ragged else "dense", "masked" if self.masked else "full"
-        return f"attention {dtype_name(self.dtype)} {self.dims[0]}/{self.dims[1]} {layout} {mask}:"
+        return f"attention {_shape(self)} {layout} {mask}:"
 
     def specs(self, arch: str) -> list[Spec]:
-        return [kernel_spec(arch, dtype_name(self.dtype), *self.dims, self.ragged, self.masked)]
+        name, cache = _dtype_names(self)
+        return [kernel_spec(arch, name, *self.dims, self.ragged, self.masked, cache)]
 
     def verdict(self, device: str, tokens: int = 1500) -> str:
         torch.manual_seed(0)
@@ -55,14 +69,14 @@ class Prefill(NamedTuple):
             for heads, dim in ((20, self.dims[0]), (4, self.dims[0]), (4, self.dims[1]))
         )
         k *= torch.linspace(4, 0.5, tokens, device=device)[:, None, None]  # so that rows rescale
-        q, k, v = (x.to(self.dtype) for x in (q, k, v))
         k[1, -7:] = v[1, -7:] = torch.nan
+        q, k, v = q.to(self.dtype), k.to(self.cache or self.dtype), v.to(self.cache or self.dtype)
         lengths = torch.tensor([tokens, tokens - 7, 0, tokens, 2 * tokens - 5], device=device).int()
         options: dict[str, Any] = {"seqused_k": lengths[:2], "return_lse": True}
         options |= {"causal": True, "window": (tokens // 2, None)} if self.masked else {}
         if self.ragged:
             q, options["cu_seqlens_q"] = q.flatten(0, 1), lengths[2:]
-        out = q.new_full((*q.shape[:-1], self.dims[1]), torch.nan)
+        out = q.new_full((*q.shape[:-1], self.dims[1]), torch.nan, dtype=result_dtype(q.dtype))
         exact = reference.attention(q.double(), k.double(), v.double(), **options)
         return _judge(attention(q, k, v, out=out, **options), exact, self.dtype)
 
@@ -71,17 +85,17 @@ class Paged(NamedTuple):
     dtype: torch.dtype
     dims: tuple[int, int]
     page: int
+    cache: torch.dtype | None = None
+    variant: Variant | None = None
 
     def __str__(self) -> str:
-        dims = "/".join(map(str, self.dims))
-        return f"attention {dtype_name(self.dtype)} {dims}, pages of {self.page}:"
+        variant = f", {type(self.variant).__name__}" if self.variant else ""
+        return f"attention {_shape(self)}, pages of {self.page}{variant}:"
 
     def specs(self, arch: str) -> list[Spec]:
-        name = dtype_name(self.dtype)
-        return [
-            serving_spec(arch, name, *self.dims, self.page == 1),
-            Combine(arch, "float32", name),
-        ]
+        (name, cache), program = _dtype_names(self), programs_of(self.variant)[0]
+        spec = serving_spec(arch, name, *self.dims, self.page == 1, cache, program)
+        return [spec, combine_spec(spec)]
 
     def verdict(self, device: str, tokens: int = 2000) -> str:
         """A prefill chunk and two decode steps."""
@@ -93,11 +107,13 @@ class Paged(NamedTuple):
         k *= torch.linspace(4, 0.5, size, device=device)[:, None, None]
         unused = torch.arange(size, device=device) >= lengths[:, None]
         k[unused] = v[unused] = torch.nan
-        k, v = (x.view(-1, self.page, *x.shape[2:]).flip(0).to(self.dtype) for x in (k, v))
+        k, v = (
+            x.view(-1, self.page, *x.shape[2:]).flip(0).to(self.cache or self.dtype) for x in (k, v)
+        )
         q = torch.randn(tokens, 20, self.dims[0], device=device).to(self.dtype)
         table = torch.arange(len(k), device=device).int().flip(0).view(3, -1)
         options: dict[str, Any] = {"page_table": table, "seqused_k": lengths, "causal": True}
-        options |= {"cu_seqlens_q": starts, "return_lse": True}
+        options |= {"cu_seqlens_q": starts, "return_lse": True, "variant": self.variant}
         exact = reference.attention(q.double(), k.double(), v.double(), **options)
         return _judge(attention(q, k, v, **options), exact, self.dtype)
 
@@ -150,13 +166,18 @@ class Merge(NamedTuple):
         return _judge(merge_states(outs, lses, out=out, return_lse=True), exact, self.dtype)
 
 
-def cases(quick: bool) -> list[Prefill | Paged | Latent | Merge]:
-    dtypes = [BF16] if quick else [BF16, FP16]
-    dims = _USUAL_DIMS if quick else list(product(HEAD_DIMS, HEAD_DIMS))
-    merges = [(part, dtype) for dtype in dtypes for part in (dtype, FP32)]
+def cases(arch: str, quick: bool) -> list[Prefill | Paged | Latent | Merge]:
+    """FP8 attention has too many kernels for all, so it gets the usual head dims at most."""
+    dtypes, e5m2 = [BF16] if quick else [BF16, FP16], torch.float8_e5m2
+    dims = [*(_USUAL_DIMS if quick else product(HEAD_DIMS, HEAD_DIMS)), (WIDEST, WIDEST)]
+    fp8 = [(FP8, FP8), (BF16, FP8), (e5m2, e5m2) if arch == "sm_100a" else (FP16, e5m2)]
+    kinds = list(product(zip(dtypes, dtypes, strict=True), dims))
+    kinds += product(fp8, [(128, 128)] if quick else _USUAL_DIMS)
+    flags, merges = (False, True), [(part, dtype) for dtype in dtypes for part in (dtype, FP32)]
     return [
-        *(Prefill(*case) for case in product(dtypes, dims, (False, True), (False, True))),
-        *(Paged(*case) for case in product(dtypes, dims, (64, 1))),
+        *(Prefill(q, dim, a, b, kv) for ((q, kv), dim), a, b in product(kinds, flags, flags)),
+        *(Paged(q, dim, page, kv) for ((q, kv), dim), page in product(kinds, (64, 1))),
+        Paged(BF16, (128, 128), 64, variant=SoftCap(5)),
         *(Latent(*case) for case in product([*dtypes, FP8], latent.ROW_CLASSES, (64, 1))),
         *(Merge(*case) for case in merges + [(FP32, FP32)] * (not quick)),
     ]

@@ -19,7 +19,8 @@ _VALUES = 8  # in a thread's 16 bytes
 
 
 def _halves(word: Value) -> tuple[Value, Value]:
-    return (word << 16).bitcast(Float32), (word & -(1 << 16)).bitcast(Float32)
+    """The second keeps the first's bits as further digits; `take` subtracts those too."""
+    return (word << 16).bitcast(Float32), word.bitcast(Float32)
 
 
 class Carry(Record):
@@ -31,7 +32,8 @@ class Carry(Record):
 
     def take(self, softmax: Softmax, out: Any, exists: Value) -> tuple[Value, ...]:
         """Move the output here, and return what is left of it."""
-        factors, rest = self._factors(softmax, out, exists), []
+        rest: list[Value] = []
+        factors = self._factors(softmax, out, exists)
         store_shared(self._references(out), softmax.references)
         for first in range(0, len(out), _VALUES):
             sums = self._sums(out, first, factors, exists)

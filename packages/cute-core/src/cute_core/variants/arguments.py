@@ -56,7 +56,7 @@ class Arguments(Record):
 def example(text: str) -> Bound:
     program = parse(text)
     tensors = tuple(TensorInfo.contiguous((1,) * rank, dtype) for dtype, rank in program.tables)
-    return Bound(text, (0.0,) * program.count(FLOAT), (0,) * program.count(INT), tensors)
+    return Bound(text, (0.0,) * program.numbers(FLOAT), (0,) * program.numbers(INT), tensors)
 
 
 def check_limits(bound: Bound) -> None:

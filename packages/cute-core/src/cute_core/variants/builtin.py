@@ -32,7 +32,7 @@ class SoftCap(Variant):
         expect(1e-30 <= cap <= 1e30, "cap", "be positive, from 1e-30 to 1e30", cap)
 
     def score(self, score: Any, at: Any) -> Any:
-        return self.cap * (score / self.cap).tanh()
+        return abs(self.cap) * (score / self.cap).tanh()  # known to be positive, it costs nothing
 
 
 class Alibi(Variant):

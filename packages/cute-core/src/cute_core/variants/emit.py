@@ -14,7 +14,7 @@ from ..fast_math import LOG2_E, exp2, select
 from ..ptx import Value
 from ..scores import ScoreTile
 from . import instructions
-from .arguments import Arguments, Place
+from .arguments import ANY_PLACE, Arguments, Place
 from .program import Node, Program, parse
 from .values import FLOAT, INT
 
@@ -39,6 +39,14 @@ class _Graph:
         for op, kind, text, args in program.nodes:
             moved.append(self._add(op, kind, *(moved[arg] for arg in args), text=text))
         self.results = {hook: moved[index] for hook, index in program.results.items()}
+        self.factor: int | None = None  # of every score; the softmax applies it for nothing
+        if "score" in self.results and not program.weighs:
+            last = self.nodes[self.results["score"]]
+            if last.op == "mul" and self._is_size(last.args[1]):
+                self.results["score"], self.factor = last.args
+
+    def _is_size(self, index: int) -> bool:
+        return self.nodes[index].op == "abs" and not self.inputs[index]
 
     def varies(self, index: int) -> bool:
         return bool(self.inputs[index] & _ALONG_ROW)
@@ -145,6 +153,9 @@ def softmax_scale(arguments: Arguments | None, scale: Value) -> Value:
     """That of `scorer`'s results, given that of the products. Both are times log2(e)."""
     if arguments is None or not arguments.program.changes_scores:
         return scale
+    if (factor := _graph(arguments.text).factor) is not None:
+        size = _Evaluation(arguments, ANY_PLACE).value(factor, {}) * LOG2_E
+        return select(size < 1e-30, 1e-30, size)
     return Float32(1.0 if arguments.program.weighs else LOG2_E)
 
 

@@ -54,7 +54,7 @@ _ANY_KIND: dict[str, Callable[..., Value]] = {
 }
 _ANY_KIND |= {"and": operator.and_, "or": operator.or_, "where": select}
 _ANY_KIND["ne"] = lambda a, b: (a == b) ^ Boolean(True)  # which holds for NaN too
-_BY_KIND: dict[str, dict[str, Callable[..., Value]]] = {
+_BY_KIND: dict[str, dict[str, Any]] = {
     BOOL: {"not": lambda x: x ^ Boolean(True)},
     INT: {
         "not": lambda x: x ^ -1,

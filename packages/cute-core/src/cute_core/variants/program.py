@@ -17,8 +17,8 @@ class Program(NamedTuple):
     nodes: tuple[Node, ...]
     results: dict[str, int]  # by hook
 
-    def count(self, kind: str) -> int:  # type: ignore[override]
-        """Of the numbers that it takes."""
+    def numbers(self, kind: str) -> int:
+        """How many it takes."""
         return sum(node.op == "number" and node.kind == kind for node in self.nodes)
 
     @property

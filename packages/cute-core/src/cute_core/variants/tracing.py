@@ -27,7 +27,7 @@ from .values import (
 from .variant import Variant
 
 _ROW = ("request", "head", "query", "seqlen_q", "seqlen_k")
-_PLACES = dict.fromkeys(("score", "mask", "weight"), (*_ROW, "key"))
+_PLACES: dict[str, tuple[str, ...]] = dict.fromkeys(("score", "mask", "weight"), (*_ROW, "key"))
 _PLACES |= {"statistics": _ROW, "output": (*_ROW, "channel")}
 _BUILT_IN = (Alibi, RelativeBias, Sigmoid, Sink, SoftCap)
 _programs: dict[tuple[Any, ...], str] = {}  # of those, whose code does not change

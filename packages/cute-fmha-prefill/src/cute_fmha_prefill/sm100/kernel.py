@@ -29,7 +29,6 @@ from cute_core.transfers import prefetch_map
 from cute_schedulers import Scheduler
 
 from ..convert import Converter
-from ..head_start import prefetch_keys
 from ..params import Params
 from ..schedule import Schedule
 from .correction import Correction
@@ -71,8 +70,6 @@ def _part(
     epilogue: Epilogue,
 ) -> None:
     if warp < team.role("softmax").warps.stop:
-        if const_expr(softmax.spec.serves):
-            prefetch_keys(softmax.spec, softmax.params, cute.arch.thread_idx()[0])
         take_registers(team, team.role("softmax"))
         softmax.run()
     elif warp < team.role("correction").warps.stop:

@@ -2,11 +2,12 @@
 
 from cutlass import cute
 
+from cute_core import Static
 from cute_core.pipeline import Ring
 from cute_core.ptx import Value
 
 from ..worker import Worker
-from .spec import ROWS
+from .spec import ROWS, PrefillSm100
 
 
 class TensorWorker(Worker):
@@ -16,6 +17,7 @@ class TensorWorker(Worker):
     item's factor is what the output must be multiplied by once that item has been added to it.
     """
 
+    spec: Static[PrefillSm100]
     scores: Ring
     early_weights: Ring
     late_weights: Ring

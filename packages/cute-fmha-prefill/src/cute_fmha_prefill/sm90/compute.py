@@ -8,6 +8,7 @@ Key blocks go from last to first, which puts a causal tile's masked block at its
 
 from cutlass import Float32, Int32, const_expr, cute
 
+from cute_core.fast_math import divide
 from cute_core.pipeline import Turns
 from cute_core.ptx import Value, pin
 from cute_core.scores import ScoreTile
@@ -33,7 +34,7 @@ class Compute(Epilogue):
             while tile.active:
                 out = tuple([Float32(0.0) for i in range(self.spec.own_channels // 2)])
                 block = tile.blocks.last - 1
-                if const_expr(self.spec.serves and "busy" not in self.spec.tune):
+                if const_expr(self.spec.serves):
                     block, step = self.sit_out(tile, number, block, step)
                 while block >= tile.blocks.first:
                     scores, out = self.start_step(tile, number, block, step, p, out)
@@ -73,7 +74,7 @@ class Compute(Epilogue):
     @cute.jit
     def carry_over(self, softmax: Softmax, out: Registers, blocks: Value) -> Registers:
         """`out` has the sum of so many of the tile's `blocks`."""
-        if blocks & (self.spec.carry_blocks - 1) == 0:
+        if divide(blocks, self.spec.carry_blocks)[1] == 0:
             out = self.carry().take(softmax, out, blocks > self.spec.carry_blocks)
         return out
 
@@ -81,7 +82,7 @@ class Compute(Epilogue):
         return Softmax.start(scores, self.softmax_scale(tile), self.arithmetic(Arithmetic()))
 
     def turns(self) -> Turns:
-        return Turns(self.warp >> 2, self.spec.groups)
+        return Turns(self.warp >> 2, self.spec.groups, self.spec.takes_turns)
 
     def first_weights(self, tile: Tile) -> tuple[Softmax, Registers]:
         """The CTA's very first block has no output product to run beside."""

@@ -22,7 +22,6 @@ from cute_core.tma import TokenTiles
 from cute_core.transfers import prefetch_map
 
 from ..convert import Converter
-from ..head_start import prefetch_keys
 from ..params import Params
 from ..schedule import Schedule
 from .compute import Compute
@@ -47,8 +46,6 @@ def _part(
     team: Team, warp: Value, loader: Schedule, converter: Converter, compute: Compute
 ) -> None:
     if warp >= team.role("compute").warps.start:
-        if const_expr(compute.spec.serves):
-            prefetch_keys(compute.spec, compute.params, compute.thread())
         take_registers(team, team.role("compute"))
         compute.run()
     else:

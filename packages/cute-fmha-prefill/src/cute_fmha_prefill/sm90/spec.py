@@ -9,6 +9,7 @@ from cute_core.fast_math import WARP_SIZE
 from cute_core.roles import WARP_GROUP, Pipe, Role, Team
 from cute_core.tensors import E5M2
 from cute_core.tma import ROW_BYTES, tile_bytes
+from cute_core.variants.program import parse
 
 from ..params import tile_record_bytes
 from ..spec import Kind, PrefillSpec
@@ -16,8 +17,8 @@ from ..spec import Kind, PrefillSpec
 GROUP_ROWS = 64
 #: Up to here, the accumulator loses less than the rounding of fp16; see `cute_core.sm90.subtotal`.
 _SEGMENT_BLOCKS = 512
-#: At worst, the accumulator then loses 2%; see `cute_core.sm90.carry`.
-_CARRY_BLOCKS = 8
+#: At worst, the accumulator then loses 2.5%; see `cute_core.sm90.carry`.
+_CARRY_KEYS = 1152
 #: Compute groups -> registers of (a loading thread, a computing thread).
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
 
@@ -25,22 +26,21 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}
 @dataclass(frozen=True)
 class PrefillSm90(PrefillSpec):
     value_parts: int = 1  # groups that have the same rows, and a part of the values each
-    carry_blocks: int = 0  # a power of two: so often, an FP8 output moves to its `Carry`
+    carry_blocks: int = 0  # so often, an FP8 output moves to its `Carry`
 
     @classmethod
     def choose(cls, kind: Kind, masked: bool) -> "PrefillSm90":
         wanted = "be float8_e4m3fn, not e5m2, on Hopper"
         expect(kind.dtype != E5M2, "an FP8 q", wanted, kind.dtype, NotImplementedError)
         # The largest tiles whose scores, weights and output fit the registers, with two stages of
-        # keys and values in shared memory. More than 128 keys gained nothing.
+        # keys and values in shared memory. In 16 bits, more than 128 keys gained nothing.
         widest = max(kind.qk_dim, kind.v_dim)
         spec = cls("sm_90a", *kind, 128, 128, 2, 2, segment_blocks=_SEGMENT_BLOCKS)
         if spec.fp8:
-            spec = replace(spec, carry_blocks=_CARRY_BLOCKS)
-            return (
-                replace(spec, kv_stages=4)
-                if widest <= 128
-                else replace(spec, q_stages=1, block_keys=96 if kind.v_dim > 128 else 128)
+            keys = 96 if kind.v_dim > 128 else 160 if widest > 128 else 224
+            q_stages = 2 if widest <= 128 else 1
+            return replace(
+                spec, block_keys=keys, q_stages=q_stages, carry_blocks=_CARRY_KEYS // keys
             )
         if widest > 256:
             return replace(spec, slab_rows=GROUP_ROWS, block_keys=32, q_stages=1, value_parts=2)
@@ -67,11 +67,16 @@ class PrefillSm90(PrefillSpec):
     @property
     def schedules_apart(self) -> bool:
         """A piece takes microseconds to find, in which a decode step's loads must go on."""
-        return self.serves and not self.converted and "together" not in self.tune
+        return self.serves and not self.converted
+
+    @property
+    def takes_turns(self) -> bool:
+        """That only helps while a group's softmax takes less time than its products."""
+        return not (self.fp8 or parse(self.variant).changes_scores)
 
     @cached_property
     def team(self) -> Team:
-        few, many = (24, 240) if "regs" in self.tune else _REGISTERS[self.groups]
+        few, many = _REGISTERS[self.groups]
         names = ["keys", "values", "queries", "idle"]
         if self.schedules_apart:
             names = ["schedule", "values", "queries", "keys"]
