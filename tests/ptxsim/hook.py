@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from functools import lru_cache
 from typing import Any
 
 from cute_core import cache, spec
 from cute_core.device import Device
-from cute_core.tensors import TensorInfo
+from cute_core.tensors import TensorInfo, element_bytes
 
 from .device import Report, simulate
 from .errors import BadLaunch, UncheckedForm
@@ -24,14 +23,8 @@ _SWIZZLE = 128  # of every map that cute-core describes
 _ptx = lru_cache(maxsize=64)(cache.ptx)
 
 
-def _element_bytes(dtype: str) -> int:
-    bits = re.search(r"\d+", dtype)
-    assert bits is not None
-    return int(bits[0]) // 8
-
-
 def _extent(tensor: TensorInfo, address: int) -> tuple[int, int]:
-    size = _element_bytes(tensor.dtype)
+    size = element_bytes(tensor.dtype)
     reach = [
         (n - 1) * stride * size for n, stride in zip(tensor.shape, tensor.strides, strict=True)
     ]
@@ -46,7 +39,7 @@ def _argument(kind: str, value: Any, addresses: tuple[int, ...]) -> Argument:
             raise BadLaunch(
                 "a tensor map needs a mapped origin, even if its boxes are all zero fill"
             )
-        size = _element_bytes(value.dtype)
+        size = element_bytes(value.dtype)
         return TensorMap(address, size, value.dims, value.strides, value.box, _SWIZZLE)
     if isinstance(value, spec.Pointer):
         return addresses[value.slot]

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+import torch._dynamo
 
 import cute_attention
 import cute_core
@@ -14,7 +14,7 @@ import cute_fmha_prefill
 import cute_mla_decode
 from cute_attention import Alibi, SoftCap, TraceError, Variant, attention, mla_decode, where
 from cute_core import cache
-from cute_core.variants.tracing import bind
+from cute_core.variants.binding import bind
 from support.attention import check, make_qkv
 from support.latent import make_paged
 from support.variants import Everything
@@ -166,8 +166,9 @@ def test_through_dlpack(target):
     assert torch.equal(out, mla_decode(*inputs, **options))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_under_torch_compile(device):
+def test_under_torch_compile(monkeypatch, device, dynamic):
     def layer(q, latent, slopes, own):
         variants = [Alibi(slopes), SoftCap(5), own]
         return attention(q, q, q, variant=variants), mla_decode(
@@ -175,8 +176,9 @@ def test_under_torch_compile(device):
         )
 
     torch._dynamo.reset()
-    counter = CompileCounterWithBackend("aot_eager" if device == "cpu" else "inductor")
-    compiled = torch.compile(layer, fullgraph=True, backend=counter)
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+    backend = "aot_eager" if device == "cpu" else "inductor"
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend=backend)
     for _ in range(2):
         q, latent = (torch.randn(1, 5, 2, n, device=device).bfloat16() for n in (64, 576))
         inputs = (
@@ -186,7 +188,6 @@ def test_under_torch_compile(device):
             Everything(torch.rand(2, 2, device=device), 3),
         )
         assert all(map(torch.equal, compiled(*inputs), layer(*inputs)))
-    assert counter.frame_count == 1
 
 
 def test_the_reference_differentiates_a_variants_tensors():

@@ -10,7 +10,7 @@ from cute_core.combine import Combine
 from cute_core.spec import Spec
 from cute_core.tensors import FP8_DTYPES
 from cute_core.variants import Variants
-from cute_core.variants.tracing import programs_of
+from cute_core.variants.binding import programs_of
 
 from .problem import Tensors, check_dtype, check_head_dim
 from .sm90 import PrefillSm90

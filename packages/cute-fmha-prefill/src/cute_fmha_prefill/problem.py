@@ -11,7 +11,7 @@ from cute_core.numbers import check_sink
 from cute_core.pages import check_table
 from cute_core.tensors import E4M3, FP8_DTYPES, element_bytes
 from cute_core.variants.arguments import check_limits, check_lse
-from cute_core.variants.tracing import PLAIN, Bound
+from cute_core.variants.binding import PLAIN, Bound
 
 from . import descales
 from .spec import out_dtype

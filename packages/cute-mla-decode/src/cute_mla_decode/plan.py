@@ -19,7 +19,7 @@ from cute_core.tensors import TensorInfo
 from cute_core.tma import TokenTiles
 from cute_core.variants import Variants
 from cute_core.variants.arguments import Arguments, example
-from cute_core.variants.tracing import programs_of
+from cute_core.variants.binding import programs_of
 from cute_core.workspace import JOBS, LSE, OUT, SLOTS, Workspace
 from cute_schedulers import Balanced, balanced
 

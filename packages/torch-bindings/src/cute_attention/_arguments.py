@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from cute_core.tensors import TensorInfo
-from cute_core.variants.arguments import check_lse
-from cute_core.variants.tracing import PLAIN, Bound, bind
+from cute_core.variants.binding import PLAIN, Bound
 from cute_fmha_prefill.problem import Problem, Tensors, Window, check_options, check_shapes
 from cute_mla_decode import problem as latent
 
@@ -35,16 +34,6 @@ def infos_of(
             raise TypeError(f"{name} must be a plain strided tensor, got a sparse or nested one")
         infos.append(TensorInfo(tuple(x.shape), x.stride(), dtype_name(x.dtype)))
     return infos
-
-
-def bind_variant(variant: Any, q: Any, sink: Any, return_lse: bool) -> tuple[Bound, Any]:
-    """The traced variant, and the sink unless that became part of it."""
-    heads = q.shape[-2] if isinstance(q, torch.Tensor) and q.dim() > 1 else None
-    compiling = torch.compiler.is_compiling()
-    bound, sink = bind(variant, heads, sink, remember=not compiling)
-    if return_lse and not compiling:
-        check_lse(bound, True)
-    return bound, sink
 
 
 def _described(bound: Bound, q: Any) -> Bound:

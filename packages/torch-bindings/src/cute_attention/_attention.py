@@ -8,13 +8,14 @@ from typing_extensions import Unpack
 
 from cute_core.mask import UNBOUNDED
 from cute_core.variants import Variants
-from cute_core.variants.tracing import PLAIN, Bound
+from cute_core.variants.binding import PLAIN, Bound
 from cute_fmha_prefill.problem import Tensors, Window
 
 from . import _eager, _ops  # noqa: F401 (importing `_ops` registers them)
-from ._arguments import bind_variant, describe
+from ._arguments import describe
 from ._routes import is_traced, refuse_gradients, runs_kernel, to_op
 from ._validate import check_values
+from ._variants import bind_variant
 from .reference._attention import attend
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from cute_core.counters import stream_counter
 from cute_core.tensors import TensorInfo
 from cute_core.variants.arguments import check_lse
-from cute_core.variants.tracing import Bound
+from cute_core.variants.binding import Bound
 from cute_fmha_prefill.prepared import Prepared, prepare
 from cute_fmha_prefill.problem import Tensors
 from cute_fmha_prefill.spec import out_dtype

@@ -9,14 +9,15 @@ from torch import Tensor
 import cute_mla_decode
 from cute_core.launch import runs_host_tensors
 from cute_core.variants import Variants
-from cute_core.variants.tracing import PLAIN
+from cute_core.variants.binding import PLAIN
 from cute_mla_decode.problem import NAMES, Tensors, parts
 
 from . import _mla_eager
-from ._arguments import bind_variant, describe_latent
+from ._arguments import describe_latent
 from ._mla_ops import through_op
 from ._routes import is_traced, refuse_gradients, runs_kernel
 from ._validate import check_latent_values
+from ._variants import bind_variant
 from .reference import _latent
 
 

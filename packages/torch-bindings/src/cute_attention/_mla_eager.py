@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cute_core.tensors import TensorInfo
 from cute_core.variants.arguments import check_lse
-from cute_core.variants.tracing import Bound
+from cute_core.variants.binding import Bound
 from cute_mla_decode.prepared import prepare
 from cute_mla_decode.sizes import out_dtype
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_core.variants.arguments import check_lse
-from cute_core.variants.tracing import Bound
+from cute_core.variants.binding import Bound
 from cute_mla_decode.problem import NAMES, Tensors
 from cute_mla_decode.sizes import LATENT
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from cute_core.device import Device
 from cute_core.launch import device_of
 from cute_core.tensors import CPU, CUDA
-from cute_core.variants.tracing import PLAIN, Bound
+from cute_core.variants.binding import PLAIN, Bound
 
 P = TypeVar("P")
 

@@ -68,8 +68,8 @@ def precompile(
         head_dims: For `attention`: each an int, or a pair of the keys' and the values' head dims.
         dtypes: Those of `attention`'s queries.
         kv_dtypes: The types of FP8 cache that its 16-bit queries also meet.
-        variants: What `attention` and `mla_decode` get as `variant`, with None for nothing. Of their
-            tensors, only the dtype and the number of axes matter.
+        variants: What `attention` and `mla_decode` get as `variant`, with None for nothing. Of
+            their tensors, only the dtype and the number of axes matter.
         mla_dtypes: Those of `mla_decode`'s queries; any heads and page sizes are then covered.
         merge_dtypes: Those of `merge_states`' results.
         architectures: Such as `["sm_90a"]`. By default those of the GPUs present; without a GPU,

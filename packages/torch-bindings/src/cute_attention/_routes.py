@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from cute_core.launch import runs_host_tensors
-from cute_core.variants.tracing import PLAIN, Bound
+from cute_core.variants.binding import PLAIN, Bound
 
 from ._arguments import VARIANT_TENSOR
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from cute_core import SoftCap, Variant
 from cute_core.combine import Combine
 from cute_core.spec import Spec
-from cute_core.variants.tracing import programs_of
+from cute_core.variants.binding import programs_of
 from cute_fmha_prefill.kernels import HEAD_DIMS, WIDEST, combine_spec, kernel_spec, serving_spec
 from cute_mla_decode import plan as latent
 

@@ -1,7 +1,7 @@
 """Changes to attention, written in plain Python.
 
-`values` and `tracing` turn a variant's hooks into a `program`, `arguments` carries its numbers and
-tensors to a kernel, and `emit`, the only module that imports the DSL, puts it there.
+`binding` takes out a variant's numbers and tensors, `tracing` and `values` turn its hooks into a
+`program`, `arguments` carries both to a kernel, and `emit` and `instructions` put them there.
 """
 
 from .builtin import Alibi, RelativeBias, Sigmoid, SoftCap

@@ -6,8 +6,8 @@ from ..checks import expect
 from ..record import Address, Long, Record, Static
 from ..spec import Pointer
 from ..tensors import TensorInfo, view, views_of
+from .binding import PLAIN, Bound, bind
 from .program import Program, parse
-from .tracing import PLAIN, Bound, bind
 from .values import FLOAT, INT
 
 

@@ -1,7 +1,4 @@
-"""What a hook computes with: values that write each operation on a tape.
-
-This is also run by `torch.compile`'s interpreter, so it keeps to simple Python.
-"""
+"""What a hook computes with: values that write each operation on a tape."""
 
 from collections.abc import Callable
 from numbers import Integral, Real
@@ -20,7 +17,11 @@ class TraceError(NotImplementedError):
 
 
 def is_tensor(value: Any) -> bool:
-    return hasattr(value, "__dlpack__") and hasattr(value, "shape")
+    return (
+        not isinstance(value, (int, float))
+        and hasattr(value, "__dlpack__")
+        and hasattr(value, "shape")
+    )
 
 
 def dtype_of(tensor: Any) -> str:

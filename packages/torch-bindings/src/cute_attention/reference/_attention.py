@@ -9,10 +9,11 @@ from torch import Tensor
 from cute_core import Sequences, Span
 from cute_core.mask import Mask
 from cute_core.variants import Variants
-from cute_core.variants.tracing import PLAIN, Bound
+from cute_core.variants.binding import PLAIN, Bound
 from cute_fmha_prefill.problem import Tensors, Window
 
-from .._arguments import bind_variant, describe
+from .._arguments import describe
+from .._variants import bind_variant
 from ._variant import Hooks
 
 #: Queries are taken in chunks of at most this many scores, so memory grows linearly.

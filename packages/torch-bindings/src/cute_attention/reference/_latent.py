@@ -10,11 +10,12 @@ from torch import Tensor
 from cute_core import Sequences, Span
 from cute_core.mask import Mask
 from cute_core.variants import Variants
-from cute_core.variants.tracing import PLAIN, Bound
+from cute_core.variants.binding import PLAIN, Bound
 from cute_mla_decode.problem import Tensors, parts
 from cute_mla_decode.sizes import KEY, LATENT
 
-from .._arguments import bind_variant, describe_latent
+from .._arguments import describe_latent
+from .._variants import bind_variant
 from ._attention import (
     attend_request,
     exact_dtype,

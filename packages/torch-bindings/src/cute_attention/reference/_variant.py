@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cute_core.variants.binding import Bound
 from cute_core.variants.program import parse
-from cute_core.variants.tracing import Bound
 from cute_core.variants.values import BOOL, FLOAT, INT
 
 
