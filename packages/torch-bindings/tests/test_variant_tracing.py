@@ -168,7 +168,8 @@ def test_through_dlpack(target):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_under_torch_compile(monkeypatch, device, dynamic):
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_under_torch_compile(device, dynamic):
     def layer(q, latent, slopes, own):
         variants = [Alibi(slopes), SoftCap(5), own]
         return attention(q, q, q, variant=variants), mla_decode(
@@ -176,7 +177,6 @@ def test_under_torch_compile(monkeypatch, device, dynamic):
         )
 
     torch._dynamo.reset()
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
     backend = "aot_eager" if device == "cpu" else "inductor"
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend=backend)
     for _ in range(2):

@@ -118,6 +118,27 @@ class Paged(NamedTuple):
         return _judge(attention(q, k, v, **options), exact, self.dtype)
 
 
+class LongRow(NamedTuple):
+    """What an accumulator loses shows when all values have one sign."""
+
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"attention {dtype_name(self.dtype)}, a long row that is not split:"
+
+    def specs(self, arch: str) -> list[Spec]:
+        spec = serving_spec(arch, dtype_name(self.dtype), 128, 128, False)
+        return [spec, combine_spec(spec)]
+
+    def verdict(self, device: str, tokens: int = 1 << 17) -> str:
+        """With `batch_invariant`, a request of several tiles stays whole."""
+        torch.manual_seed(0)
+        q, k, v = (torch.rand(1, n, 1, 128, device=device) for n in (520, tokens, tokens))
+        q, k, v = (x.to(self.dtype) for x in (q - 0.5, k - 0.5, v + 1))
+        exact = reference.attention(q.double(), k.double(), v.double(), return_lse=True)
+        return _judge(attention(q, k, v, batch_invariant=True, return_lse=True), exact, self.dtype)
+
+
 class Latent(NamedTuple):
     dtype: torch.dtype
     rows: int
@@ -166,7 +187,7 @@ class Merge(NamedTuple):
         return _judge(merge_states(outs, lses, out=out, return_lse=True), exact, self.dtype)
 
 
-def cases(arch: str, quick: bool) -> list[Prefill | Paged | Latent | Merge]:
+def cases(arch: str, quick: bool) -> list[Prefill | Paged | LongRow | Latent | Merge]:
     """FP8 attention has too many kernels for all, so it gets the usual head dims at most."""
     dtypes, e5m2 = [BF16] if quick else [BF16, FP16], torch.float8_e5m2
     dims = [*(_USUAL_DIMS if quick else product(HEAD_DIMS, HEAD_DIMS)), (WIDEST, WIDEST)]
@@ -178,6 +199,8 @@ def cases(arch: str, quick: bool) -> list[Prefill | Paged | Latent | Merge]:
         *(Prefill(q, dim, a, b, kv) for ((q, kv), dim), a, b in product(kinds, flags, flags)),
         *(Paged(q, dim, page, kv) for ((q, kv), dim), page in product(kinds, (64, 1))),
         Paged(BF16, (128, 128), 64, variant=SoftCap(5)),
+        LongRow(BF16),
+        LongRow(FP8),
         *(Latent(*case) for case in product([*dtypes, FP8], latent.ROW_CLASSES, (64, 1))),
         *(Merge(*case) for case in merges + [(FP32, FP32)] * (not quick)),
     ]
