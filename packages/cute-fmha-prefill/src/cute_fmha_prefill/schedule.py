@@ -7,7 +7,7 @@ warp loads the keys, that one says when.
 
 from typing import Any
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from cute_core.combine import Job
 from cute_core.combine_kernel import clear_jobs, write_job
@@ -15,6 +15,7 @@ from cute_core.fast_math import clamp, divide, select
 from cute_core.ptx import Value, asm
 from cute_core.variants.program import parse
 from cute_schedulers import Cursor, Piece, WorkTile
+from cute_schedulers.balanced import NO_PIECE
 from cute_schedulers.dispatch import draw, reset
 from cute_schedulers.tiles import START
 
@@ -24,12 +25,16 @@ from .serving import Line, Queue
 
 
 class Schedule(Loader):
-    def run(self) -> None:
-        if not self.spec.serves:
-            return self.walk()
-        self.tiles.send(self.serve(), any_tile(self.spec))
-        if self.spec.gathers:
-            asm("cp.async.wait_all;")
+    def run(self, skipped: Value = 0) -> None:
+        """A warp that has `skipped` one or two stages only rehearses, and announces nothing.
+
+        Finding the first piece takes as long as its code takes to come from DRAM, and warps that
+        start in different places fetch it side by side.
+        """
+        if self.spec.serves:
+            self.serve(Int32(skipped))
+        else:
+            self.walk()
 
     def tile(self, work: WorkTile, covered: Value) -> Tile:
         return self.params.tile(work, covered, self.spec.block_keys, self.spec.parts)
@@ -49,23 +54,32 @@ class Schedule(Loader):
         self.tiles.send(number, tile)
 
     @cute.jit
-    def serve(self) -> Value:
+    def serve(self, skipped: Value) -> None:
         serving, worker = self.params.scheduler, divide(cute.arch.block_idx()[0], self.spec.ctas)[0]
-        number, step, has_queue = Int32(0), Int32(0), serving.queue.size > 0
-        line, piece = serving.line.begin(worker, has_queue, self.counter() != 0)
-        is_first = Boolean(True)
+        number, step, is_first = Int32(0), Int32(0), Boolean(True)
+        line, piece = serving.line, NO_PIECE
+        if skipped < 1:
+            line, piece = line.begin(worker, serving.queue.size > 0, self.counter() != 0)
         while piece.active | is_first:
+            if skipped < 2:
+                piece = line.next(piece)
             tile = self.piece_tile(line, piece)
             if piece.valid:
                 number, step = self.announce(tile, number, step)
-            if is_first:  # only now, as the first tile is urgent
+            if is_first & (skipped == 0):  # only now, as the first tile is urgent
                 clear_jobs(serving.jobs, line, piece, self.rank() == 0)
             self.leave_job(piece, tile)
-            if piece.active:
-                piece = line.next(piece)
             is_first = Boolean(False)
-        if has_queue:
-            queue = serving.queue.replace(fewest=line.most + 1)
+        if skipped == 0:
+            self.tiles.send(self.take_queue(line, worker, number, step), any_tile(self.spec))
+            if const_expr(self.spec.gathers):
+                asm("cp.async.wait_all;")
+
+    @cute.jit
+    def take_queue(self, line: Line, worker: Value, number: Value, step: Value) -> Value:
+        """Returns how many tiles the CTA has had in all."""
+        if self.params.scheduler.queue.size > 0:
+            queue = self.params.scheduler.queue.replace(fewest=line.most + 1)
             cursor = self.take(queue, START, worker, number)
             while cursor.active:
                 number, step = self.announce(self.tile(cursor.tile, cursor.covered), number, step)

@@ -43,7 +43,7 @@ class Line(Balanced):
         return keys.replace(length=maximum(keys.length - hidden, 0))
 
     def begin(self, worker: Any, has_queue: Any, has_counter: Any) -> tuple["Line", Piece]:
-        """This line as it is for this batch, and the worker's first piece."""
+        """This line as it is for this batch, and what comes before the worker's first piece."""
         from cutlass import Float32, Int32, cute
 
         queued = self.replace(
@@ -59,7 +59,7 @@ class Line(Balanced):
         )
         gangs = Int32(self.all_gangs * own * cute.arch.rcp_approx(own + other + 1e-9) + 0.99)
         line = line.replace(gangs=Divisor.of(clamp(gangs, 1, self.all_gangs)))
-        return line, line._start(worker, total, passes, longest)
+        return line, line._before(worker, total, passes, longest)
 
     def place(self, piece: Piece) -> tuple[Any, Any]:
         """The piece's block of tokens, and its group of heads."""

@@ -50,6 +50,11 @@ class Piece(Record):
     _passed: int  # the position at which `request` starts
 
 
+_NO_SPAN = Span(0, 0, 0, 0)
+#: No piece follows this one.
+NO_PIECE = Piece(False, False, 0, _NO_SPAN, _NO_SPAN, *[0] * 14)
+
+
 class Balanced(Record):
     """Made by `balanced`. In a kernel, a whole warp calls `first` and `next` together."""
 
@@ -81,7 +86,7 @@ class Balanced(Record):
         return select(self.fixed_pieces > 0, fixed, 2 * self.workers)
 
     def first(self, worker: Any) -> Piece:
-        return self._start(worker, *self._survey(on_host(worker)))
+        return self.next(self._before(worker, *self._survey(on_host(worker))))
 
     def _survey(self, on_ints: bool) -> tuple[Any, Any, Any]:
         """The line's length, its number of passes, and the longest of them."""
@@ -94,16 +99,17 @@ class Balanced(Record):
 
         return survey(self)
 
-    def _start(self, worker: Any, total: Any, passes: Any, longest: Any) -> Piece:
+    def _before(self, worker: Any, total: Any, passes: Any, longest: Any) -> Piece:
+        """What `next` turns into the worker's first piece."""
         even = maximum(self._shared(total), 2 * self.overhead)
         # If all passes are about as long, each can take whole gangs, or each gang whole passes.
         gangs = maximum(divide(self.gangs.value, maximum(passes, 1))[0], 1)
         part = maximum(ceil_div(maximum(longest - self.overhead, 1), gangs), self.overhead)
         rounds = maximum(self._shared(passes), 1)
         fits = rounds * (part + self.overhead) - self.overhead <= even + (even >> _TOLERANCE_LOG2)
-        line = self.replace(pass_length=select(fits, gangs * part, 0))
         stretch = select(total < 0, 0, select(fits, rounds * part, even))
-        return line._locate(worker, stretch, self.gang.divide(worker)[0] * stretch, 0, 0, 0)
+        at, length = self.gang.divide(worker)[0] * stretch, select(fits, gangs * part, 0)
+        return NO_PIECE.replace(_worker=worker, _stretch=stretch, _pass_length=length, _next=at)
 
     def next(self, piece: Piece) -> Piece:
         at = piece._next, piece.request, piece._passed, piece._covered

@@ -50,7 +50,9 @@ def _part(
         compute.run()
     else:
         take_registers(team, team.role("keys"))
-        if warp == 0:
+        if const_expr(loader.spec.schedules_apart):
+            _serve(team, warp, loader)
+        elif warp == team.role("keys").warps.start:
             loader.run()
         elif warp == team.role("values").warps.start:
             loader.follow(queries=loader.spec.converted != (), values=True)
@@ -58,5 +60,19 @@ def _part(
             converter.run()
         elif warp == team.role("queries").warps.start:
             loader.follow(queries=True)
-        elif const_expr(loader.spec.schedules_apart):
-            loader.follow(keys=True)
+
+
+@cute.jit
+def _serve(team: Team, warp: Value, loader: Schedule) -> None:
+    """A warp that rehearses loses the uniform datapath, which one that gathers cannot afford."""
+    gathers, has_values = loader.spec.gathers, warp == team.role("values").warps.start
+    if warp == team.role("keys").warps.start:
+        loader.follow(keys=True)
+    elif has_values & gathers:
+        loader.follow(values=True)
+    else:
+        loader.run(skipped=warp >> gathers)
+        if warp == team.role("queries").warps.start:
+            loader.follow(queries=True)
+        elif has_values & (not gathers):
+            loader.follow(values=True)
