@@ -79,6 +79,8 @@ def test_a_dense_batch_with_more_tiles_than_ctas(target):
     q, k, v = make_qkv(target, (40 if target.is_gpu else 4, 390), (1, 32), heads=(1, 1))
     table, lengths = int32([[0]] * len(q), q), int32([20] * len(q), q)
     check(q, k, v, page_table=table, seqused_k=lengths)
+    used = int32([1, 390, 0, 300] * (len(q) // 4), q)
+    check(q, k, v, page_table=table, seqused_k=lengths, seqused_q=used)
 
 
 def test_left_padding_without_pages(target):
@@ -129,6 +131,11 @@ def test_batch_invariance(target):
     own = {"page_table": table, "seqused_k": options["seqused_k"][:1], "return_lse": True}
     alone = attention(q[None, :2], k, v, causal=True, batch_invariant=True, **own)
     assert all(torch.equal(a[0], b[:2]) for a, b in zip(alone, together, strict=True))
+    # And padded to a dense batch's length.
+    own["seqused_q"], padded = int32([2], q), torch.cat([q, q])[None]
+    inside = attention(padded, k, v, causal=True, batch_invariant=True, **own)
+    assert all(torch.equal(a[0, :2], b[:2]) for a, b in zip(inside, together, strict=True))
+    assert (inside[0][0, 2:] == 0).all()
 
 
 @pytest.mark.gpu

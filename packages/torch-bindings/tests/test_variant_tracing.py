@@ -2,6 +2,7 @@
 
 import math
 import operator
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -35,6 +36,7 @@ OPERATIONS = [
     lambda x, n: x.abs().sqrt() + (x * x + 1).rsqrt() + (x.abs() + 1).pow(-1.5),
     lambda x, n: x.clamp(-1, 0.5) + n.clamp(max=2) + x.minimum(-x) + n.maximum(-n),
     lambda x, n: torch.where(n > 0, torch.exp(x), torch.maximum(x, -x)) + x.logaddexp(2 * x),
+    lambda x, n: np.float64(0.5) * x,
     lambda x, n: (n - 4).float() * (-n).float() + abs(3 - n).float(),
 ]
 
@@ -82,7 +84,8 @@ def scoring(function):
         (lambda s, at: s.sin(), r"\.sin cannot"),
         (lambda s, at: torch.erf(s), "torch.erf cannot"),
         (lambda s, at: math.cos(s), r"(?s)`math`.*math\.cos\(s\)"),
-        (lambda s, at: np.exp(s), "NumPy"),
+        (lambda s, at: np.exp(s), r"np\.exp"),
+        (lambda s, at: divmod(at.key, 2)[0], "divmod"),
         (lambda s, at: s if at.key > 0 else 0, "`if`.*use where"),
         (lambda s, at: max(s, 0), "`max`"),
         (lambda s, at: s * [1, 2][at.head], "Python index"),
@@ -100,6 +103,61 @@ def test_what_cannot_be_traced_is_named(function, named):
     with pytest.raises(TraceError, match=named) as caught:
         attention(x, x, x, variant=scoring(function))
     assert str(caught.value).startswith("Mine.score: ")
+
+
+class Flagged(Variant):
+    def __init__(self, flag):
+        self.flag = flag
+
+    def score(self, score, at):
+        return where(self.flag == 1, 2 * score, score)
+
+
+@pytest.mark.parametrize(
+    ("variant", "error", "message"),
+    [
+        (Flagged(torch.ones(1)), TraceError, "arithmetic on a whole tensor"),
+        (Everything(torch.ones(0, 2), 3), ValueError, "tensor must not be empty"),
+        (type("Typo", (Variant,), {"score_mod": print})(), TypeError, "Typo must override one of"),
+        (Everything(Alibi(torch.ones(3)), 3), ValueError, "slopes must have shape"),
+    ],
+)
+def test_mistakes_are_not_silent(variant, error, message):
+    x = torch.ones(1, 2, 2, 8)
+    with pytest.raises(error, match=message):
+        attention(x, x, x, variant=variant)
+
+
+def test_an_empty_batch_may_have_empty_tensors():
+    x = torch.ones(0, 2, 2, 8)
+    assert attention(x, x, x, variant=Everything(torch.ones(0, 2), 3)).shape == x.shape
+
+
+@dataclass(frozen=True, slots=True)
+class Slotted(Variant):
+    factor: float
+
+    def score(self, score, at):
+        return score * self.factor
+
+
+class Calling(Variant):
+    def __init__(self, function):
+        self.function, self.weight = function, 1.0  # data, though named like a hook
+
+    def score(self, score, at):
+        return self.function(score) * self.weight
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_slots_and_closures(compiles):
+    torch._dynamo.reset()
+    call = torch.compile(attention, fullgraph=True, backend="eager") if compiles else attention
+    x = torch.randn(1, 3, 2, 8)
+    for factor in (2.0, 3.0):
+        for variant in (Slotted(factor), Calling((lambda c: lambda s: s * c)(factor))):
+            out = call(x, x, x, variant=variant, scale=1.0)
+            torch.testing.assert_close(out, attention(x, x, x, scale=factor))
 
 
 def test_new_values_never_compile(target, monkeypatch):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_attention import SoftCap, attention, mla_decode, reference
+from cute_attention import SoftCap, Variant, attention, mla_decode, reference
 from cute_mla_decode import plan
 from support.attention import (
     FP8,
@@ -146,3 +146,19 @@ def test_unused_rows_stay_empty(target):
 @pytest.mark.parametrize("cap", [5, 30, 50])
 def test_the_hardware_tanh_is_exact_enough(target, dtype, cap):
     check(*make_qkv(target, (2, 999), (2, 3001), (8, 2), dtype=dtype), variant=SoftCap(cap))
+
+
+class Blocks(Variant):
+    """An additive mask as models write it, which leaves the first query no key."""
+
+    def __init__(self):
+        self.size, self.temperature = 41.0, 0.625
+
+    def score(self, score, at):
+        apart = (at.key / self.size).floor() != (at.query / self.size).floor()
+        hidden = apart | (at.query == 0)
+        return score + hidden * (torch.finfo(torch.float32).min / 2) / self.temperature
+
+
+def test_exact_division_and_the_lowest_float(target):
+    check(*make_qkv(target, (1, 130), (1, 130), (1, 1), (64, 64)), variant=Blocks())

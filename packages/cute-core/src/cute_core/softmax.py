@@ -146,8 +146,10 @@ class Softmax(Record):
             return factors, [select(x == -math.inf, x, 0.0) for x in self.references]
         sums = [warp_sum(total, self.sharers) for total in self.sums]
         inverses = [select(total == 0.0, 0.0, cute.arch.rcp_approx(total)) for total in sums]
-        logs = zip(self._lowered(self._folded()), sums, strict=True)
-        return inverses, [(shift + log2(total)) * (1 / LOG2_E) for shift, total in logs]
+        # In log2 units, a score that is nearly the lowest float would overflow.
+        logs = zip(self.references, self._lowered(tuple(map(log2, sums))), strict=True)
+        natural = self.scale * (1 / LOG2_E)
+        return inverses, [reference * natural + log * (1 / LOG2_E) for reference, log in logs]
 
     def _any_sharer(self, flags: Sequence[Value]) -> Value:
         """The same in all threads that share a row."""

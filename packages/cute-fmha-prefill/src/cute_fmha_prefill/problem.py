@@ -10,7 +10,7 @@ from cute_core.mask import UNBOUNDED
 from cute_core.numbers import check_sink
 from cute_core.pages import check_table
 from cute_core.tensors import E4M3, FP8_DTYPES, element_bytes
-from cute_core.variants.arguments import check_limits, check_lse
+from cute_core.variants.arguments import check_limits, check_lse, check_not_empty
 from cute_core.variants.binding import PLAIN, Bound
 
 from . import descales
@@ -114,6 +114,7 @@ def check_shapes(problem: Problem) -> None:
     for name in descales.NAMES:
         if (x := getattr(t, name)) is not None:
             descales.check_descale(name, x, problem.batch, key_heads)
+    check_not_empty(problem.variant, problem.batch > 0 and 0 not in t.q.shape)
     check_lse(problem.variant, t.lse is not None)
     for name, shape in (("out", problem.out_shape), ("lse", problem.out_shape[:-1])):
         if (x := getattr(t, name)) is not None:

@@ -79,10 +79,12 @@ class Schedule(Loader):
     def take_queue(self, line: Line, worker: Value, number: Value, step: Value) -> Value:
         """Returns how many tiles the CTA has had in all."""
         if self.params.scheduler.queue.size > 0:
-            queue = self.params.scheduler.queue.replace(fewest=line.most + 1)
+            queue = self.params.scheduler.queue.replace(most=line.most)
             cursor = self.take(queue, START, worker, number)
             while cursor.active:
-                number, step = self.announce(self.tile(cursor.tile, cursor.covered), number, step)
+                number, step = self.announce(
+                    self.tile(queue.work(cursor), cursor.covered), number, step
+                )
                 cursor = self.take(queue, cursor, worker, number)
         return number
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from cute_core import Span
 from cute_core.fast_math import Divisor, clamp, divide, maximum, select
-from cute_schedulers import Balanced, Piece
+from cute_schedulers import Balanced, Cursor, Piece, WorkTile
 from cute_schedulers.ragged import RaggedOrder
 
 from .keys import Keys
@@ -19,6 +19,17 @@ _ANY = 1 << 30
 #: What a key block of the line costs, in those of the queue. It errs high, as a CTA can leave the
 #: line for the queue but not come back.
 _STEP_COST = 1.15
+
+
+def _blocks(tokens: Any, size: Divisor) -> Any:
+    return size.divide(tokens + (size.value - 1))[0]
+
+
+def _lined(queries: Span, size: Divisor, most: Any) -> Any:
+    """How many of a request's blocks of tokens are on the line."""
+    return select(
+        queries.length <= most, _blocks(clamp(queries.room, 0, maximum(queries.length, 1)), size), 0
+    )
 
 
 class Line(Balanced):
@@ -30,9 +41,10 @@ class Line(Balanced):
     most: int = 0
 
     def _rows(self, queries: Span) -> Any:
-        blocks = self.tile_tokens.divide(queries.room + (self.tile_tokens.value - 1))[0]
-        return select(
-            (queries.room >= self.fewest) & (queries.room <= self.most), blocks * self.pack, 0
+        """Tiles that hold only padding are left to the queue."""
+        return (
+            select(queries.length >= self.fewest, _lined(queries, self.tile_tokens, self.most), 0)
+            * self.pack
         )
 
     def _keys(self, request: Any) -> Span:
@@ -67,10 +79,16 @@ class Line(Balanced):
 
 
 class Queue(RaggedOrder):
-    fewest: int = 0  # of the tokens of a request in the queue
+    """A request that has tiles here has places for those on the line too; they stay empty."""
+
+    most: int = 0  # of the tokens of a request on the line
 
     def blocks(self, request: Any, covered: Any) -> Any:
-        room = self.queries.read(request, covered).room
-        return select(
-            room >= self.fewest, self.block_rows.divide(room + (self.block_rows.value - 1))[0], 0
-        )
+        queries = self.queries.read(request, covered)
+        blocks = _blocks(queries.room, self.block_rows)
+        return select(blocks > _lined(queries, self.block_rows, self.most), blocks, 0)
+
+    def work(self, cursor: Cursor) -> WorkTile:
+        tile = cursor.tile
+        lined = _lined(self.queries.read(tile.batch, cursor.covered), self.block_rows, self.most)
+        return tile.replace(valid=tile.valid & (tile.block >= lined))

@@ -10,7 +10,7 @@ from cute_core.mask import UNBOUNDED
 from cute_core.numbers import check_sink
 from cute_core.pages import check_table
 from cute_core.tensors import TensorInfo
-from cute_core.variants.arguments import check_limits, check_lse
+from cute_core.variants.arguments import check_limits, check_lse, check_not_empty
 from cute_core.variants.binding import PLAIN, Bound
 
 from .sizes import DTYPES, FP8, KEY, LATENT, ROTARY, out_dtype
@@ -138,6 +138,7 @@ def check_shapes(problem: Problem) -> None:
             expect(fits, name, wanted, x.shape)
     if t.sink is not None:
         check_sink(t.sink, t.q.shape[-2])
+    check_not_empty(problem.variant, problem.batch > 0 and 0 not in t.q.shape)
     check_lse(problem.variant, t.lse is not None)
     for name, shape in (("out", problem.out_shape), ("lse", problem.out_shape[:-1])):
         if (x := getattr(t, name)) is not None:

@@ -8,7 +8,7 @@ import torch
 
 from cute_core import Variant
 from cute_core.variants.arguments import check_lse
-from cute_core.variants.binding import Bound, bind
+from cute_core.variants.binding import Bound, bind, slots_of
 from cute_core.variants.tracing import Outline, trace
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,7 +28,10 @@ def _program(outline: Outline) -> str:
 def _mentioned(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _mentioned(inner) if isinstance(inner, CodeType) else ()
+        if isinstance(inner, CodeType):
+            yield from _mentioned(inner)
+        elif isinstance(inner, str) and inner.isidentifier():
+            yield inner
 
 
 @_constant
@@ -42,9 +45,18 @@ def _possible_names(kind: type) -> str:
     return " ".join(sorted(names))
 
 
+@_constant
+def _slots(kind: type) -> str:
+    return " ".join(name for base in kind.__mro__ for name in slots_of(base))
+
+
 def _names(variant: Variant) -> list[str]:
     """The compiler cannot list an object's attributes, but can look for those its class names."""
-    return [name for name in _possible_names(type(variant)).split() if name in variant.__dict__]
+    slots, possible = (find(type(variant)).split() for find in (_slots, _possible_names))
+    names = [x for x in possible if x in variant.__dict__ or (x in slots and hasattr(variant, x))]
+    if any(callable(getattr(variant, name)) for name in names):
+        id(variant)  # which ties the graph to this object: nothing else guards a function's closure
+    return names
 
 
 def bind_variant(variant: Any, q: Any, sink: Any, return_lse: bool) -> tuple[Bound, Any]:

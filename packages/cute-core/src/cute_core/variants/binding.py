@@ -5,12 +5,13 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 from ..numbers import DTYPES as SINK_DTYPES
 from .builtin import Alibi, RelativeBias, Sigmoid, Sink, SoftCap
 from .program import parse
-from .tracing import Outline, having, trace
+from .tracing import HOOKS, Outline, having, trace
 from .values import ELEMENTS, FLOAT, INT, dtype_of, is_tensor, kind_of
 from .variant import Variant
 
@@ -30,8 +31,15 @@ class Bound(NamedTuple):
 PLAIN = Bound()
 
 
+def slots_of(kind: type) -> list[str]:
+    if "__slots__" not in vars(kind):
+        return []
+    return [name for name, x in vars(kind).items() if isinstance(x, MemberDescriptorType)]
+
+
 def _own_names(variant: Variant) -> list[str]:
-    return sorted(variant.__dict__)
+    slots = (name for base in type(variant).__mro__ for name in slots_of(base))
+    return sorted([*variant.__dict__, *(name for name in slots if hasattr(variant, name))])
 
 
 def _traced_anew(outline: Outline) -> str:
@@ -41,14 +49,16 @@ def _traced_anew(outline: Outline) -> str:
 
 
 class _Collector:
-    def __init__(self, names: Callable[[Variant], list[str]]) -> None:
-        self.names = names
+    def __init__(self, names: Callable[[Variant], list[str]], heads: int | None) -> None:
+        self.names, self.heads = names, heads
         self.numbers: dict[str, list[Any]] = {FLOAT: [], INT: []}
         self.tensors: list[Any] = []
 
     def outline(self, value: Any, name: str) -> Outline:
         items: list[tuple[Any, Any]]
         if isinstance(value, Variant):
+            if self.heads is not None:
+                value.check(self.heads)
             name, items = type(value).__name__, [(x, getattr(value, x)) for x in self.names(value)]
         elif type(value) in (tuple, list, dict):
             items = list(value.items() if type(value) is dict else enumerate(value))
@@ -67,8 +77,6 @@ class _Collector:
     def _table(self, tensor: Any, name: str) -> Outline:
         if (dtype := dtype_of(tensor)) not in ELEMENTS:
             raise TypeError(f"{name} must be one of {', '.join(ELEMENTS)}, got {dtype}")
-        if any(size == 0 for size in tensor.shape):
-            raise ValueError(f"{name} must not be empty, got shape {tuple(tensor.shape)}")
         self.tensors.append(tensor)
         return "table", len(self.tensors) - 1, dtype, len(tensor.shape)
 
@@ -87,8 +95,8 @@ def bind(
     for one in variants:
         if not isinstance(one, Variant):
             raise TypeError(f"variant must be a Variant or a list of them, got {one!r}")
-        if heads is not None:
-            one.check(heads)
+        if not any(having([one], hook) for hook in HOOKS):
+            raise TypeError(f"{type(one).__name__} must override one of {', '.join(HOOKS)}")
     weighers = having(variants, "weight")
     if len(weighers) > 1:
         raise ValueError(f"variant must have one weight hook at most, got {len(weighers)}")
@@ -100,9 +108,11 @@ def bind(
         if not is_tensor(sink) or (heads is not None and tuple(sink.shape) != (heads,)):
             got = tuple(sink.shape) if is_tensor(sink) else type(sink).__name__
             raise ValueError(f"sink must be a tensor of shape (heads,) = {(heads,)}, got {got}")
+        if (dtype := dtype_of(sink)) not in SINK_DTYPES:
+            raise TypeError(f"sink must be one of {', '.join(SINK_DTYPES)}, got {dtype}")
         variants, sink = [Sink(sink), *variants], None
 
-    found = _Collector(names)
+    found = _Collector(names, heads)
     program = tracer(found.outline(variants, "variant"))
     arguments = tuple(found.numbers[FLOAT]), tuple(found.numbers[INT]), tuple(found.tensors)
     return Bound(program, *arguments) if program else PLAIN, sink

@@ -18,7 +18,8 @@ from .arguments import ANY_PLACE, Arguments, Place
 from .program import Node, Program, parse
 from .values import FLOAT, INT
 
-_ALONG_ROW = frozenset(("product", "key", "output", "channel"))
+_INEXACT = frozenset(("product", "output"))
+_ALONG_ROW = _INEXACT | {"key", "channel"}
 _TINY = 2.0**-126
 
 
@@ -48,6 +49,10 @@ class _Graph:
     def _is_size(self, index: int) -> bool:
         return self.nodes[index].op == "abs" and not self.inputs[index]
 
+    def _is_scaled_product(self, node: Node) -> bool:
+        is_product = node.op == "mul" and self.nodes[node.args[0]].text == "product"
+        return is_product and not self.varies(node.args[1])
+
     def varies(self, index: int) -> bool:
         return bool(self.inputs[index] & _ALONG_ROW)
 
@@ -55,21 +60,17 @@ class _Graph:
         if (op, text) == ("input", "score"):
             product, scale = (self._add("input", FLOAT, text=name) for name in ("product", "scale"))
             return self._add("mul", FLOAT, product, scale)
-        if op == "div" and self.varies(args[0]) and not self.varies(args[1]):
+        # These two change a result's last bit, which only a value as inexact as a score can bear.
+        if op == "div" and self.inputs[args[0]] & _INEXACT and not self.varies(args[1]):
             return self._add("mul", FLOAT, args[0], self._add("reciprocal", FLOAT, args[1]))
-        if (op, kind) == ("mul", FLOAT):  # (x * a) * b is x * (a * b)
+        if (op, kind) == ("mul", FLOAT):  # (product * a) * b is product * (a * b)
             x, b = args = tuple(sorted(args, key=self.varies, reverse=True))
-            inner = self.nodes[x]
-            if (
-                inner.op == "mul"
-                and self.varies(x)
-                and not any(map(self.varies, (inner.args[1], b)))
-            ):
-                args = inner.args[0], self._add("mul", FLOAT, inner.args[1], b)
+            if self._is_scaled_product(self.nodes[x]) and not self.varies(b):
+                product, a = self.nodes[x].args
+                args = product, self._add("mul", FLOAT, a, b)
         if (op, kind) == ("cast", FLOAT) and (inner := self.nodes[args[0]]).op in ("abs", "neg"):
-            return self._add(
-                inner.op, FLOAT, self._add("cast", FLOAT, *inner.args)
-            )  # these are free
+            # On floats, these are free.
+            return self._add(inner.op, FLOAT, self._add("cast", FLOAT, *inner.args))
         own = frozenset([text] if op == "input" else [])
         self.nodes.append(Node(op, kind, text, args))
         self.inputs.append(own.union(*(self.inputs[arg] for arg in args)))

@@ -10,6 +10,7 @@ from .variant import Variant
 _ROW = ("request", "head", "query", "seqlen_q", "seqlen_k")
 _PLACES: dict[str, tuple[str, ...]] = dict.fromkeys(("score", "mask", "weight"), (*_ROW, "key"))
 _PLACES |= {"statistics": _ROW, "output": (*_ROW, "channel")}
+HOOKS = tuple(_PLACES)
 
 #: An object less its numbers and tensors, as `binding` describes it: its kind, then its details.
 Outline = tuple[Any, ...]
@@ -42,18 +43,19 @@ class _Tracer(Tape):
         if not issubclass(kind, Variant):
             return items if kind is dict else kind(items.values())
         copy = object.__new__(kind)
-        copy.__dict__.update(items)
+        for name, item in items.items():
+            object.__setattr__(copy, name, item)
         return copy
 
     def run(self, variant: Variant, hook: str, *value: Traced) -> Traced:
         try:
-            result = getattr(variant, hook)(*value, _Place(self, hook))
+            result = _method(variant, hook)(*value, _Place(self, hook))
             if result is None:
                 refuse("a hook that returns None")
             if hook == "mask" and self.lift(result)._kind != BOOL:
                 refuse("a mask that is not a bool", "compare it")
             return self.cast(result, BOOL if hook == "mask" else FLOAT)
-        except TraceError as error:
+        except (TraceError, TypeError) as error:  # Python's own refusals name the operation too
             raise TraceError(f"{type(variant).__name__}.{hook}: {error}{_line(error)}") from error
 
     def program(self, variants: list[Variant]) -> str:
@@ -73,7 +75,7 @@ class _Tracer(Tape):
         return ";".join(self.lines) if results else ""
 
 
-def _line(error: TraceError) -> str:
+def _line(error: Exception) -> str:
     """The user's own line, which names what our refusal cannot, such as `math.sin`."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [x.line for x in frames if x.line and Path(x.filename).parent != Path(__file__).parent]
@@ -82,7 +84,17 @@ def _line(error: TraceError) -> str:
 
 def having(variants: list[Variant], hook: str) -> list[Variant]:
     default = getattr(Variant, hook)
-    return [x for x in variants if getattr(type(x), hook) is not default or hook in x.__dict__]
+    return [
+        x
+        for x in variants
+        if getattr(type(x), hook) is not default or callable(x.__dict__.get(hook))
+    ]
+
+
+def _method(variant: Variant, hook: str) -> Any:
+    """An attribute that is data may share a hook's name."""
+    own = variant.__dict__.get(hook)
+    return own if callable(own) else getattr(type(variant), hook).__get__(variant)
 
 
 def trace(outline: Outline) -> str:

@@ -29,7 +29,7 @@ def dtype_of(tensor: Any) -> str:
 
 
 def kind_of(number: Any) -> str | None:
-    if isinstance(number, bool):
+    if isinstance(number, bool) or type(number).__name__ in ("bool", "bool_"):  # NumPy's
         return BOOL
     if isinstance(number, (int, Integral)):
         return INT
@@ -118,7 +118,8 @@ class _Symbol:
     _tape: Tape
     _index: int
 
-    __array_ufunc__ = __array_function__ = _refusal("a NumPy function")
+    __array_ufunc__ = None  # so that NumPy's scalars leave their operators to us
+    __array_function__ = _refusal("a NumPy function")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -231,9 +232,9 @@ class Table(_Symbol):
         self._tape, self._dtype, self.ndim = tape, dtype, ndim
         self._index = tape.write("table", dtype, text=f"{slot}:{ndim}")._index
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = _refusal(
-        "arithmetic on a whole tensor", "index it on every axis"
-    )
+    _whole = _refusal("arithmetic on a whole tensor", "index it on every axis")
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = _whole
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __rtruediv__ = _whole
     __len__ = __iter__ = __bool__ = _refusal("len() of a tensor, or a loop over it", "use .shape")
 
     @property
