@@ -1,6 +1,7 @@
 """Chooses where kernels run, and which part of the matrix does."""
 
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -27,11 +28,27 @@ def pytest_report_header():
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        usual = [item for item in items if not item.get_closest_marker("full")]
+        kept = set(usual) - left_to_the_other_architecture(usual)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
     for item in items:
         if GPU is None and is_for_gpu(item):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def left_to_the_other_architecture(items):
+    """The simulated architectures share out a test's cases, if it has several."""
+    tests = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        if arch := getattr(item, "callspec", None) and item.callspec.params.get("target"):
+            tests[item.function][arch].append(item)
+    left = set()
+    for by_arch in tests.values():
+        if len(by_arch) == 2 and len(pairs := list(zip(*by_arch.values(), strict=True))) > 1:
+            # Unlike plain alternation, this follows no parameter that has two values.
+            left.update(pair[index.bit_count() % 2] for index, pair in enumerate(pairs))
+    return left
 
 
 def pytest_generate_tests(metafunc):

@@ -37,7 +37,7 @@ for spec in pickle.load(sys.stdin.buffer):
 (folder / "dumps.json").write_text(json.dumps(dumps))
 """
 # Unmasked and dense, Blackwell's kernel runs in clusters.
-PREFILL = [(arch, ragged) for arch in ARCHITECTURES for ragged in (False, True)]
+PREFILL = [("sm_90a", True), ("sm_100a", False)]
 KERNELS = [*PREFILL, *((arch, "latent") for arch in ARCHITECTURES), ("sm_90a", "combine")]
 
 

@@ -68,17 +68,15 @@ def mutate(name, stride=1):
     return verdicts
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.full] * ("sm_100a" in n)) for n in RUNS | LATENT_RUNS],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("name", RUNS | LATENT_RUNS)
 def test_nine_in_ten_mutants_are_caught(name):
     verdicts = mutate(name)
     assert {mutant.change for mutant in verdicts} >= CHANGES
     assert sum(map(bool, verdicts.values())) >= 0.9 * len(verdicts)
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name.startswith("sm_100a")])
+@pytest.mark.parametrize("name", ["sm_90a", "sm_100a"])
 def test_a_sample_of_mutants_is_caught_or_explained(name):
     verdicts = mutate(name, stride=9)
     assert {"Deadlock", "Race"} <= set(verdicts.values())

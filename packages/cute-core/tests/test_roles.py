@@ -12,7 +12,7 @@ def test_layout_and_arrivals_follow_from_the_declaration():
     mail = Pipe("mail", "load", ("idle", "math"), 3, 48, align=16)
     team = Team("sm_90a", (LOAD, IDLE, MATH), (mail, K))
     assert team.block == Block(384, 65536 + 3 * 48 + 5 * 16)
-    assert team.placements["k"][2:6] == (0, 65680, 1, 8)
+    assert team.placements["k"][2:7] == (0, 65680, 65696, 1, 8)
     assert team.placements["mail"][2:6] == (65536, 65712, 1, 11)
 
 
@@ -34,10 +34,10 @@ def test_a_pairs_arrivals_cover_the_cluster():
     keys = Pipe("k", "load", ("mma",), 2, 1024, paired=True)
     team = pair((SCORES, keys))
     assert team.block == Block(512, 2048 + 64, cluster=2)
-    assert team.placements["scores"][4:8] == (1, 8, False, True)  # one group of 4, in 2 CTAs
-    assert team.placements["k"][4:8] == (6, 1, True, False)
+    assert team.placements["scores"][5:9] == (1, 8, False, True)  # one group of 4, in 2 CTAs
+    assert team.placements["k"][5:9] == (6, 1, True, False)
     by_lanes = pair((SCORES._replace(lanes_read=True), keys._replace(lanes_write=True))).placements
-    assert (by_lanes["scores"][4:6], by_lanes["k"][4:6]) == ((1, 256), (192, 1))
+    assert (by_lanes["scores"][5:7], by_lanes["k"][5:7]) == ((1, 256), (192, 1))
 
 
 def test_tensor_memory_layout():

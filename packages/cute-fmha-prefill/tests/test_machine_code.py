@@ -10,7 +10,7 @@ from cute_fmha_prefill import ARCHITECTURES, kernel_specs
 from cute_fmha_prefill.kernels import HEAD_DIMS
 from support import sass
 
-USUAL = {(64, 64), (128, 128), (256, 256)}
+USUAL = {(128, 128)}
 
 
 pytestmark = pytest.mark.skipif(

@@ -44,6 +44,7 @@ def name(value):
         for i, dims in enumerate(DIMS)
         for j, mask in enumerate(MASKS)
         for heads in [[(1, 1), (4, 1), (4, 2), (5, 1)][(i + j) % 4]]
+        if (i + j) % 3  # `test_every_kernel` has the rest
     ],
     ids=name,
 )

@@ -68,6 +68,7 @@ def test_precompile_refuses_in_one_line(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_demo_without_a_gpu(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     text = output(capsys, "demo")

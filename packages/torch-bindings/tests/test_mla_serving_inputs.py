@@ -159,6 +159,7 @@ def test_no_job_of_an_earlier_call_survives(target, batch_invariant):
         assert_right(*results, q, cache, table, used)
 
 
+@pytest.mark.full
 @pytest.mark.one_arch
 def test_lengths_too_great_to_schedule_write_nothing(target):
     q, cache, table, _ = make_paged(target, [5], 1, heads=1)

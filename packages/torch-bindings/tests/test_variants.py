@@ -160,5 +160,6 @@ class Blocks(Variant):
         return score + hidden * (torch.finfo(torch.float32).min / 2) / self.temperature
 
 
+@pytest.mark.one_arch
 def test_exact_division_and_the_lowest_float(target):
     check(*make_qkv(target, (1, 130), (1, 130), (1, 1), (64, 64)), variant=Blocks())
