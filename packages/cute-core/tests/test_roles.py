@@ -13,7 +13,7 @@ def test_layout_and_arrivals_follow_from_the_declaration():
     team = Team("sm_90a", (LOAD, IDLE, MATH), (mail, K))
     assert team.block == Block(384, 65536 + 3 * 48 + 5 * 16)
     assert team.placements["k"][2:7] == (0, 65680, 65696, 1, 8)
-    assert team.placements["mail"][2:6] == (65536, 65712, 1, 11)
+    assert team.placements["mail"][2:7] == (65536, 65712, 65736, 1, 11)
 
 
 ROLES = (

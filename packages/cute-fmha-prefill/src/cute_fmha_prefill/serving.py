@@ -9,7 +9,7 @@ the queue when they are done. If the queue could not fill half of the CTAs, it i
 from typing import Any
 
 from cute_core import Span
-from cute_core.fast_math import Divisor, clamp, divide, maximum, select
+from cute_core.fast_math import Divisor, clamp, divide, maximum, minimum, select
 from cute_schedulers import Balanced, Cursor, Piece, WorkTile
 from cute_schedulers.ragged import RaggedOrder
 
@@ -27,9 +27,8 @@ def _blocks(tokens: Any, size: Divisor) -> Any:
 
 def _lined(queries: Span, size: Divisor, most: Any) -> Any:
     """How many of a request's blocks of tokens are on the line."""
-    return select(
-        queries.length <= most, _blocks(clamp(queries.room, 0, maximum(queries.length, 1)), size), 0
-    )
+    tokens = minimum(queries.room, maximum(queries.length, 1))
+    return select(queries.length <= most, _blocks(tokens, size), 0)
 
 
 class Line(Balanced):
@@ -42,10 +41,8 @@ class Line(Balanced):
 
     def _rows(self, queries: Span) -> Any:
         """Tiles that hold only padding are left to the queue."""
-        return (
-            select(queries.length >= self.fewest, _lined(queries, self.tile_tokens, self.most), 0)
-            * self.pack
-        )
+        blocks = _lined(queries, self.tile_tokens, self.most)
+        return select(queries.length >= self.fewest, blocks * self.pack, 0)
 
     def _keys(self, request: Any) -> Span:
         """For the queue's requests, only as many as their average tile sees."""
