@@ -41,7 +41,8 @@ def run(function, case, *arguments, sink, **options):
 
 
 def sinks(heads, q):
-    return torch.linspace(-1, 6, heads, device=q.device).bfloat16()
+    """A larger one would push a row of one key below fp16's normal numbers."""
+    return torch.linspace(-1, 2 if q.dtype == FP16 else 6, heads, device=q.device).bfloat16()
 
 
 @pytest.mark.parametrize("name", NAMES)
