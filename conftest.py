@@ -54,7 +54,8 @@ def left_to_the_other_architecture(items):
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("arch")
-        once = is_for_gpu(metafunc.definition) or metafunc.definition.get_closest_marker("one_arch")
+        one = metafunc.definition.get_closest_marker("one_arch")
+        once = is_for_gpu(metafunc.definition) or (one and not metafunc.config.getoption("--full"))
         present = [GPU.arch] if GPU else SIMULATED[:1] if once else SIMULATED
         metafunc.parametrize("target", only.args if only else present, indirect=True)
 

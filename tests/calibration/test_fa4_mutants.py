@@ -37,7 +37,15 @@ EXPLAINED = {
 }
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if str(case) in SHAPES], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(x, marks=[pytest.mark.full] * (x.arch == "sm_100a"))
+        for x in CASES
+        if str(x) in SHAPES
+    ],
+    ids=str,
+)
 def test_mutants_are_caught_or_explained(fa4_kernels, case):
     problem = Problem(case._replace(**SHAPES[str(case)]), fa4_kernels(case.arch, case.name))
     healthy = simulate(problem.launch, sms=1, strict=False)

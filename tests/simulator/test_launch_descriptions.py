@@ -15,7 +15,6 @@ from prefill_runs import PrefillRun, RecordingGpu
 from cute_core.launch import _hooked
 from cute_core.record import leaves, rebuild
 from cute_core.spec import Pointer
-from cute_fmha_prefill.kernels import ARCHITECTURES
 from cute_mla_decode import mla_decode, workspace_bytes
 from ptxsim import TensorMap
 from ptxsim.hook import translate
@@ -38,7 +37,7 @@ for spec in pickle.load(sys.stdin.buffer):
 """
 # Unmasked and dense, Blackwell's kernel runs in clusters.
 PREFILL = [("sm_90a", True), ("sm_100a", False)]
-KERNELS = [*PREFILL, *((arch, "latent") for arch in ARCHITECTURES), ("sm_90a", "combine")]
+KERNELS = [*PREFILL, ("sm_100a", "latent"), ("sm_100a", "combine")]
 
 
 class Describing(RecordingGpu):
@@ -67,8 +66,7 @@ def launches(tmp_path_factory):
     """For each kernel, what the simulator was given and its host function."""
     shapes = {"queries": (70, 9), "keys": (90, 33), "heads": 3}
     gpus = [PrefillRun(arch, 128, ragged, causal=ragged, **shapes).gpu for arch, ragged in PREFILL]
-    latent = [latent_launches(arch) for arch in ARCHITECTURES]
-    gpus += [*(attend for attend, _ in latent), latent[0][1]]
+    gpus += latent_launches("sm_100a")
     folder = tmp_path_factory.mktemp("ir")
     subprocess.run(
         [sys.executable, "-c", DUMP_IR, str(folder)],

@@ -133,6 +133,7 @@ def test_missing_gpu():
         get_device(device_count())
 
 
+@pytest.mark.full
 def test_precompile_both_architectures_in_workers(folder, capsys, monkeypatch):
     monkeypatch.setenv("CUTE_KERNEL_COMPILE", "never")
     specs = [SPEC, SPEC, Fill("sm_100a", 12345)]

@@ -18,6 +18,7 @@ def causal_attention(q, k, v):
 
 
 @pytest.mark.parametrize("with_counter", [False, True])
+@pytest.mark.one_arch
 def test_ragged_call(target, with_counter):
     rng = np.random.default_rng(0)
     q, k, v = (

@@ -10,6 +10,7 @@ from cute_core import UnsupportedDeviceError
 from cute_mla_decode import kernel_specs, mla_decode, workspace_bytes
 
 
+@pytest.mark.one_arch
 def test_paged_call(target):
     rng = np.random.default_rng(0)
     q, cache = (rng.normal(size=s).astype(np.float16) for s in [(1, 1, 20, 576), (30, 16, 576)])

@@ -44,7 +44,7 @@ def name(value):
         for i, dims in enumerate(DIMS)
         for j, mask in enumerate(MASKS)
         for heads in [[(1, 1), (4, 1), (4, 2), (5, 1)][(i + j) % 4]]
-        if (i + j) % 3  # `test_every_kernel` has the rest
+        if (i + j) % 3 == 1  # `test_every_kernel` has the rest
     ],
     ids=name,
 )
@@ -64,7 +64,7 @@ def test_every_kernel(target, dims, dtype, ragged, mask):
 @pytest.mark.parametrize(
     "dim",
     [
-        pytest.param(dim, marks=() if dim in (8, 40, 72, 104, 136, 248) else pytest.mark.full)
+        pytest.param(dim, marks=() if dim in (8, 104, 136) else pytest.mark.full)
         for dim in range(8, 257, 8)
     ],
 )

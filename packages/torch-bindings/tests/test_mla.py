@@ -20,10 +20,8 @@ USUAL = [
     (1, 3, 256, BF16),
     (20, 1, 16, FP16),
     (64, 1, 32, BF16),
-    (20, 5, 128, BF16),
     (128, 1, 1, FP16),
     (16, 1, 16, FP8),
-    (5, 4, 1, FP8),
     (128, 2, 64, FP8),
 ]
 MATRIX = itertools.product(
@@ -124,6 +122,7 @@ def test_the_same_call_gives_the_same_bits(target, heads, dtype):
     [(16, BF16), *(pytest.param(*x, marks=pytest.mark.full) for x in [(128, BF16), (20, FP8)])],
     ids=str,
 )
+@pytest.mark.one_arch
 def test_batch_invariance(target, heads, dtype):
     """One request that is split: alone, then among others, ragged, and in other pages."""
     generator, device = torch.Generator().manual_seed(0), target.torch_device

@@ -16,6 +16,7 @@ def fresh_dynamo():
 
 @pytest.mark.parametrize("return_lse", [False, True])
 @pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.one_arch
 def test_opcheck(target, ragged, return_lse):
     q, k, v = make_qkv(target, *([(9,), (9,)] if ragged else [(1, 5), (1, 7)]), dims=(192, 128))
     lengths = offsets([9], q) if ragged else None
@@ -26,6 +27,7 @@ def test_opcheck(target, ragged, return_lse):
     torch.library.opcheck(torch.ops.cute_attention.attention_out.default, (q, k, v, out, *rest))
 
 
+@pytest.mark.one_arch
 def test_compiles_once_for_all_lengths(target):
     def layer(q, k, v, lengths):
         options = {"cu_seqlens_q": lengths, "cu_seqlens_k": lengths, "window": (20, None)}
@@ -41,6 +43,7 @@ def test_compiles_once_for_all_lengths(target):
     assert counter.frame_count == 1
 
 
+@pytest.mark.one_arch
 def test_compiled_call_writes_into_a_slice(target):
     q, k, v = make_qkv(target, (1, 6), (1, 9))
     buffer = q.new_ones(1, 10, 2, 128)

@@ -123,6 +123,7 @@ def test_unpaged_keys_are_split_too(target, tokens):
     check(q, k, v, causal=True, seqused_k=int32([990], q))
 
 
+@pytest.mark.one_arch
 def test_batch_invariance(target):
     """A request that is split: alone, then before others and in other pages."""
     (q, k, v), options = make_batch(target, [2, 200], [2100, 200], 64, heads=(2, 1))

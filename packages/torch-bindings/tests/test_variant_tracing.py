@@ -70,6 +70,7 @@ def test_operations_in_the_reference():
     calculate(torch.ones(1, 16, 1, 64))
 
 
+@pytest.mark.one_arch
 def test_operations_in_a_kernel(target):
     calculate(torch.ones(1, 16, 1, 64, dtype=torch.float16, device=target.torch_device))
 
@@ -160,6 +161,7 @@ def test_slots_and_closures(compiles):
             torch.testing.assert_close(out, attention(x, x, x, scale=factor))
 
 
+@pytest.mark.one_arch
 def test_new_values_never_compile(target, monkeypatch):
     q, k, v = make_qkv(target, (1, 5), (1, 9), dims=(64, 64))
     first, _ = check(q, k, v, variant=SoftCap(3))

@@ -131,6 +131,7 @@ def test_latent_rows_summed_in_segments(target, monkeypatch, name):
     check_latent(target, name, BF16, 64)
 
 
+@pytest.mark.one_arch
 def test_unused_rows_stay_empty(target):
     """The row hooks would give them something else; one request is split."""
     qkv, options = make_batch(target, [3, 3], [1100, 5], 16, (4, 1))
