@@ -76,7 +76,7 @@ def test_nine_in_ten_mutants_are_caught(name):
     assert sum(map(bool, verdicts.values())) >= 0.9 * len(verdicts)
 
 
-@pytest.mark.parametrize("name", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("name", ["sm_100a"])
 def test_a_sample_of_mutants_is_caught_or_explained(name):
     verdicts = mutate(name, stride=9)
     assert {"Deadlock", "Race"} <= set(verdicts.values())

@@ -27,6 +27,7 @@ def test_info(capsys, monkeypatch):
     assert str(cache.folder()) in text
 
 
+@pytest.mark.full
 def test_precompile_list_and_clear(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("CUTE_KERNEL_CACHE", str(tmp_path))
     shape = "--head-dim", "40/24", "--dtype", "fp16", "--arch", "sm_90a", "--jobs", "1"

@@ -32,6 +32,7 @@ def test_opcheck(target):
     torch.library.opcheck(ops.merge_states_out.default, (*states, out))
 
 
+@pytest.mark.full
 @pytest.mark.one_arch
 def test_compiles_once_for_all_lengths(target):
     def layer(q, cache, table, lengths, starts, buffer):
