@@ -1,5 +1,6 @@
 """Kernels that others wrote, and run on real GPUs, give the right answers in the simulator."""
 
+import gc
 import time
 
 import pytest
@@ -55,9 +56,10 @@ def test_strict_mode_asks_for_no_more_than_the_manuals_fences(fa4_kernels, case)
 def test_a_small_case_takes_under_two_seconds(fa4_kernels, case):
     problem = Problem(case, fa4_kernels(case.arch))
     load.cache_clear()  # decoding counts
-    start = time.process_time()
+    gc.collect()  # the garbage of earlier tests does not
+    start = time.thread_time()
     simulate(problem.launch, strict=False)
-    seconds = time.process_time() - start
+    seconds = time.thread_time() - start
     print(f"{case}: {seconds:.2f} s")
     assert seconds < 2
 
