@@ -116,7 +116,6 @@ UNSUPPORTED = [
     (lambda x: {"v": x.new_ones(2, 4, 2, 68)[..., :64]}, ValueError, "v must .* multiples of 8"),
     (lambda x: {"k": x.new_ones(2, 4, 2, 72)[..., 4:68]}, ValueError, "k must start at a multiple"),
     (lambda x: {"seqused_k": ints(x, 1, 2, 3)[::2]}, ValueError, "seqused_k must be contiguous"),
-    (lambda x: {"v": x.clone().requires_grad_()}, NotImplementedError, "v requires a gradient"),
 ]
 
 

@@ -77,12 +77,3 @@ def test_tracers_see_the_op():
     assert "cute_attention.attention" in graph.code
     out, lse = attention(*[q.to("meta")] * 3, return_lse=True)
     assert (out.is_meta, out.shape, lse.shape) == (True, q.shape, q.shape[:-1])
-
-
-def test_op_refuses_to_drop_a_gradient():
-    q = torch.randn(1, 2, 1, 8, requires_grad=True)
-    out, _ = torch.ops.cute_attention.attention(
-        q, q, q, *[None] * 10, False, None, None, None, False, "", [], [], [], False
-    )
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()

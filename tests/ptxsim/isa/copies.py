@@ -245,6 +245,29 @@ def _bulk_copy(d: Decoder) -> Action:
     return each_lane(start)
 
 
+@decodes("cp.reduce.async.bulk")
+def _bulk_add(d: Decoder) -> Action:
+    d.require("global", "shared::cta", "bulk_group", "add", "f32")
+    hinted = d.flag("L2::cache_hint")
+    target, source, length = d.pointer(), d.pointer(), d.source("u32")
+    if hinted:
+        d.source("b64")
+
+    def start(warp: Warp, lane: int) -> None:
+        to, size = warp.address(target, lane), warp.value(length, lane)
+        check_aligned(to, 16, "the destination")
+        place = warp.cta.locate(warp.address(source, lane), remote=False)
+        _check_bulk(place, size)
+        sums = warp.device.memory.span(to, size, writing=True).view(np.float32)
+
+        def add(data: np.ndarray) -> None:
+            np.add(sums, data.view(np.float32), out=sums)
+
+        copy_out(warp, place, size, 0, add)
+
+    return each_lane(start)
+
+
 def each_lane(start: Callable[[Warp, int], None]) -> Action:
     """An instruction that starts one asynchronous operation for every executing thread."""
 

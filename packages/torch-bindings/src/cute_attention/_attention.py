@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from cute_core.checks import check_flag
 from cute_core.mask import UNBOUNDED
 from cute_core.variants import Variants
 from cute_core.variants.binding import PLAIN, Bound
@@ -13,9 +14,10 @@ from cute_fmha_prefill.problem import Tensors, Window
 
 from . import _eager, _ops  # noqa: F401 (importing `_ops` registers them)
 from ._arguments import describe
-from ._routes import is_traced, refuse_gradients, runs_kernel, to_op
+from ._autograd import check_kernel_exists, needs_gradient
+from ._routes import is_traced, runs_kernel, to_op
 from ._validate import check_values
-from ._variants import bind_variant
+from ._variants import bind_variant, weighs
 from .reference._attention import attend
 
 
@@ -35,6 +37,7 @@ class _Options(TypedDict, total=False):
     v_descale: Tensor | None
     variant: Variants | None
     batch_invariant: bool
+    deterministic: bool
     out: Tensor | None
     validate: bool
 
@@ -76,13 +79,15 @@ def attention(
     v_descale: Tensor | None = None,
     variant: Variants | None = None,
     batch_invariant: bool = False,
+    deterministic: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
     validate: bool = False,
 ) -> Any:
     """`softmax(scale * q @ k.T) @ v` for each request and head.
 
-    CUDA tensors run a kernel or raise; CPU tensors run `reference.attention`.
+    CUDA tensors run a kernel or raise; CPU tensors run `reference.attention`. `q`, `k`, `v` and
+    `sink` get gradients, through the output and the LSE, except with pages, FP8 or `out`.
 
     Args:
         q: `(batch, tokens, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`.
@@ -106,6 +111,8 @@ def attention(
         v_descale: The same for `v`.
         variant: A `Variant`, such as `SoftCap(50)`, or a list of them.
         batch_invariant: A request's bits do not depend on the rest of the batch.
+        deterministic: The backward pass gives the same bits on every run, as the forward pass
+            always does. `torch.use_deterministic_algorithms(True)` has the same effect.
         return_lse: Also return the natural log of each row's softmax denominator.
         out: Written in place and returned. It must not overlap k or v, nor q unless it is q.
         validate: Raise for an offset, length or page that is out of range, in place of clamping it.
@@ -128,20 +135,27 @@ def attention(
         describe(Tensors(*tensors), *options[:-1], bound)
     if validate:
         check_values(Tensors(*tensors))
-    if traced or runs_kernel("q", q):
-        refuse_gradients("attention", Tensors._fields, tensors, bound)
-        result, lse = (_through_op if traced else _eager.attention)(tensors, options, bound)
-    else:
+    if deterministic is not False:
+        check_flag("deterministic", deterministic)
+    if not (traced or runs_kernel("q", q)):
         result, lse = attend(Tensors(*tensors), *options[:-1], bound)
+    elif needs_gradient(tensors, bound):
+        if not traced:
+            describe(Tensors(*tensors), *options[:-1], bound)
+            check_kernel_exists(q, v, bound)
+        saves_lse = return_lse or not weighs(bound.program)
+        result, lse = _through_op(tensors, (*options[:-1], saves_lse), bound, bool(deterministic))
+    else:
+        result, lse = (_through_op if traced else _eager.attention)(tensors, options, bound)
     return (result, lse) if return_lse else result
 
 
 def _through_op(
-    tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound
+    tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound, deterministic: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     (q, k, v, out, _, *others), (causal, window, *middle, return_lse) = tensors, options
     left, right = (b if b is None else min(b, UNBOUNDED) for b in window or (None, None))
     rest = (*others, causal, left, right, *middle, *to_op(variant), return_lse)
     if out is None:
-        return torch.ops.cute_attention.attention(q, k, v, *rest)
+        return torch.ops.cute_attention.attention(q, k, v, *rest, deterministic)
     return out, torch.ops.cute_attention.attention_out(q, k, v, out, *rest)

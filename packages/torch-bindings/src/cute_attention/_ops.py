@@ -7,7 +7,7 @@ from torch import Tensor
 from cute_core.variants.arguments import check_lse
 from cute_fmha_prefill.problem import OPTIONAL, Tensors
 
-from . import _eager
+from . import _autograd, _eager
 from ._routes import VARIANT_SCHEMA, from_op, new_lse, refuse_gradients, register, runs_kernel
 from .reference._attention import attend, result_dtype
 
@@ -15,6 +15,8 @@ _ARGUMENTS = "".join(f"Tensor? {name}, " for name in OPTIONAL) + (
     "bool causal, SymInt? window_left, SymInt? window_right, float? scale, bool batch_invariant, "
     f"{VARIANT_SCHEMA}, bool return_lse"
 )
+#: Of those. `attention` has one more, for its backward pass, which the dispatcher may leave out.
+_COUNT = _ARGUMENTS.count(",") + 1
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -33,19 +35,18 @@ def _run(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, *rest: Any) -> tup
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return _run(q, k, v, None, *rest)
+    return _run(q, k, v, None, *rest[:_COUNT])
 
 
 def _attention_out(*arguments: Any) -> Tensor:
     tensors, variant = (*arguments[:4], None, *arguments[4:]), from_op(*arguments[-5:-1])
-    refuse_gradients("attention", Tensors._fields, tensors, variant)
+    refuse_gradients("attention with out", Tensors._fields, tensors, variant)
     return _run(*arguments)[1]
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=result_dtype(q.dtype)), new_lse(
-        q, rest[-1]
-    )
+    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=result_dtype(q.dtype))
+    return out, new_lse(q, rest[_COUNT - 1])
 
 
 def _fake_out(q: Tensor, *rest: Any) -> Tensor:
@@ -53,7 +54,14 @@ def _fake_out(q: Tensor, *rest: Any) -> Tensor:
 
 
 _INPUTS = "Tensor q, Tensor k, Tensor v"
-register("attention", f"({_INPUTS}, {_ARGUMENTS}) -> (Tensor, Tensor)", _attention, _fake)
+register(
+    "attention",
+    f"({_INPUTS}, {_ARGUMENTS}, bool deterministic=False) -> (Tensor, Tensor)",
+    _attention,
+    _fake,
+    _autograd.backward,
+    _autograd.save,
+)
 register(
     "attention_out",
     f"({_INPUTS}, Tensor(a!) out, {_ARGUMENTS}) -> Tensor",

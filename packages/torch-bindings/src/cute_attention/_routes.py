@@ -16,6 +16,9 @@ _NO_GRADIENT = (
     "{} has no backward pass on CUDA or under torch.compile, and {} requires a gradient: "
     "use torch.no_grad(), or detach it"
 )
+_NO_TANGENT = (
+    "{} has no forward mode on CUDA or under torch.compile, and {} requires a gradient in it"
+)
 
 #: How an op takes a `Bound`.
 VARIANT_SCHEMA = "str variant, float[] floats, SymInt[] ints, Tensor[] tables"
@@ -41,15 +44,19 @@ def runs_kernel(name: str, x: Any) -> bool:
     return False
 
 
+def refuse_tangents(function: str, names: Sequence[str], tensors: Sequence[Any]) -> None:
+    if forward_ad._current_level >= 0:
+        for name, x in zip(names, tensors, strict=False):
+            if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+                raise NotImplementedError(_NO_TANGENT.format(function, name))
+
+
 def refuse_gradients(
     function: str, names: Sequence[str], tensors: Sequence[Any], variant: Bound = PLAIN
 ) -> None:
     if variant.tensors:
         refuse_gradients(function, [VARIANT_TENSOR] * len(variant.tensors), variant.tensors)
-    if forward_ad._current_level >= 0:
-        for name, x in zip(names, tensors, strict=False):
-            if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
-                raise NotImplementedError(_NO_GRADIENT.format(function, name))
+    refuse_tangents(function, names, tensors)
     if torch.is_grad_enabled():
         for x in tensors:
             if x is not None and getattr(x, "requires_grad", False):
@@ -71,10 +78,12 @@ def new_lse(q: Tensor, wanted: bool) -> Tensor:
     return q.new_empty(q.shape[:-1] if wanted else (0,), dtype=dtype)
 
 
-def register(name: str, schema: str, real: Any, fake: Any) -> None:
+def register(
+    name: str, schema: str, real: Any, fake: Any, backward: Any = None, save: Any = None
+) -> None:
     """Define an op. An op may not return what it mutates, so `out=` takes one of its own."""
 
-    def backward(context: Any, *gradients: Tensor) -> None:
+    def refuse(context: Any, *gradients: Tensor) -> None:
         raise NotImplementedError(_NO_GRADIENT.format(name, "an input"))
 
     library.define(name + schema)
@@ -82,4 +91,6 @@ def register(name: str, schema: str, real: Any, fake: Any) -> None:
         library.impl(name, real, key)
     torch.library.register_fake(f"cute_attention::{name}", fake, lib=library)
     if "!" not in schema:
-        torch.library.register_autograd(f"cute_attention::{name}", backward, lib=library)
+        torch.library.register_autograd(
+            f"cute_attention::{name}", backward or refuse, setup_context=save, lib=library
+        )

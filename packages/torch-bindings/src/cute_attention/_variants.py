@@ -9,6 +9,7 @@ import torch
 from cute_core import Variant
 from cute_core.variants.arguments import check_lse
 from cute_core.variants.binding import Bound, bind, slots_of
+from cute_core.variants.program import parse
 from cute_core.variants.tracing import Outline, trace
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,6 +24,11 @@ def _constant(function: F) -> F:
 @_constant
 def _program(outline: Outline) -> str:
     return trace(outline)
+
+
+@_constant
+def weighs(program: str) -> bool:
+    return parse(program).weighs
 
 
 def _mentioned(code: CodeType) -> Iterator[str]:

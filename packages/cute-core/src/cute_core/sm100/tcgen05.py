@@ -83,6 +83,17 @@ class TensorCores(Record):
             lines.append(self._instruction("a", columns, True, 1 if row else "$3"))
         self._issue(lines, Int32(result), _described(a), _described(b), Boolean(adds))
 
+    def transposed_product(
+        self, result: Value, a: Value, b: Value, rows: int, columns: int
+    ) -> None:
+        """Start `result = A.T @ B`, for two chunks A and a tile B, each of so many `rows`."""
+        lines = []
+        for row in range(0, rows, DEPTH):
+            lines.append(along_rows("a", 1, rows, row, _VERSION))
+            lines.append(along_rows("b", 2, rows, row, _VERSION))
+            lines.append(self._instruction("a", columns, True, int(row > 0), transposes_a=True))
+        self._issue(lines, Int32(result), _described(a), _described(b))
+
     def hold(self, target: Value, a: Value, channels: int) -> None:
         """Start to copy a lone CTA's 64 rows of A into tensor memory. Later products see it."""
         lines = []
@@ -105,11 +116,13 @@ class TensorCores(Record):
         """Elements in 16 bits."""
         return 2 if self.dtype.startswith("float8") else 1
 
-    def _instruction(self, a: str, columns: int, transposes_b: bool, accumulates: object) -> str:
+    def _instruction(
+        self, a: str, columns: int, transposes_b: bool, accumulates: object, transposes_a: int = 0
+    ) -> str:
         (kind, element), rows = _TYPES[self.dtype], self.rows * self.ctas
         a_element = _TYPES[self.a_dtype or self.dtype][1]
         types = 1 << 4 | a_element << 7 | element << 10  # of the result (float32), A and B
-        shape = transposes_b << 16 | columns >> 3 << 17 | rows >> 4 << 24
+        shape = transposes_a << 15 | transposes_b << 16 | columns >> 3 << 17 | rows >> 4 << 24
         # Only the weight-stationary instruction folds 64 rows; the other idles half of the lanes.
         mnemonic = f"tcgen05.mma{'.ws' if rows < LANES else ''}.cta_group::{self.ctas}.kind::{kind}"
         return f"{mnemonic} [$0], {a}, b, {types | shape}, {accumulates};"

@@ -52,6 +52,16 @@ def store_weights(chunk: Value, warp: Value, weights: ScoreTile, dtype: str) -> 
         asm(text, start + 4 * first * ROW_BYTES, *pack_all(values, dtype))
 
 
+def store_operand(chunk: Value, warp: Value, words: Sequence[Value], when: Value = None) -> None:
+    """`store_weights`, for what `fragments.as_operand` has rounded already."""
+    lane = cute.arch.lane_idx()
+    row, piece = (lane >> 4 << 3) + (lane & 7), 2 * warp + (lane >> 3 & 1)
+    start = chunk + row * ROW_BYTES + ((piece ^ (lane & 7)) << 4)
+    text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {operands(1, 4)};"
+    for i in range(0, len(words), 4):
+        asm(text, start + 4 * i * ROW_BYTES, *words[i : i + 4], when=when)
+
+
 def first_channel(warp: Value, fp8: bool) -> Value:
     """That of the thread's `channel_pair`s."""
     group = cute.arch.lane_idx() >> 2

@@ -91,10 +91,10 @@ def add_shared_product(
 
 
 def transposed_product(
-    a: Value, a_rows: int, b: Value, b_rows: int, dtype: str
+    a: Value, a_rows: int, b: Value, b_rows: int, dtype: str, taken: int = 0
 ) -> tuple[Value, ...]:
-    """Start `A.T @ B.T`, for one chunk A of a 16-bit tile, and a tile B of one chunk."""
-    count, lines = b_rows // 2, []
+    """Start `A.T @ B.T`, for one chunk A of a 16-bit tile, and all or the `taken` rows of B."""
+    count, lines = (taken or b_rows) // 2, []
     for row in range(0, a_rows, DEPTH):
         lines.append(along_rows("a", count, a_rows, row))
         lines.append(along_channels("b", count + 1, b_rows, row))

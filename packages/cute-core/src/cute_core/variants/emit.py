@@ -196,6 +196,33 @@ def scorer(
     return change
 
 
+def differentiate(
+    arguments: Arguments,
+    place: Any,
+    rows: Sequence[tuple[Value, Value]],
+    products: ScoreTile,
+    position: Value,
+    scale: Value,
+) -> tuple[ScoreTile, ScoreTile, ScoreTile]:
+    """Each score's value, its slope and whether it is seen, by a `derivative.with_slope` program.
+
+    The products are transposed: `rows` are (key, head), and column 0 is the query at `position`.
+    """
+    evaluation, first = _Evaluation(arguments, place), position + products.column + place.origin
+    queries = [_Near(first, products.offset(i)) for i in range(len(products.values[0]))]
+    shared = vars(place) | {"scale": scale}
+    inputs = [shared | {"key": key + place.origin, "head": head} for key, head in rows]
+
+    def results(hook: str) -> ScoreTile:
+        def one(product: Value, row: int, index: int) -> Value:
+            at = inputs[row] | {"product": product, "query": queries[index]}
+            return evaluation.result(hook, at) if _has(arguments, hook) else True
+
+        return products.map(one)
+
+    return results("value"), results("slope"), results("mask")
+
+
 def statistics(
     arguments: Arguments | None,
     place: Any,

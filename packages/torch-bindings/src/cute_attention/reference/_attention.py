@@ -177,6 +177,7 @@ def attention(
     v_descale: Tensor | None = None,
     variant: Variants | None = None,
     batch_invariant: bool = False,
+    deterministic: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:

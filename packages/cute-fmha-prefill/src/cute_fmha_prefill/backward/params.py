@@ -1,0 +1,128 @@
+"""What the main backward kernel is given, and what it derives for each tile."""
+
+from typing import Any
+
+from cute_core import Address, Record, Sequences, Span
+from cute_core.fast_math import Divisor, clamp, divide, maximum, select
+from cute_core.mask import KeyBlocks, Mask
+from cute_core.rows import Rows
+from cute_core.sequences import entry
+from cute_core.tma import TokenTiles
+from cute_core.variants.arguments import ANY_PLACE, Arguments, Place
+from cute_schedulers import Order, WorkTile
+
+from .scratch import Scratch
+
+
+class Step(Record):
+    """A block of queries of one head."""
+
+    head: int
+    block: int
+
+
+class Tile(Record):
+    """A block of keys, and the queries that see it.
+
+    Keys count from the request's first that a query sees, and queries likewise.
+    """
+
+    active: bool
+    blocks: KeyBlocks  # of queries
+    head: int  # its first query head
+    end_head: int  # equal to that if no query sees it
+    queries: Span
+    row: int  # of query 0, in the scratch
+    slot: int  # of its turn
+    keys: Span  # its room includes the `unseen` keys, which lie before its offset
+    unseen: int
+    key: int  # its first
+    key_head: int
+    grad_head: int
+    place: Place | None = None  # for a variant
+
+    @property
+    def shift(self) -> Any:
+        """The position of query 0 among the keys."""
+        return self.keys.length - self.queries.length
+
+    def first_step(self) -> Step:
+        return Step(self.head, self.blocks.last)
+
+    def after(self, step: Step) -> Step:
+        """Last queries first: a head's tiles then start together, and none waits long in turn."""
+        wraps = step.block == self.blocks.first
+        block = select(wraps, self.blocks.last, step.block - 1)
+        return Step(step.head + select(wraps, 1, 0), block)
+
+    def token_of(self, key: Any) -> Any:
+        """Keys past the end of the room stand for the unseen ones, which need zeros too."""
+        return self.keys.offset + select(
+            key + self.unseen < self.keys.room, key, key - self.keys.room
+        )
+
+
+def any_tile(variant: str) -> Tile:
+    """The shape of a tile, for reading one from shared memory."""
+    span, place = Span(0, 0, 0, 0), ANY_PLACE if variant else None
+    return Tile(False, KeyBlocks(0, 0, 0, 0, 0), 0, 0, span, 0, 0, span, 0, 0, 0, 0, place)
+
+
+class Params(Record):
+    q: TokenTiles
+    k: TokenTiles
+    v: TokenTiles
+    grad_out: TokenTiles
+    grad_k: Rows  # or the partial ones
+    grad_v: Rows
+    key_dim: int
+    value_dim: int
+    scale: float
+    mask: Mask
+    queries: Sequences
+    keys: Sequences
+    key_starts: Address
+    pack: int  # query heads that a tile goes through
+    packs: Divisor  # tiles that share a key head
+    dense_order: Order
+    ragged_order: Order  # for keys that are
+    scratch: Scratch
+    variant: Arguments | None
+
+    @property
+    def transposed_mask(self) -> Mask:
+        """Which queries see a key, if its position is counted in queries."""
+        return Mask(self.mask.right, self.mask.left)
+
+    def tile(self, work: WorkTile, covered: Any, block_keys: int, block_queries: int) -> Tile:
+        queries, stored = self.queries.read(work.batch), self.keys.read(work.batch, covered)
+        padding = entry(self.key_starts, work.batch, work.batch < self.keys.batch, 0)
+        keys = self.mask.visible(queries, stored, padding)
+        seeing = self.transposed_mask.visible(keys, queries)
+        key = work.block * block_keys
+        used = select(work.valid, clamp(keys.length - key, 0, block_keys), 0)
+        position = key + seeing.length - keys.length
+        blocks = self.transposed_mask.blocks(position, used, seeing.length, block_queries)
+        row, head = seeing.batch * self.queries.tokens + seeing.offset, work.head * self.pack
+        length = stored.length - clamp(padding, 0, stored.length)
+        place = Place(work.batch, queries.length, length, length - keys.length)
+        return Tile(
+            active=True,
+            blocks=blocks.replace(last_whole=select(used < block_keys, -1, blocks.last_whole)),
+            head=head,
+            end_head=head + select(blocks.end > 0, self.pack, 0),
+            queries=seeing,
+            row=row,
+            slot=divide(row, block_queries)[0] + work.batch,
+            keys=keys.replace(room=select(work.valid, stored.room, 0)),
+            unseen=stored.length - keys.length,
+            key=key,
+            key_head=self.packs.divide(work.head)[0],
+            grad_head=work.head,
+            place=None if self.variant is None else place,
+        )
+
+    def turn(self, tile: Tile, query: Any, block_keys: int) -> Any:
+        """How many earlier key blocks add to the block of queries that starts at `query`."""
+        first = maximum(self.mask.first_key(query + tile.shift), 0)
+        return divide(tile.key, block_keys)[0] - divide(first, block_keys)[0]

@@ -1,0 +1,103 @@
+"""Which kernels a problem needs, and their launches."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from cute_core import UnsupportedDeviceError
+from cute_core.checks import check_address, expect
+from cute_core.device import Device
+from cute_core.launch import launcher
+from cute_core.spec import Launch, Spec
+from cute_core.variants import Variants
+from cute_core.variants.binding import bind
+
+from ..problem import check_head_dim
+from . import sm90
+from .ends import AfterBackward, BeforeBackward
+from .layout import make_layout
+from .problem import Problem, Tensors, check, check_addresses, check_dtype, check_variant
+from .spec import BackwardSpec
+
+_CHIPS = {"sm_90a": sm90.choices}
+_ALIGN = 256
+
+
+def kernel_spec(
+    arch: str, dtype: str, head_dim: int, value_dim: int, variant: str = ""
+) -> BackwardSpec:
+    """The first main kernel that holds these dims; TMA pads their channels."""
+    if arch not in _CHIPS:
+        raise UnsupportedDeviceError(
+            f"attention has no backward kernel for {arch}; it has them for {' and '.join(_CHIPS)}"
+        )
+    check_dtype("q", dtype)
+    check_variant(variant)
+    specs = _CHIPS[arch](dtype, bool(variant))
+    for name, dim, most in (("q", head_dim, specs[-1].qk_dim), ("v", value_dim, specs[-1].v_dim)):
+        check_head_dim(name, dim, dtype, dtype)
+        wanted = f"have a head dim of at most {most} for a backward pass on {arch}"
+        expect(dim <= most, name, wanted, dim, NotImplementedError)
+    spec = next(x for x in specs if x.qk_dim >= head_dim and x.v_dim >= value_dim)
+    return replace(spec, variant=variant)
+
+
+def with_ends(spec: BackwardSpec) -> list[Spec]:
+    return [BeforeBackward(spec.arch, spec.dtype), spec, AfterBackward(spec.arch, spec.dtype)]
+
+
+def backward_kernel_specs(
+    arch: str,
+    *,
+    dtype: str,
+    head_dim: int,
+    value_dim: int | None = None,
+    variant: Variants | None = None,
+) -> list[Spec]:
+    """Every kernel that a backward pass with this dtype, these dims and this variant can need."""
+    dims = head_dim, head_dim if value_dim is None else value_dim
+    return with_ends(kernel_spec(arch, dtype, *dims, bind(variant, None)[0].program))
+
+
+class Plan(NamedTuple):
+    launches: list[Launch]
+    offsets: list[int]  # of the workspace's parts
+    workspace_bytes: int
+
+
+def plan(problem: Problem, device: Device, spec: BackwardSpec | None = None) -> Plan:
+    """A `spec` is for trying other tiles than the usual ones."""
+    check(problem)
+    t, variant = problem.tensors, problem.variant
+    dims = t.q.shape[-1], t.v.shape[-1]
+    spec = spec or kernel_spec(device.arch, t.q.dtype, *dims, variant.program)
+    before, main, after, parts = make_layout(spec, problem, device)
+    tiles = 0 if 0 in t.k.shape else main.dense_order.size + main.ragged_order.size
+    grids = max(before.section.ctas, 1), min(tiles, device.sm_count), after.grid
+    tensors = *t, *parts, *variant.tensors
+    each = zip(with_ends(spec), grids, (before, main, after), strict=True)
+    sizes = (-(-math.prod(x.shape) * x.element_bytes // _ALIGN) * _ALIGN for x in parts)
+    *offsets, total = accumulate(sizes, initial=0)
+    return Plan([Launch(*launch, tensors) for launch in each], offsets, total)
+
+
+class Prepared(NamedTuple):
+    #: Takes the addresses of `Tensors`, of the variant's and of the workspace, and a stream.
+    run: Callable[[Sequence[int], int], None]
+    workspace_bytes: int
+
+
+def prepare(problem: Problem, device: Device, spec: BackwardSpec | None = None) -> Prepared:
+    (first, *later), offsets, size = plan(problem, device, spec)
+    launch, own = launcher(first, device, *later), len(Tensors._fields)
+    exists = [x is not None and 0 not in x.shape for x in problem.tensors]
+
+    def run(addresses: Sequence[int], stream: int) -> None:
+        check_addresses([address * x for address, x in zip(addresses, exists, strict=False)])
+        check_address("workspace", addresses[-1])
+        parts = (addresses[-1] + offset for offset in offsets)
+        launch((*addresses[:own], *parts, *addresses[own:-1]), stream)
+
+    return Prepared(run, size)

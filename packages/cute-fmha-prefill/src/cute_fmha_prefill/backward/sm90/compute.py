@@ -1,0 +1,174 @@
+"""The compute warp groups: 64 keys each, whose gradients stay in registers for the whole tile.
+
+Scores are transposed, a row for each key. So the weights and the scores' gradients are left
+operands as they stand. The queries' gradients sum over the keys of both groups, which therefore
+trade the scores' gradients through shared memory, and then take half of that product each.
+"""
+
+from cutlass import Float32, Int32, Int64, cute
+
+from cute_core import Static
+from cute_core.fast_math import WARP_SIZE, select
+from cute_core.ptx import Value, asm, load_shared, pin, store_shared
+from cute_core.roles import WARP_GROUP
+from cute_core.rows import Rows
+from cute_core.sm90 import fragments, transposed, wgmma
+from cute_core.tma import CHUNK, ELEMENT_BYTES, ROW_BYTES, tile_bytes
+
+from ..params import Step, Tile
+from ..scratch import SUMS_BYTES, offset_in_sums
+from ..worker import Worker
+from .spec import GROUP_KEYS, GROUPS, SCORE_STAGES, BackwardSm90
+
+Registers = tuple[Value, ...]
+
+
+class Compute(Worker):
+    """`number` counts the CTA's tiles, and `count` its steps."""
+
+    spec: Static[BackwardSm90]
+    warp: int  # among the compute warps
+
+    @cute.jit
+    def run(self) -> None:
+        spec, number, count = self.spec, Int32(0), Int32(0)
+        tile = self.receive(number)
+        while tile.active:
+            grad_k, grad_v = self.zeros(spec.qk_dim), self.zeros(spec.v_dim)
+            self.k.wait(number)
+            self.v.wait(number)
+            step = tile.first_step()
+            while step.head < tile.end_head:
+                p, ds = self.weights_and_gradients(number, step, count)
+                grad_k, grad_v = self.accumulate(number, count, p, ds, grad_k, grad_v)
+                tile = self.reread(number)
+                step, count = tile.after(step), count + 1
+            self.v.release(number)
+            self.k.release(number)
+            self.store(number, grad_k, grad_v)
+            number += 1
+            tile = self.receive(number)
+
+    def weights_and_gradients(
+        self, number: Value, step: Step, count: Value
+    ) -> tuple[Registers, Registers]:
+        """Both as operands. The exponentials run under the second product."""
+        spec = self.spec
+        self.q.wait(count)
+        scores = self.start_scores(self.k.buffer(number), self.q.buffer(count), spec.qk_dim)
+        self.grad_out.wait(count)
+        dp = self.start_scores(self.v.buffer(number), self.grad_out.buffer(count), spec.v_dim)
+        self.statistics.wait(count)
+        products = fragments.as_scores(wgmma.wait(scores, later=1))
+        found = self.weigh(number, step, self.rows(), products, self.of_queries(count, 0))
+        gradients = fragments.as_scores(wgmma.wait(dp))
+        ds = self.differentiate(found[-1], gradients, self.of_queries(count, 1))
+        return fragments.as_operand(found[0], spec.dtype), fragments.as_operand(ds, spec.dtype)
+
+    def accumulate(
+        self,
+        number: Value,
+        count: Value,
+        p: Registers,
+        ds: Registers,
+        grad_k: Registers,
+        grad_v: Registers,
+    ) -> tuple[Registers, Registers]:
+        """The first product covers the groups' meeting, and the last the staging of the second."""
+        spec, (p, ds) = self.spec, map(pin, (p, ds))
+        grad_out = self.grad_out.buffer(count) + self.own_channels(spec.v_dim)
+        grad_v = wgmma.add_product(grad_v, p, grad_out, spec.dtype)
+        traded = self.trade(ds, count)
+        pieces = [self.start_piece(number, traded, *at) for at in spec.pieces(self.group())]
+        grad_v = wgmma.wait(grad_v, later=len(pieces))
+        self.grad_out.release(count)
+        q = self.q.buffer(count) + self.own_channels(spec.qk_dim)
+        grad_k = wgmma.add_product(grad_k, ds, q, spec.dtype)
+        for i, piece in enumerate(pieces):
+            self.stage(number, count, i, wgmma.wait(piece, later=len(pieces) - i))
+        grad_k = wgmma.wait(grad_k)
+        self.q.release(count)
+        return grad_k, grad_v
+
+    def group(self) -> Value:
+        return self.warp >> 2
+
+    def key_group(self) -> Value:
+        return self.group() if self.spec.channel_parts == 1 else 0
+
+    def channel_part(self) -> Value:
+        return 0 if self.spec.channel_parts == 1 else self.group()
+
+    def rows(self) -> list[Value]:
+        return fragments.rows_of(self.key_group() * WARP_GROUP + (self.warp & 3))
+
+    def own_channels(self, dim: int) -> Value:
+        """Where they start in a step's tile."""
+        return self.channel_part() * tile_bytes(self.spec.block_queries, dim // GROUPS)
+
+    def zeros(self, dim: int) -> Registers:
+        return (Float32(0.0),) * (dim // self.spec.channel_parts // 2)
+
+    def start_scores(self, keys: Value, queries: Value, dim: int) -> Registers:
+        spec, own = self.spec, keys + self.key_group() * GROUP_KEYS * ROW_BYTES
+        sizes = spec.block_queries, dim, spec.dtype
+        return wgmma.times_transposed(own, spec.block_keys, queries, *sizes)
+
+    def of_queries(self, count: Value, statistic: int) -> list[Value]:
+        """The LSE (0) or the delta (1) of each of the thread's columns."""
+        size = self.spec.block_queries
+        start = self.statistics.buffer(count) + 4 * (statistic * size + transposed.rows(8)[0])
+        return [x for i in range(0, size, 8) for x in load_shared(start + 4 * i, [Float32] * 2)]
+
+    def trade(self, ds: Registers, count: Value) -> Value:
+        """Returns the tile that has both groups' gradients of scores, a row for each query.
+
+        Its stage is free: at the last meeting, all had finished with the step before that.
+        """
+        spec = self.spec
+        tile = self.q.base + spec.scores_start + (count & SCORE_STAGES - 1) * spec.score_bytes
+        chunk = tile + self.key_group() * tile_bytes(spec.block_queries, GROUP_KEYS)
+        writes = None if spec.channel_parts == 1 else self.group() == 0
+        transposed.store_operand(chunk, self.warp & 3, ds, writes)
+        cute.arch.fence_proxy("async.shared", space="cta")
+        asm(f"bar.sync 1, {GROUPS * WARP_GROUP * WARP_SIZE};")
+        return tile
+
+    def start_piece(self, number: Value, traded: Value, chunk: Value, query: Value) -> Registers:
+        """Transposed too: a chunk of channels, by any multiple of eight queries."""
+        spec, ds = self.spec, traded + query * ROW_BYTES
+        k = self.k.buffer(number) + chunk * tile_bytes(spec.block_keys, CHUNK)
+        sizes = spec.block_queries, spec.dtype, spec.piece_queries
+        return wgmma.transposed_product(k, spec.block_keys, ds, *sizes)
+
+    def stage(self, number: Value, count: Value, index: int, piece: Registers) -> None:
+        """For this group's adder. A thread's two channels of a query lie side by side."""
+        item, row = self.piece_item(count, index, self.group()), self.reread(number).row
+        channel = fragments.rows_of(self.warp & 3)[0]
+        starts = [
+            self.sums.buffer(item) + query * SUMS_BYTES + offset_in_sums(row + query, channel)
+            for query in transposed.rows(8)
+        ]
+        self.sums.acquire(item)
+        for column in range(len(piece) // 2):
+            pair = [x for i, x in enumerate(piece) if transposed.row_of(i) == column]
+            store_shared(starts[column & 1] + column // 2 * 8 * SUMS_BYTES, pair)
+        cute.arch.fence_proxy("async.shared", space="cta")
+        self.sums.publish(item)
+
+    def store(self, number: Value, grad_k: Registers, grad_v: Registers) -> None:
+        params, tile = self.params, self.reread(number)
+        self.tiles.done(number)
+        self.write(tile, grad_v, params.grad_v, params.value_dim, 1.0)
+        self.write(tile, grad_k, params.grad_k, params.key_dim, params.scale)
+
+    def write(self, tile: Tile, values: Registers, target: Rows, dim: Value, factor: Value) -> None:
+        keys, first = [tile.key + row for row in self.rows()], self.channel_part() * 2 * len(values)
+        factors = [select(key < tile.keys.length, factor, 0.0) for key in keys]
+        places = ((tile.keys.batch, tile.token_of(key), tile.grad_head) for key in keys)
+        addresses = [target.address(*at) + Int64(first * ELEMENT_BYTES) for at in places]
+        values, wanted = (
+            fragments.normalise_rows(values, factors),
+            [x < tile.keys.room for x in keys],
+        )
+        fragments.store_rows(values, addresses, wanted, dim - first, self.spec.dtype)
