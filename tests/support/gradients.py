@@ -1,11 +1,14 @@
 """Holds `attention`'s gradients to those of float64 autograd through the reference."""
 
 import math
+from functools import partial
 
 import torch
 
-import cute_attention
 from cute_attention import reference
+from cute_core.variants.binding import bind
+from cute_core.variants.program import parse
+from cute_fmha_prefill import attention_backward
 
 #: Relative L2 error. A row may have three times as much, of its own size or of the usual row's:
 #: where one key has nearly all the weight, a query's exact gradient is nearly zero.
@@ -34,21 +37,36 @@ def gradients(function, inputs, given, **options):
     leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
     results = function(**leaves, return_lse=len(given) > 1, **options)
     results = results if len(given) > 1 else [results]
+    if not results[0].requires_grad:  # the reference, if no query sees a key
+        return {name: torch.zeros_like(x) for name, x in inputs.items()}
     given = [gradient.to(x.dtype) for gradient, x in zip(given, results, strict=True)]
     found = torch.autograd.grad(results, list(leaves.values()), given, materialize_grads=True)
     return dict(zip(leaves, found, strict=True))
 
 
-def check_gradients(q, k, v, given=None, sink=None, function=cute_attention.attention, **options):
+def run_kernels(q, k, v, given, sink=None, **options):
+    """The backward kernels alone, after the reference, on outputs and a workspace full of NaN."""
+    inputs = {"q": q, "k": k, "v": v} | ({} if sink is None else {"sink": sink.float()})
+    has_lse = not parse(bind(options.get("variant"), None)[0].program).weighs
+    results = reference.attention(q, k, v, sink=sink, return_lse=has_lse, **options)
+    found = {name: x.new_full(x.shape, math.nan) for name, x in inputs.items()}
+    tensors = dict(zip(("out", "lse"), results if has_lse else (results, None), strict=True))
+    tensors |= dict(zip(("grad_out", "grad_lse"), given, strict=False))
+    tensors |= {f"grad_{name}": x for name, x in found.items()}
+    call = partial(attention_backward, q, k, v, sink=sink, **tensors, **options)
+    call(workspace=q.new_full((call(workspace=None),), 0xFF, dtype=torch.uint8))
+    return found
+
+
+def check_gradients(q, k, v, given=None, sink=None, through=None, **options):
+    """Of the kernels alone, or by autograd `through` a function like `attention`."""
     inputs = {"q": q, "k": k, "v": v} | ({} if sink is None else {"sink": sink})
     given = given or upstream(q, v)
-    # PyTorch then fills what it allocates with NaN. That also orders the sums.
-    ordered = torch.are_deterministic_algorithms_enabled()
-    for x in () if ordered else (q, k, v):
-        torch.full_like(x, math.nan)  # the allocator will hand these blocks out again
-    found = gradients(function, inputs, given, **options)
-    doubles = {name: x.double() for name, x in inputs.items()}
+    if through:
+        found = gradients(through, inputs, given, **options)
+    else:
+        found = run_kernels(q, k, v, given, sink, **options)
+    doubles = {name: x.float() if name == "sink" else x.double() for name, x in inputs.items()}
     for name, exact in gradients(reference.attention, doubles, given, **options).items():
-        assert found[name].dtype == inputs[name].dtype
         assert_gradient_close(name, found[name], exact, LIMITS[q.dtype])
     return found

@@ -24,11 +24,11 @@ INPUTS = tuple(x for x in Tensors._fields if x not in ("grad_q", "grad_k", "grad
 def _make_plan(tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound) -> Prepared:
     own, names = len(tensors), (*Tensors._fields, *[VARIANT_TENSOR] * len(variant.tensors))
     infos = infos_of(names, tensors + variant.tensors, REQUIRED)
-    causal, window, scale, deterministic = options
+    causal, window, scale, deterministic, device = options
     forward.check_options(causal, window, scale, False)
     described = variant._replace(tensors=tuple(infos[own:]))
     problem = Problem(Tensors(*infos[:own]), causal, window, scale, deterministic, described)
-    return prepare(problem, gpu_of(tensors[0]))
+    return prepare(problem, device)
 
 
 _plans = Plans(_make_plan)
@@ -51,7 +51,7 @@ def _new_gradients(q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None) -> list
 def _launch(t: Tensors, options: tuple[Any, ...], variant: Bound) -> None:
     grad_sink = None if t.sink is None else t.grad_sink
     tensors = tuple(t._replace(grad_out=_usable(t.grad_out), grad_sink=grad_sink))
-    (run, size), gpu = _plans.get(tensors, options, variant), t.q.get_device()
+    (run, size), gpu = _plans.get(tensors, (*options, gpu_of(t.q)), variant), t.q.get_device()
     addresses = [0 if x is None else x.data_ptr() for x in (*tensors, *variant.tensors, None)]
     stream = 0 if gpu < 0 else torch._C._cuda_getCurrentRawStream(gpu)
     run_with_workspace(run, addresses, stream, size, t.q.device, is_current(gpu))
