@@ -17,6 +17,7 @@ from cute_attention import Alibi, SoftCap, attention, reference
 from .case import FP8, Call, Case, causal_scores, error_share, int32, randn, size
 
 _BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
+_GRADIENT_LIMIT = 1e-2
 
 
 def _fa3(function: str, *arguments: Any, **options: Any) -> Callable[[], Call]:
@@ -156,13 +157,29 @@ def variant(kind: str) -> Case:
 def train(batch: int, tokens: int, heads: tuple[int, int], dim: int, *, causal: bool) -> Case:
     """A forward and a backward pass."""
     q, k, v = (randn(batch, tokens, n, dim).requires_grad_() for n in (*heads, heads[1]))
-    gradient = randn(*q.shape).transpose(1, 2)
+    gradient = randn(*q.shape)
 
     def step(backend: str) -> object:
-        return torch.autograd.grad(_sdpa(backend, q, k, v, causal), (q, k, v), gradient)
+        out = _sdpa(backend, q, k, v, causal)
+        return torch.autograd.grad(out, (q, k, v), gradient.transpose(1, 2))
+
+    def ours() -> object:
+        return torch.autograd.grad(attention(q, k, v, causal=causal), (q, k, v), gradient)
+
+    def check(found: list[Tensor]) -> float:
+        """Of the last request's last KV head, as autograd keeps all the reference's scores."""
+
+        def part(x: Tensor) -> Tensor:
+            return x.detach()[-1:, :, -x.shape[2] // heads[1] :].double()
+
+        leaves = [part(x).requires_grad_() for x in (q, k, v)]
+        out = reference.attention(leaves[0], leaves[1], leaves[2], causal=causal)
+        pairs = zip(map(part, found), torch.autograd.grad(out, leaves, part(gradient)), strict=True)
+        errors = torch.stack([(x - exact).norm() / exact.norm() for x, exact in pairs])
+        return float(errors.max()) / _GRADIENT_LIMIT
 
     scores = batch * heads[0] * (causal_scores(tokens, tokens) if causal else tokens**2)
     peers: dict[str, Callable[[], Call]] = {
         name: partial(partial, step, name) for name in _BACKENDS
     }
-    return Case(14 * dim * scores, 2 * size(q, k, v, gradient), peers)
+    return Case(14 * dim * scores, 2 * size(q, k, v, gradient), peers, ours, check)

@@ -34,6 +34,16 @@ def coordinates(corner):
     return moves, "{" + ", ".join(f"%r{10 + i}" for i in range(len(corner))) + "}"
 
 
+def test_bulk_adds_of_several_ctas_all_count(run):
+    out = aligned(np.arange(36, dtype=np.float32))
+    fill = """add.u32 %r0, tid, cta; cvt.rn.f32.u32 %r0, %r0; mad.lo.u32 %r1, tid, 4, smem;
+        st.shared.b32 [%r1+1024], %r0; fence.proxy.async; bar.sync 0;"""
+    add = """cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [out], [smem+1024], 128;
+        cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
+    run(kernel(fill + only("eq tid, 0", add), threads=32, grid=3, out=out))
+    assert out.tolist() == [*range(3, 128, 4), 32, 33, 34, 35]
+
+
 @pytest.mark.parametrize("by_mbarrier", [False, True])
 def test_cp_async_fills_with_zeros(run, by_mbarrier):
     data, out = counting(32, 4, dtype=np.uint32), words(32, 4)

@@ -137,6 +137,7 @@ def attention(
         check_values(Tensors(*tensors))
     if deterministic is not False:
         check_flag("deterministic", deterministic)
+    lse: Tensor | None
     if not (traced or runs_kernel("q", q)):
         result, lse = attend(Tensors(*tensors), *options[:-1], bound)
     elif needs_gradient(tensors, bound):

@@ -15,7 +15,7 @@ from cute_fmha_prefill.problem import OPTIONAL, Tensors
 from ._arguments import VARIANT_TENSOR, dtype_name
 from ._backward import INPUTS
 from ._plans import gpu_of
-from ._routes import from_op, refuse_tangents
+from ._routes import refuse_tangents
 
 _DIFFERENTIABLE = ("q", "k", "v", "sink")
 #: The forward op's arguments that are tensors.
@@ -61,7 +61,7 @@ def check_kernel_exists(q: Tensor, v: Tensor, variant: Bound) -> None:
 def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     tensors = inputs[: len(_TENSORS)]
     *ctx.options, tables, ctx.has_lse, ctx.deterministic = inputs[len(_TENSORS) :]
-    variant = from_op(*ctx.options[-3:], tables)
+    variant = Bound(ctx.options[-3], tensors=tuple(tables))
     _check(Tensors(**dict(zip(_TENSORS, tensors, strict=True))), variant)
     check_variant(variant.program)
     ctx.set_materialize_grads(False)

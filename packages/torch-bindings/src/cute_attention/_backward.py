@@ -1,4 +1,4 @@
-"""`torch.ops.cute_attention.attention_backward`: allocates the gradients and launches the kernels."""
+"""`torch.ops.cute_attention.attention_backward`: allocates the gradients, and launches."""
 
 from typing import Any
 
@@ -62,9 +62,9 @@ def _differentiate_reference(t: Tensors, options: tuple[Any, ...], variant: Boun
     given = {name: x for name, x in t._asdict().items() if name in forward.OPTIONAL}
     names = [name for name in ("q", "k", "v", "sink") if getattr(t, name) is not None]
     leaves = {name: getattr(t, name).detach().requires_grad_() for name in names}
-    autograd = torch._C.DispatchKey.AutogradFunctionality
+    (causal, window, scale, _), autograd = options, torch._C.DispatchKey.AutogradFunctionality
     with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
-        out, lse = attend(forward.Tensors(**given | leaves), *options[:3], False, variant)
+        out, lse = attend(forward.Tensors(**given | leaves), causal, window, scale, False, variant)
         pairs = (out, t.grad_out), (lse, t.grad_lse)
         if used := [(x, grad) for x, grad in pairs if grad is not None and x.requires_grad]:
             torch.autograd.backward(*zip(*used, strict=True))

@@ -57,7 +57,7 @@ def heads_per_tile(spec: BackwardSpec, t: Tensors, batch: int, device: Device) -
 
 
 def _orders(
-    spec: BackwardSpec, t: Tensors, sides: tuple[Sequences, Sequences], heads: int, **l2: int
+    spec: BackwardSpec, t: Tensors, sides: tuple[Sequences, Sequences], heads: int, **l2: Any
 ) -> tuple[Order, Order]:
     """For dense keys and for ragged ones. That which does not apply is empty."""
     (queries, keys), is_ragged = sides, t.cu_seqlens_k is not None
@@ -88,8 +88,8 @@ def _ends(t: Tensors, main: Params, parts: Parts) -> tuple[BeforeParams, AfterPa
     # A variant's scores may be so low that they would overflow in other units.
     lse_factor, packs = LOG2_E if main.variant is None else 1.0, main.packs.value
     before = BeforeParams(
-        Section.of(t.out),
-        *map(rows, ("out", "grad_out", "lse", "grad_lse")),
+        section=Section.of(t.out),
+        **{name: rows(name) for name in ("out", "grad_out", "lse", "grad_lse")},
         lse_factor=lse_factor,
         counters=parts.counters.shape[0],
         scratch=main.scratch,
