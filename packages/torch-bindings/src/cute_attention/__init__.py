@@ -14,6 +14,15 @@ from cute_core import (
 
 from . import reference
 from ._attention import attention
+from ._indexer import (
+    append_indexer_cache,
+    append_mla_cache,
+    get_paged_mqa_logits_metadata,
+    mqa_logits,
+    page_table_from_csr,
+    paged_mqa_logits,
+    topk_indices,
+)
 from ._merge import merge_states
 from ._mla import mla_decode, mla_workspace_bytes
 from ._precompile import precompile
@@ -27,11 +36,18 @@ __all__ = [
     "TraceError",
     "UnsupportedDeviceError",
     "Variant",
+    "append_indexer_cache",
+    "append_mla_cache",
     "attention",
+    "get_paged_mqa_logits_metadata",
     "merge_states",
     "mla_decode",
     "mla_workspace_bytes",
+    "mqa_logits",
+    "page_table_from_csr",
+    "paged_mqa_logits",
     "precompile",
     "reference",
+    "topk_indices",
     "where",
 ]

@@ -1,0 +1,156 @@
+"""Compiles and launches kernels.
+
+Triton's own launcher derives a kernel's types from each call's values, so a new length or stride
+can cost a compile. Here the types come from the annotations, and a `Spec` holds all that is
+static. The same spec compiles without a GPU, to the same entry of Triton's cache.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ._checks import ALIGN_BYTES, expect
+
+P = TypeVar("P")
+
+_MAX_PLANS = 1024
+_POINTERS = {
+    torch.uint8: "*u8",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+    torch.float8_e4m3fn: "*fp8e4nv",
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+}
+_SCALARS = {tl.int32: "i32", tl.int64: "i64"}
+
+#: Tests set this to run launches on CPU tensors: `interpreter(kernel, grid, *arguments)`.
+interpreter: Callable[..., None] | None = None
+
+
+class Gpu(NamedTuple):
+    capability: int  # 90 for Hopper
+    sms: int
+
+
+class Spec(NamedTuple):
+    """A kernel takes its pointers, then its run-time ints, then its constants."""
+
+    kernel: Any
+    pointers: tuple[torch.dtype, ...]
+    constants: tuple[Any, ...]
+    warps: int
+    aligned: tuple[str, ...] = ()  # the addresses and strides that are multiples of 16
+    registers: int | None = None  # a thread's most
+
+    def compile(self, capability: int) -> Any:
+        parameters = inspect.signature(self.kernel.fn).parameters
+        names = list(parameters)
+        fixed = names[len(names) - len(self.constants) :]
+        types = {name: _SCALARS.get(p.annotation, "constexpr") for name, p in parameters.items()}
+        types.update(zip(names, map(_POINTERS.__getitem__, self.pointers), strict=False))
+        hints = {(names.index(name),): [["tt.divisibility", ALIGN_BYTES]] for name in self.aligned}
+        source = ASTSource(self.kernel, types, dict(zip(fixed, self.constants, strict=True)), hints)
+        options = {"num_warps": self.warps, "maxnreg": self.registers}
+        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+
+
+def runs_kernel(name: str, x: Any) -> bool:
+    """Else the reference runs, and it reports an argument that is no tensor."""
+    if not isinstance(x, Tensor):
+        return False
+    if not x.is_cuda and not x.is_cpu:
+        raise NotImplementedError(f"{name} must be on a CUDA device or the CPU, got {x.device}")
+    return x.is_cuda or interpreter is not None
+
+
+def check_capability(capability: int) -> None:
+    wanted = "have compute capability 9.0 or later"
+    expect(capability >= 90, "the GPU", wanted, capability / 10, NotImplementedError)
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type == "cpu":
+        return Gpu(90, 2)  # the interpreter's: so small that programs take several pieces of work
+    found = torch.cuda.get_device_properties(device)
+    check_capability(capability := 10 * found.major + found.minor)
+    return Gpu(capability, found.multi_processor_count)
+
+
+@cache
+def _compiled(spec: Spec, device: torch.device) -> Any:
+    """Triton loads a compiled kernel onto one device, so each device has its own."""
+    return spec.compile(gpu_of(device).capability)
+
+
+class Launch:
+    """A kernel with its grid and run-time ints. Calling it with tensors runs it."""
+
+    def __init__(self, spec: Spec, device: torch.device, programs: int, *scalars: int) -> None:
+        expect(programs < 1 << 31, "the call", "need fewer than 2^31 programs", programs)
+        self._spec, self._device, self._grid = spec, device, (int(programs), 1, 1)
+        self._rest = *map(int, scalars), *spec.constants
+        self._run: Any = None
+
+    def __call__(self, *tensors: Tensor) -> None:
+        index = self._device.index
+        if self._grid[0] == 0:
+            return
+        if interpreter is not None:
+            interpreter(self._spec.kernel, self._grid, *tensors, *self._rest)
+        elif index == torch.cuda.current_device():
+            self._start(tensors, index)
+        else:
+            with torch.cuda.device(index):
+                self._start(tensors, index)
+
+    def _start(self, tensors: tuple[Tensor, ...], index: int) -> None:
+        if self._run is None:
+            self._run = _compiled(self._spec, self._device)[self._grid]
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        self._run(*[x.data_ptr() for x in tensors], *self._rest, stream=stream)
+
+
+def planned(make: Callable[..., P]) -> Callable[..., P]:
+    """Keeps what `make` returns by its arguments' shapes, strides and options, not addresses."""
+    known: dict[tuple[Any, ...], P] = {}
+
+    @wraps(make)
+    def get(*arguments: Any) -> P:
+        try:
+            parts: list[Any] = []
+            for x in arguments:
+                is_tensor = isinstance(x, Tensor)
+                parts += (x.shape, x.stride(), x.dtype, x.device) if is_tensor else (x, type(x))
+            return known[key := tuple(parts)]
+        except KeyError:
+            pass
+        except (TypeError, RuntimeError):  # planning says what is wrong
+            return make(*arguments)
+        if len(known) >= _MAX_PLANS:
+            known.clear()
+        plan = known[key] = make(*arguments)
+        return plan
+
+    get.forget = known.clear  # type: ignore[attr-defined]
+    return get
+
+
+def written(x: Tensor) -> Tensor:
+    """Tells autograd that a kernel writes `x`."""
+    torch.autograd.graph.increment_version(x)
+    return x
+
+
+def output(out: Tensor | None, shape: tuple[int, int], dtype: torch.dtype, like: Tensor) -> Tensor:
+    return like.new_empty(shape, dtype=dtype) if out is None else written(out)

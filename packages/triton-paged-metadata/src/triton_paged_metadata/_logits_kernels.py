@@ -1,0 +1,294 @@
+"""The indexer's logits.
+
+A product has keys on its rows, and the heads of a few tokens on its columns. A thread then holds
+whole runs of one key's heads, and sums them in its own registers. Programs are small and several
+share an SM, so that one's sums overlap another's product.
+"""
+
+import triton
+import triton.language as tl
+
+from . import _formats
+
+SEGMENT = tl.constexpr(_formats.SEGMENT)
+LOOK_AHEAD = tl.constexpr(32)  # requests
+FILL = tl.constexpr(2048)  # columns
+
+
+@triton.jit
+def _load_queries(
+    q: tl.tensor,
+    weights: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    weights_stride: tl.tensor,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """(dim, columns) and (columns,), padded with zeros.
+
+    Hopper deals pairs of columns out to four lanes. Tokens take turns by pairs too, so that a lane
+    has one token's heads, and fewer lanes share a sum: with four tokens, none do.
+    """
+    column = tl.arange(0, TOKENS * HEADS)
+    token = (column // 2 % TOKENS).to(tl.int64)
+    head = (column // (2 * TOKENS) * 2 + column % 2).to(tl.int64)
+    exists = (token < tokens) & (head < heads)
+    rows = q + token * q_token_stride + head * q_head_stride
+    queries = tl.load(rows[:, None] + tl.arange(0, DIM)[None, :], exists[:, None], other=0.0)
+    return tl.trans(queries), tl.load(weights + token * weights_stride + head, exists, other=0.0)
+
+
+@triton.jit
+def _score(
+    keys: tl.tensor, scales: tl.tensor, queries: tl.tensor, weights: tl.tensor, TOKENS: tl.constexpr
+) -> tl.tensor:
+    """(keys, tokens)."""
+    KEYS: tl.constexpr = keys.shape[0]
+    HEADS: tl.constexpr = queries.shape[1] // TOKENS
+    terms = tl.maximum(tl.dot(keys, queries), 0.0, tl.PropagateNan.ALL) * weights[None, :]
+    terms = tl.permute(tl.reshape(terms, (KEYS, HEADS // 2, TOKENS, 2)), (0, 2, 1, 3))
+    return tl.sum(tl.reshape(terms, (KEYS, TOKENS, HEADS)), 2) * scales[:, None]
+
+
+@triton.jit
+def _context(
+    lens: tl.tensor,
+    request: tl.tensor,
+    token: tl.tensor,
+    exists: tl.tensor,
+    tokens: tl.tensor,
+    request_stride: tl.tensor,
+    token_stride: tl.tensor,
+    step: tl.tensor,
+    room: tl.tensor,
+) -> tl.tensor:
+    """How many keys a token sees. `step` is 1 if a request has one length, else 0."""
+    entry = lens + request.to(tl.int64) * request_stride + token.to(tl.int64) * token_stride
+    length = tl.maximum(tl.load(entry, exists, other=0), 0) - step * (tokens - 1 - token)
+    return tl.where(exists, tl.minimum(tl.maximum(length, 0), room), 0)
+
+
+@triton.jit
+def _bound(
+    schedule: tl.tensor, row: tl.tensor, stride: tl.tensor, parts: tl.tensor, batch: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The request and key where a part begins. The parts cover all keys even if they are stale."""
+    entry, inner = schedule + row.to(tl.int64) * stride, (row > 0) & (row < parts)
+    request = tl.load(entry, inner, other=tl.where(row > 0, batch, 0))
+    segment = tl.minimum(tl.maximum(tl.load(entry + 1, inner, other=0), 0), (1 << 30) // SEGMENT)
+    return tl.minimum(tl.maximum(request, 0), batch), segment * SEGMENT
+
+
+@triton.jit
+def _load_pages(
+    cache: tl.tensor,
+    ids: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's keys and scales. A page that does not exist holds zeros."""
+    row = tl.arange(0, KEYS)
+    page = tl.full((KEYS,), 0, tl.int32) + tl.load(ids + first // PAGE)
+    for i in tl.static_range(1, KEYS // PAGE):
+        later = tl.load(ids + first // PAGE + i, first + i * PAGE < end, other=-1)
+        page = tl.where(row >= i * PAGE, later, page)
+    exists, base = (page >= 0) & (page < pages), cache + page.to(tl.int64) * page_stride
+    row = row % PAGE if PAGE <= KEYS else row + first % PAGE
+    keys = (base + row * DIM).to(tl.pointer_type(tl.float8e4nv))[:, None] + tl.arange(0, DIM)
+    scales = (base + PAGE * DIM).to(tl.pointer_type(tl.float32)) + row
+    return tl.load(keys, exists[:, None], other=0.0), tl.load(scales, exists, other=0.0)
+
+
+@triton.jit
+def paged_logits(
+    q: tl.tensor,
+    cache: tl.tensor,
+    weights: tl.tensor,
+    lens: tl.tensor,
+    table: tl.tensor,
+    schedule: tl.tensor,
+    out: tl.tensor,
+    batch: tl.int32,
+    tokens: tl.int32,
+    heads: tl.int32,
+    pages: tl.int32,
+    room: tl.int32,
+    parts: tl.int32,
+    splits: tl.int32,
+    q_stride: tl.int64,
+    q_token_stride: tl.int64,
+    q_head_stride: tl.int64,
+    page_stride: tl.int64,
+    weights_stride: tl.int64,
+    lens_stride: tl.int64,
+    lens_token_stride: tl.int64,
+    lens_step: tl.int32,
+    table_stride: tl.int64,
+    schedule_stride: tl.int64,
+    out_stride: tl.int64,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    """For each group of tokens, `splits` programs take turns at the tiles of a schedule's part."""
+    program, groups = tl.program_id(0), tl.cdiv(tokens, TOKENS)
+    part, split = program // groups // splits, program // groups % splits
+    first_token = program % groups * TOKENS
+    token = first_token + tl.arange(0, TOKENS)
+    layout = tokens, lens_stride, lens_token_stride, lens_step, room
+    request, begin = _bound(schedule, part, schedule_stride, parts, batch)
+    last, last_end = _bound(schedule, part + 1, schedule_stride, parts, batch)
+    while request < tl.minimum(last + 1, batch):
+        lengths = _context(lens, request, token, token < tokens, *layout)
+        longest = tl.max(lengths)
+        end = tl.where(request == last, tl.minimum(longest, last_end), longest)
+        begin += (split + request) % splits * KEYS  # short requests go to different programs
+        if begin < end:
+            row = request.to(tl.int64) * tokens + first_token
+            queries, factors = _load_queries(
+                q + request.to(tl.int64) * q_stride + first_token.to(tl.int64) * q_token_stride,
+                weights + row * weights_stride,
+                tokens - first_token, heads, q_token_stride, q_head_stride, weights_stride,
+                TOKENS, HEADS, DIM,
+            )  # fmt: skip
+            ids = table + request.to(tl.int64) * table_stride
+            rows = out + (row + tl.arange(0, TOKENS)) * out_stride
+            for first in tl.range(begin, end, splits * KEYS, num_stages=STAGES):
+                tile = _load_pages(cache, ids, first, end, pages, page_stride, KEYS, PAGE, DIM)
+                key = first + tl.arange(0, KEYS)[:, None]
+                logits = _score(*tile, queries, factors, TOKENS)
+                tl.store(rows[None, :] + key, logits, key < lengths[None, :])
+        request, begin = request + 1, 0
+        if longest == 0:  # padding comes in runs
+            ahead = request + tl.arange(0, LOOK_AHEAD)[:, None]
+            exists = (ahead < batch) & (token < tokens)[None, :]
+            busy = _context(lens, ahead, token[None, :], exists, *layout) > 0
+            request = tl.min(tl.where(busy, ahead, request + LOOK_AHEAD))
+
+
+@triton.jit
+def _span(
+    starts: tl.tensor,
+    ends: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    starts_stride: tl.tensor,
+    ends_stride: tl.tensor,
+    keys: tl.tensor,
+    columns: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    start = tl.load(starts + row * starts_stride, exists, other=0)
+    start = tl.minimum(tl.maximum(start, 0), keys)
+    end = tl.maximum(tl.load(ends + row * ends_stride, exists, other=0), start)
+    return start, start + tl.minimum(tl.minimum(end, keys) - start, columns)
+
+
+@triton.jit
+def ragged_logits(
+    q: tl.tensor,
+    k: tl.tensor,
+    k_scale: tl.tensor,
+    weights: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.int32,
+    heads: tl.int32,
+    splits: tl.int32,
+    q_stride: tl.int64,
+    q_head_stride: tl.int64,
+    k_stride: tl.int64,
+    scale_stride: tl.int64,
+    weights_stride: tl.int64,
+    starts_stride: tl.int64,
+    ends_stride: tl.int64,
+    keys: tl.int32,
+    columns: tl.int32,
+    from_start: tl.int32,
+    out_stride: tl.int64,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """For each group of tokens, `splits` programs take turns at the tiles that any of them sees."""
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # causal rows: the longest first
+    first_row = (program // splits * TOKENS).to(tl.int64)
+    row = first_row + tl.arange(0, TOKENS)
+    start, end = _span(starts, ends, row, row < tokens, starts_stride, ends_stride, keys, columns)
+    begin = (tl.min(tl.where(start < end, start, keys)) // KEYS + program % splits) * KEYS
+    stop = tl.max(tl.where(start < end, end, 0))
+    if begin < stop:
+        queries, factors = _load_queries(
+            q + first_row * q_stride, weights + first_row * weights_stride,
+            tokens - first_row, heads, q_stride, q_head_stride, weights_stride, TOKENS, HEADS, DIM,
+        )  # fmt: skip
+        rows = out + row * out_stride - from_start * start
+        for first in tl.range(begin, stop, splits * KEYS, num_stages=STAGES):
+            key = first + tl.arange(0, KEYS)
+            tile = k + key.to(tl.int64)[:, None] * k_stride + tl.arange(0, DIM)[None, :]
+            tile = tl.load(tile, (key < stop)[:, None], other=0.0)
+            scales = tl.load(k_scale + key.to(tl.int64) * scale_stride, key < stop, other=0.0)
+            seen = (key[:, None] >= start[None, :]) & (key[:, None] < end[None, :])
+            logits = _score(tile, scales, queries, factors, TOKENS)
+            tl.store(rows[None, :] + key[:, None], logits, seen)
+
+
+@triton.jit
+def _fill(
+    row: tl.tensor, begin: tl.tensor, end: tl.tensor, split: tl.tensor, splits: tl.tensor
+) -> None:
+    for first in range((split + begin // FILL) * FILL, end, splits * FILL):
+        column = first + tl.arange(0, FILL)
+        tl.store(row + column, float("-inf"), (column >= begin) & (column < end))
+
+
+@triton.jit
+def clean_paged(
+    lens: tl.tensor,
+    out: tl.tensor,
+    splits: tl.int32,
+    tokens: tl.int32,
+    lens_stride: tl.int64,
+    lens_token_stride: tl.int64,
+    lens_step: tl.int32,
+    room: tl.int32,
+    columns: tl.int32,
+    out_stride: tl.int64,
+) -> None:
+    row, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    layout = tokens, lens_stride, lens_token_stride, lens_step, room
+    length = _context(lens, row // tokens, row % tokens, row >= 0, *layout)
+    _fill(out + row.to(tl.int64) * out_stride, length, columns, split, splits)
+
+
+@triton.jit
+def clean_ragged(
+    starts: tl.tensor,
+    ends: tl.tensor,
+    out: tl.tensor,
+    splits: tl.int32,
+    starts_stride: tl.int64,
+    ends_stride: tl.int64,
+    keys: tl.int32,
+    columns: tl.int32,
+    from_start: tl.int32,
+    out_stride: tl.int64,
+) -> None:
+    row, split = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
+    start, end = _span(starts, ends, row, row >= 0, starts_stride, ends_stride, keys, columns)
+    _fill(out + row * out_stride, 0, start - from_start * start, split, splits)
+    _fill(out + row * out_stride, end - from_start * start, columns, split, splits)

@@ -1,0 +1,278 @@
+"""Exact top-k. A program takes a row, and reads it twice whatever its length.
+
+1. Deal the columns out to `ROOM` groups, at least 2k, and keep each group's maximum. The k-th
+   largest maximum is a floor that at least k columns reach, and usually about 1.4k.
+2. List the columns that reach the floor, in order.
+3. Find the k-th largest of those by bisection in registers, and write out the winners.
+
+A row that fits the registers starts at step 3. If step 2 finds too many, as with heavy ties, the
+bisection reads the whole row at each of its steps.
+"""
+
+import triton
+import triton.language as tl
+
+NAN = tl.constexpr(0x7F800001)  # every NaN's rank: the one above infinity's
+ABSENT = tl.constexpr(-0x7F800001)  # below that of minus infinity
+
+
+@triton.jit
+def _rank(x: tl.tensor) -> tl.tensor:
+    """An int that sorts as the float does. Both zeros are 0."""
+    size = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    return tl.where(x < 0, -size, tl.minimum(size, NAN))
+
+
+@triton.jit
+def _value(rank: tl.tensor) -> tl.tensor:
+    size = tl.abs(rank).to(tl.float32, bitcast=True)
+    return tl.where(rank < 0, -size, size)
+
+
+@triton.jit
+def _load_ranks(row: tl.tensor, column: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return tl.where(exists, _rank(tl.load(row + column, exists, other=0.0)), ABSENT)
+
+
+@triton.jit
+def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Rounded up, without overflow."""
+    return (low | high) - ((low ^ high) >> 1)
+
+
+@triton.jit
+def _bisect(
+    ranks: tl.tensor, low: tl.tensor, high: tl.tensor, k: tl.tensor, slack: tl.tensor
+) -> tl.tensor:
+    """A floor that k to k + slack ranks reach, or else the k-th largest. Both are in the range."""
+    while low < high:
+        middle = _middle(low, high)
+        count = tl.sum((ranks >= middle).to(tl.int32))
+        low = tl.where(count >= k, middle, low)
+        high = tl.where(count < k, middle - 1, tl.where(count <= k + slack, middle, high))
+    return low
+
+
+@triton.jit
+def _load_tile(
+    row: tl.tensor, left: tl.tensor, LOADS: tl.constexpr, THREADS: tl.constexpr
+) -> tl.tensor:
+    """(loads, threads), padded with -inf. Each load then has a constant offset and bound."""
+    offset, thread = tl.arange(0, LOADS)[:, None] * THREADS, tl.arange(0, THREADS)[None, :]
+    return tl.load(row + thread + offset, offset < left - thread, other=float("-inf"))
+
+
+@triton.jit
+def _group_maxima(
+    row: tl.tensor, length: tl.tensor, OWN: tl.constexpr, LOADS: tl.constexpr, THREADS: tl.constexpr
+) -> tl.tensor:
+    """Neighbours are in different groups, so a run of large logits raises the floor."""
+    maxima = tl.full((OWN, THREADS), float("-inf"), tl.float32)
+    for first in range(0, length, max(LOADS, OWN) * THREADS):
+        for done in tl.static_range(0, LOADS * THREADS, OWN * THREADS):
+            x = _load_tile(row + first + done, length - first - done, OWN, THREADS)
+            maxima = tl.maximum(maxima, x, tl.PropagateNan.ALL)
+    return _rank(maxima)
+
+
+@triton.jit
+def _count_bits(x: tl.tensor) -> tl.tensor:
+    """The compiler knows this for one instruction."""
+    x = x.to(tl.uint32, bitcast=True)
+    x = x - ((x >> 1) & 0x55555555)
+    x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
+    return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def _list_columns(
+    row: tl.tensor,
+    length: tl.tensor,
+    floor: tl.tensor,
+    scratch: tl.tensor,
+    ROOM: tl.constexpr,
+    LOADS: tl.constexpr,
+    THREADS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> tl.tensor:
+    """Counts the columns that are not below `floor`, and lists them if they fit.
+
+    A prefix sum over columns would be slow, so it runs over words of a bit for each. The words
+    pass through memory, which hands each to one thread where a whole warp had it.
+    """
+    TILE: tl.constexpr = LOADS * THREADS
+    words, word, count = scratch + ROOM, tl.arange(0, WORDS), 0
+    for first in range(0, length, 32 * WORDS):
+        left = length - first
+        for done in range(0, tl.minimum(left, 32 * WORDS), TILE):
+            x = _load_tile(row + first + done, left - done, LOADS, THREADS)
+            marks = tl.where(tl.reshape(x, (TILE // 32, 32)) < floor, 0, 1 << tl.arange(0, 32))
+            tl.store(words + done // 32 + tl.arange(0, TILE // 32), tl.sum(marks, 1))
+        tl.debug_barrier()
+        bits = tl.load(words + word, word * 32 < left, other=0)
+        counts = _count_bits(bits)
+        place = count + tl.cumsum(counts, 0) - counts
+        count += tl.sum(counts)
+        if count <= ROOM:
+            for _ in range(tl.max(counts)):
+                below = ~bits & (bits - 1)  # the bits under the lowest that is set
+                tl.store(scratch + place, first + word * 32 + _count_bits(below), bits != 0)
+                bits, place = bits & (bits - 1), place + 1
+        tl.debug_barrier()
+    return count
+
+
+@triton.jit
+def _write(
+    out: tl.tensor,
+    place: tl.tensor,
+    column: tl.tensor,
+    chosen: tl.tensor,
+    paging: tl.tuple,
+) -> None:
+    ids, width, page_size = paging
+    if page_size > 0:
+        entry = column // page_size
+        page = tl.load(ids + entry, chosen & (entry < width), other=-1)
+        slot = page.to(tl.int64) * page_size + column % page_size
+        column = tl.where((slot >= 0) & (slot <= 0x7FFFFFFF), slot, -1).to(tl.int32)
+    tl.store(out + place, column, chosen)
+
+
+@triton.jit
+def _write_winners(
+    out: tl.tensor,
+    column: tl.tensor,
+    ranks: tl.tensor,
+    floor: tl.tensor,
+    ties: tl.tensor,
+    room: tl.tensor,
+    paging: tl.tuple,
+) -> None:
+    """Writes, in order, the columns above `floor` and the first `ties` that equal it."""
+    above, level = ranks > floor, ranks == floor
+    both = above.to(tl.int32) + (level.to(tl.int32) << 16)  # two sums in one
+    totals = tl.sum(both, 1)
+    counts = (tl.cumsum(totals, 0) - totals)[:, None] + tl.cumsum(both, 1)
+    place = (counts & 0xFFFF) + tl.minimum(counts >> 16, ties) - 1
+    _write(out, place, column, (above | (level & (counts >> 16 <= ties))) & (place < room), paging)
+
+
+@triton.jit
+def _runs(OWN: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
+    """Numbers from 0, a run for each thread."""
+    return tl.arange(0, THREADS)[:, None] * OWN + tl.arange(0, OWN)[None, :]
+
+
+@triton.jit
+def _count_row(
+    row: tl.tensor, length: tl.tensor, floor: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    counts = tl.zeros((TILE,), tl.int32)
+    for first in range(0, length, TILE):
+        column = first + tl.arange(0, TILE)
+        counts += (_load_ranks(row, column, column < length) >= floor).to(tl.int32)
+    return tl.sum(counts)
+
+
+@triton.jit
+def _select_from_memory(
+    row: tl.tensor,
+    out: tl.tensor,
+    length: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    k: tl.tensor,
+    paging: tl.tuple,
+    THREADS: tl.constexpr,
+) -> None:
+    TILE: tl.constexpr = 4 * THREADS
+    middle = low + 1  # with heavy ties, the floor is often the answer
+    while low < high:
+        count = _count_row(row, length, middle, TILE)
+        low = tl.where(count >= k, middle, low)
+        high = tl.where(count < k, middle - 1, tl.where(count == k, middle, high))
+        middle = _middle(low, high)
+    ties, done = k - _count_row(row, length, low + 1, TILE), 0
+    for first in range(0, length, TILE):
+        column = first + _runs(4, THREADS)
+        ranks = _load_ranks(row, column, column < length)
+        _write_winners(out + done, column, ranks, low, ties, k - done, paging)
+        tied = tl.minimum(tl.sum((ranks == low).to(tl.int32)), ties)
+        ties, done = ties - tied, done + tied + tl.sum((ranks > low).to(tl.int32))
+
+
+@triton.jit
+def _select(
+    row: tl.tensor,
+    out: tl.tensor,
+    scratch: tl.tensor,
+    length: tl.tensor,
+    k: tl.tensor,
+    paging: tl.tuple,
+    ROOM: tl.constexpr,
+    LOADS: tl.constexpr,
+    THREADS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """For a row with more than k columns."""
+    entry, count = _runs(ROOM // THREADS, THREADS), length
+    if length > ROOM:
+        maxima = _group_maxima(row, length, ROOM // THREADS, LOADS, THREADS)
+        high = tl.max(maxima)
+        floor = _bisect(maxima, tl.min(maxima), high, k, k // 16)
+        count = _list_columns(row, length, _value(floor), scratch, ROOM, LOADS, THREADS, WORDS)
+        if count > ROOM:
+            _select_from_memory(row, out, length, floor, high, k, paging, THREADS)
+    if count <= ROOM:
+        column = tl.load(scratch + entry, (entry < count) & (length > ROOM), other=entry)
+        ranks = _load_ranks(row, column, entry < count)
+        kth = _bisect(ranks, tl.min(tl.where(entry < count, ranks, NAN)), tl.max(ranks), k, 0)
+        _write_winners(out, column, ranks, kth, k - tl.sum((ranks > kth).to(tl.int32)), k, paging)
+
+
+@triton.jit
+def topk(
+    logits: tl.tensor,
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    table: tl.tensor,
+    scratch: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    columns: tl.int32,
+    k: tl.int32,
+    logits_stride: tl.int64,
+    tokens: tl.int32,
+    lengths_stride: tl.int64,
+    lengths_token_stride: tl.int64,
+    has_starts: tl.int32,
+    starts_stride: tl.int64,
+    sharing: tl.int32,
+    table_stride: tl.int64,
+    width: tl.int32,
+    page_size: tl.int32,
+    out_stride: tl.int64,
+    ROOM: tl.constexpr,
+    LOADS: tl.constexpr,
+    THREADS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """`sharing` rows have one row of the table. Without a table, `page_size` is 0."""
+    scratch += tl.program_id(0).to(tl.int64) * (ROOM + WORDS)
+    for index in range(tl.program_id(0), rows, tl.num_programs(0)):
+        i = tl.cast(index, tl.int32)
+        request, token, row = (i // tokens).to(tl.int64), (i % tokens).to(tl.int64), i.to(tl.int64)
+        start = tl.load(starts + row * starts_stride, has_starts != 0, other=0)
+        start = tl.minimum(tl.maximum(start, 0), columns)
+        length = tl.load(lengths + request * lengths_stride + token * lengths_token_stride)
+        length = tl.minimum(length, columns - start)
+        paging = table + (i // sharing).to(tl.int64) * table_stride, width, page_size
+        own = out + row * out_stride
+        if length > k:
+            source = logits + row * logits_stride + start
+            _select(source, own, scratch, length, k, paging, ROOM, LOADS, THREADS, WORDS)
+        else:
+            column = tl.arange(0, ROOM // 2)
+            _write(own, column, column, column < length, paging)
+            tl.store(own + column, -1, (column >= length) & (column < k))

@@ -1,0 +1,228 @@
+"""Every operation in plain PyTorch: the definition of right, and what CPU tensors run on.
+
+Logits are computed in float32, or in float64 for a float64 `q`, on any device.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import _arguments
+from ._arguments import FP8
+from ._checks import refuse_gradients
+from ._formats import E4M3_MAX, LATENT, LEAST_PEAK, ROTARY, SCALE_BYTES, SCALED_CHANNELS, SEGMENT
+
+__all__ = [
+    "append_indexer_cache",
+    "append_mla_cache",
+    "get_paged_mqa_logits_metadata",
+    "mqa_logits",
+    "page_table_from_csr",
+    "paged_mqa_logits",
+    "topk_indices",
+]
+
+
+def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    return result if out is None else out.copy_(result)
+
+
+def _clamp(value: int, least: int, most: int) -> int:
+    return max(least, min(value, most))
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: Tensor, block_size: int, num_sms: int, *, out: Tensor | None = None
+) -> Tensor:
+    """See `triton_paged_metadata.get_paged_mqa_logits_metadata`."""
+    _arguments.check_schedule(context_lens, block_size, num_sms, out)
+    lengths = context_lens if context_lens.dim() == 1 else context_lens[:, -1]
+    segments = (lengths.long().clamp(min=0) + SEGMENT - 1) // SEGMENT
+    firsts = torch.cat([segments.new_zeros(1), segments.cumsum(0)])
+    parts = torch.arange(num_sms + 1, device=lengths.device)
+    entries = parts * (firsts[-1] // num_sms) + parts.minimum(firsts[-1] % num_sms)
+    requests = torch.searchsorted(firsts, entries, right=True) - 1
+    return _deliver(torch.stack([requests, entries - firsts[requests]], dim=1).int(), out)
+
+
+def _scores(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
+    """One token's. The heads are summed before the scale, as in the kernels."""
+    exact = torch.float64 if q.dtype == torch.float64 else torch.float32
+    products = (keys.to(exact) @ q.to(exact).T).relu()
+    return products @ weights.to(exact) * scales.to(exact)
+
+
+def _blank_logits(q: Tensor, shape: tuple[int, int], clean: bool, out: Tensor | None) -> Tensor:
+    if out is not None:
+        return out.fill_(-math.inf) if clean else out
+    dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
+    return q.new_full(shape, -math.inf, dtype=dtype)
+
+
+def _read_pages(cache: Tensor, ids: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Keys and scales. A page that does not exist holds zeros."""
+    pages, page = cache.shape[:2]
+    exists = (ids >= 0) & (ids < pages)
+    found = cache.new_zeros((len(ids), page * (dim + SCALE_BYTES)), dtype=torch.uint8)
+    found[exists] = cache.view(torch.uint8).flatten(1)[ids[exists].long()]
+    keys, scales = (x.flatten().clone() for x in found.split([page * dim, page * SCALE_BYTES], 1))
+    return keys.view(FP8).view(len(ids) * page, dim), scales.view(torch.float32)
+
+
+def paged_mqa_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    page_table: Tensor,
+    schedule: Tensor,
+    max_context_len: int,
+    *,
+    clean: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """See `triton_paged_metadata.paged_mqa_logits`. The schedule has no bearing on the result."""
+    tensors = q, kv_cache, weights, context_lens, page_table, schedule
+    shape = _arguments.check_paged_logits(*tensors, max_context_len, clean, out)
+    result, (_, tokens, _, dim), page = (
+        _blank_logits(q, shape, clean, out),
+        q.shape,
+        kv_cache.shape[1],
+    )
+    if context_lens.dim() == 1:
+        context_lens = context_lens[:, None] + torch.arange(1 - tokens, 1, device=q.device)
+    room = min(max_context_len, page_table.shape[1] * page)
+    for request, lengths in enumerate(context_lens.clamp(0, room).tolist()):
+        if longest := max(lengths, default=0):
+            keys, scales = _read_pages(kv_cache, page_table[request, : -(-longest // page)], dim)
+            for token, n in enumerate(lengths):
+                row = request * tokens + token
+                result[row, :n] = _scores(q[request, token], weights[row], keys[:n], scales[:n])
+    return result
+
+
+def mqa_logits(
+    q: Tensor,
+    k: Tensor,
+    k_scale: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    *,
+    clean: bool = False,
+    max_keys: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """See `triton_paged_metadata.mqa_logits`."""
+    tensors = q, k, k_scale, weights, starts, ends
+    shape = _arguments.check_ragged_logits(*tensors, clean, max_keys, out)
+    result, scales = _blank_logits(q, shape, clean, out), k_scale.flatten()
+    for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        start = _clamp(start, 0, len(k))
+        end = _clamp(end, start, min(len(k), start + shape[1]))
+        first = start if max_keys is None else 0
+        scores = _scores(q[row], weights[row], k[start:end], scales[start:end])
+        result[row, first : first + end - start] = scores
+    return result
+
+
+def _slots(positions: Tensor, ids: Tensor, page_size: int) -> Tensor:
+    """A position without a page, or whose slot is no int32, has none."""
+    ids = torch.cat([ids.long(), positions.new_full((1,), -1)])
+    slots = (
+        ids[(positions // page_size).clamp(max=len(ids) - 1)] * page_size + positions % page_size
+    )
+    return slots.where((slots >= 0) & (slots < 1 << 31), -1)
+
+
+def topk_indices(
+    logits: Tensor,
+    lengths: Tensor,
+    k: int,
+    *,
+    starts: Tensor | None = None,
+    page_table: Tensor | None = None,
+    page_size: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """See `triton_paged_metadata.topk_indices`."""
+    shape = _arguments.check_topk(logits, lengths, k, starts, page_table, page_size, out)
+    result, (rows, columns) = lengths.new_full(shape, -1), logits.shape
+    firsts = [0] * rows if starts is None else starts.clamp(0, columns).tolist()
+    for row, (start, length) in enumerate(zip(firsts, lengths.flatten().tolist(), strict=True)):
+        values = logits[row, start : start + max(length, 0)].detach()
+        # Sorting on a GPU tells NaNs apart, and may tell zeros apart.
+        values = values.where(values != 0, 0).where(values == values, math.nan)
+        chosen = values.argsort(descending=True, stable=True)[:k].sort().values
+        if page_table is not None and page_size is not None:
+            chosen = _slots(chosen, page_table[row // (rows // len(page_table))], page_size)
+        result[row, : len(chosen)] = chosen
+    return _deliver(result, out)
+
+
+def _quantised(x: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:
+    """The bytes of e4m3 values and of float32 scales, with one scale along the last axis."""
+    x = x.float()
+    peaks = x.abs().where(x == x, 0).amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
+    scales = peaks / torch.full_like(peaks, E4M3_MAX)  # a plain number would be inverted first
+    if power_of_two:
+        scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    return _bytes((x / scales).to(FP8)), _bytes(scales)
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return x.flatten(1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def append_indexer_cache(
+    cache: Tensor, k: Tensor, slots: Tensor, *, power_of_two_scales: bool = False
+) -> None:
+    """See `triton_paged_metadata.append_indexer_cache`."""
+    _arguments.check_indexer_append(cache, k, slots, power_of_two_scales)
+    refuse_gradients(k=k)
+    (pages, page), dim = cache.shape[:2], k.shape[-1]
+    kept = (slots >= 0) & (slots.long() < pages * page)
+    if kept.any():
+        where = slots[kept].long() // page, slots[kept].long() % page
+        fields = cache.view(torch.uint8).flatten(1).split([page * dim, page * SCALE_BYTES], dim=1)
+        for field, new in zip(fields, _quantised(k[kept], power_of_two_scales), strict=True):
+            field.unflatten(1, (page, -1))[where] = new
+
+
+def append_mla_cache(
+    cache: Tensor,
+    kv: Tensor | Sequence[Tensor],
+    slots: Tensor,
+    *,
+    power_of_two_scales: bool = False,
+) -> None:
+    """See `triton_paged_metadata.append_mla_cache`."""
+    parts = _arguments.kv_parts(kv)
+    _arguments.check_mla_append(cache, *parts, slots, power_of_two_scales)
+    rows = torch.cat([x.flatten(1) for x in parts if x is not None], dim=1)
+    refuse_gradients(kv=rows)
+    cache = cache[:, None] if cache.dim() == 2 else cache.flatten(2)
+    pages, page = cache.shape[:2]
+    kept = (slots >= 0) & (slots.long() < pages * page)
+    if not kept.any():
+        return
+    where = slots[kept].long() // page, slots[kept].long() % page
+    if cache.element_size() == 2:
+        cache[where] = rows[kept].to(cache.dtype)
+    else:
+        latent, rotary = rows[kept].split([LATENT, ROTARY], dim=1)
+        fields = _quantised(latent.unflatten(1, (-1, SCALED_CHANNELS)), power_of_two_scales)
+        cache.view(torch.uint8)[where] = torch.cat([*fields, _bytes(rotary.bfloat16())], dim=1)
+
+
+def page_table_from_csr(
+    indptr: Tensor, indices: Tensor, width: int, *, out: Tensor | None = None
+) -> Tensor:
+    """See `triton_paged_metadata.page_table_from_csr`."""
+    _arguments.check_csr(indptr, indices, width, out)
+    bounds = indptr.long().clamp(0, len(indices))
+    entries = bounds[:-1, None] + torch.arange(width, device=indptr.device)
+    padded = torch.cat([indices, indices.new_full((1,), -1)])
+    return _deliver(padded[entries.where(entries < bounds[1:, None], len(indices))], out)

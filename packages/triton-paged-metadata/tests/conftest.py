@@ -1,0 +1,12 @@
+import pytest
+import torch
+
+from support.interpreter import kernel_device
+
+
+@pytest.fixture
+def device():
+    """Where kernels run: on the GPU if there is one, else on the CPU in Triton's interpreter."""
+    torch.manual_seed(0)
+    with kernel_device() as device:
+        yield device

@@ -1,0 +1,63 @@
+"""Inputs and checks for the indexer's tests."""
+
+import torch
+
+from triton_paged_metadata import reference
+
+FP8 = torch.float8_e4m3fn
+
+
+def int32(values, device="cpu"):
+    return torch.as_tensor(values, dtype=torch.int32, device=device)
+
+
+def padded(x, extra=16):
+    """The same values, with longer rows in memory."""
+    wide = x.new_zeros((*x.shape[:-1], x.shape[-1] + extra))
+    return wide[..., : x.shape[-1]].copy_(x)
+
+
+def paged_inputs(lengths, tokens=1, heads=32, dim=128, page=64, parts=3, device="cpu"):
+    """`paged_mqa_logits`' arguments. Unused cache is NaN, and unused page ids are stale."""
+    torch.manual_seed(0)
+    lengths = int32(lengths, device)
+    longest = (lengths if lengths.dim() == 1 else lengths.amax(1)).clamp(min=0)
+    batch, width = len(lengths), int(longest.max()) // page + 2
+    table = (torch.randperm(batch * width, device=device).int() + 1).view(batch, width)
+    cache = torch.full((batch * width + 1, page, 1, dim + 4), 0xFF, device=device).byte()
+    position = torch.arange(width * page, device=device)
+    slots = (table[:, position // page] * page + position % page)[position < longest[:, None]]
+    keys = torch.randn(len(slots), dim, device=device)
+    reference.append_indexer_cache(cache, keys * (0.5 + torch.rand_like(keys[:, :1])), slots)
+    stale = int32([-1, 0, 2**31 - 1], device).repeat(width)[:width]
+    table = table.where(position[::page] < longest[:, None], stale)
+    q = torch.randn(batch, tokens, heads, dim, device=device).to(FP8)
+    weights = torch.randn(batch * tokens, heads, device=device)
+    schedule = reference.get_paged_mqa_logits_metadata(lengths, page, parts)
+    return [q, cache, weights, lengths, table, schedule, int(longest.max()) + 3]
+
+
+def ragged_inputs(starts, ends, keys, heads=32, dim=128, device="cpu"):
+    """`mqa_logits`' arguments. Keys that no token sees are NaN."""
+    torch.manual_seed(0)
+    starts, ends, key = int32(starts, device), int32(ends, device), torch.arange(keys).to(device)
+    q, k = (torch.randn(*n, dim, device=device) for n in ((len(starts), heads), (keys,)))
+    scales, weights = 0.5 + torch.rand_like(k[:, 0]), torch.randn_like(q[..., 0])
+    unseen = ~((key >= starts[:, None]) & (key < ends[:, None])).any(0)
+    k[unseen] = scales[unseen] = torch.nan
+    return [q.to(FP8), k.to(FP8), scales, weights, starts, ends]
+
+
+def check_logits(function, q, *rest, clean=False, out=None, **options):
+    """Holds a call to the accuracy limit, and to writing exactly what it should."""
+    exact = getattr(reference, function.__name__)(q.double(), *rest, **options)
+    if out is None:
+        out = torch.empty_like(exact, dtype=torch.float32)
+    assert function(q, *rest, clean=clean, out=out.fill_(torch.nan), **options) is out
+    seen = exact != -torch.inf
+    assert (out[~seen] == -torch.inf).all() if clean else out[~seen].isnan().all()
+    error, exact = (out - exact).where(seen, 0), exact.where(seen, 0)
+    assert error.norm() <= 1e-3 * exact.norm()
+    # A row of a few keys can cancel to nearly nothing, so it is measured by a usual logit too.
+    usual = exact.norm() / seen.sum().clamp(min=1).sqrt()
+    assert (error.norm(dim=1) <= 3e-3 * exact.norm(dim=1).maximum(usual)).all()
