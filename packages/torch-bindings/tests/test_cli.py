@@ -11,6 +11,7 @@ import cute_mla_decode
 from cute_attention._cli import main
 from cute_core import cache
 from cute_core.combine import Combine
+from cute_fmha_prefill import backward_kernel_specs, kernel_specs
 from cute_fmha_prefill.kernels import kernel_spec
 
 
@@ -58,6 +59,14 @@ def test_precompile_fp8_and_variants(capsys, monkeypatch):
     kinds = {(x.dtype, x.kv_dtype, x.weighs) for x in asked if not isinstance(x, Combine)}
     pairs = ("bfloat16",) * 2, ("bfloat16", "float8_e5m2"), ("float8_e4m3fn",) * 2
     assert kinds == {(*pair, weighs) for pair in pairs for weighs in (False, True)}
+
+
+def test_precompile_backward(capsys, monkeypatch):
+    asked = []
+    monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs))
+    output(capsys, "precompile", "--backward", "--head-dim", "192/128", "--arch", "sm_90a")
+    shape = {"dtype": "bfloat16", "head_dim": 192, "value_dim": 128}
+    assert asked == [*kernel_specs("sm_90a", **shape), *backward_kernel_specs("sm_90a", **shape)]
 
 
 @pytest.mark.parametrize(

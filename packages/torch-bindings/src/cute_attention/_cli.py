@@ -17,6 +17,7 @@ from cute_fmha_prefill import ARCHITECTURES
 from ._demo import demo
 from ._precompile import HeadDim, precompile
 from ._selftest import SelftestError, selftest
+from .integrations._tables import any_bool_mask
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _KV_DTYPES = {"fp8": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -26,6 +27,7 @@ _MERGE_DTYPES = _HALVES | {"fp32": torch.float32}
 _VARIANTS: dict[str, Any] = {
     "none": lambda: None,
     "alibi": lambda: Alibi(torch.ones(1)),
+    "mask": any_bool_mask,
     "relative-bias": lambda: RelativeBias(torch.ones(1, 1)),
     "sigmoid": Sigmoid,
     "softcap": lambda: SoftCap(1),
@@ -71,10 +73,13 @@ def _selftest(options: argparse.Namespace) -> None:
 
 def _precompile(options: argparse.Namespace) -> None:
     built = precompile(
-        head_dims=options.head_dim or ([] if options.mla or options.merge else [128]),
-        dtypes=[_DTYPES[name] for name in options.dtype or ["bf16"]],
+        config=options.config,
+        tensor_parallel=options.tensor_parallel,
+        head_dims=options.head_dim or ([] if options.mla or options.merge else None),
+        dtypes=options.dtype and [_DTYPES[name] for name in options.dtype],
         kv_dtypes=[_KV_DTYPES[name] for name in options.kv_dtype or ()],
         variants=[_VARIANTS[name]() for name in options.variant or ["none"]],
+        backward=options.backward,
         mla_dtypes=[_MLA_DTYPES[name] for name in options.mla or ()],
         merge_dtypes=[_MERGE_DTYPES[name] for name in options.merge or ()],
         architectures=options.arch,
@@ -115,20 +120,32 @@ def _parser() -> argparse.ArgumentParser:
     command = add("precompile", help="fill the kernel cache; needs no GPU")
     command.set_defaults(run=_precompile)
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    command.add_argument("--config", metavar="PATH", help="a model's config.json, or its folder")
+    command.add_argument(
+        "--tensor-parallel",
+        "--tp",
+        type=int,
+        default=1,
+        metavar="GPUS",
+        help="how many GPUs share that model's heads",
+    )
     command.add_argument(
         "--head-dim",
         type=head_dim,
         metavar="K[/V]",
-        help="such as 64 or 192/128; default 128, unless --mla or --merge is given",
+        help="such as 64 or 192/128; default 128, unless --config, --mla or --merge is given",
         **several,
     )
-    command.add_argument("--dtype", choices=list(_DTYPES), help="default bf16", **several)
+    command.add_argument(
+        "--dtype", choices=list(_DTYPES), help="default: the model's, else bf16", **several
+    )
     command.add_argument(
         "--kv-dtype", choices=list(_KV_DTYPES), help="FP8 caches under 16-bit queries", **several
     )
     command.add_argument(
         "--variant", choices=list(_VARIANTS), help="with float32 tensors; default none", **several
     )
+    command.add_argument("--backward", action="store_true", help="attention's backward pass too")
     command.add_argument("--mla", choices=list(_MLA_DTYPES), help="for mla_decode", **several)
     command.add_argument("--merge", choices=list(_MERGE_DTYPES), help="for merge_states", **several)
     command.add_argument("--arch", help="default: the GPUs present, else all", **several)

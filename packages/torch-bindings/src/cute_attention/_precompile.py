@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import cute_core
 import cute_mla_decode
-from cute_core import UnsupportedDeviceError
+from cute_core import SoftCap, UnsupportedDeviceError
 from cute_core.checks import expect
 from cute_core.combine import DTYPES as MERGE_DTYPES
 from cute_core.combine import Combine
@@ -16,9 +16,13 @@ from cute_core.device import device_count, get_device
 from cute_core.spec import Spec
 from cute_core.tensors import FP8_DTYPES
 from cute_core.variants import Variants
-from cute_fmha_prefill import ARCHITECTURES, kernel_specs
+from cute_core.variants.binding import programs_of
+from cute_fmha_prefill import ARCHITECTURES, backward_kernel_specs, kernel_specs
+from cute_mla_decode import plan as latent_plan
 
 from ._arguments import dtype_name
+from ._model_config import Config, Layers, dtype_of, layers_of, read_config
+from .integrations._tables import any_bool_mask
 
 HeadDim = int | tuple[int, int]
 
@@ -29,15 +33,29 @@ def default_architectures() -> list[str]:
     return list(present or ARCHITECTURES)
 
 
+class Calls(NamedTuple):
+    """What `attention` is called with, besides head dims and variants."""
+
+    dtypes: list[str]
+    kv_dtypes: list[str]
+    backward: bool
+
+    @property
+    def halves(self) -> list[str]:
+        return [name for name in self.dtypes if name not in FP8_DTYPES]
+
+
 def prefill_specs(
-    arch: str, head_dims: list[HeadDim], dtypes: list[str], kv_dtypes: list[str], variant: Any
+    arch: str, head_dims: Iterable[HeadDim], calls: Calls, variant: Any
 ) -> list[Spec]:
     specs: list[Spec] = []
-    for dim, dtype in product(head_dims, dtypes):
+    for dim, dtype in product(head_dims, calls.dtypes):
         keys, values = (dim, dim) if isinstance(dim, int) else dim
-        for kv_dtype in [dtype] if dtype in FP8_DTYPES else [dtype, *kv_dtypes]:
-            shape: dict[str, Any] = {"head_dim": keys, "value_dim": values, "kv_dtype": kv_dtype}
-            specs += kernel_specs(arch, dtype=dtype, variant=variant, **shape)
+        shape: dict[str, Any] = {"dtype": dtype, "head_dim": keys, "value_dim": values}
+        for kv_dtype in [dtype] if dtype in FP8_DTYPES else [dtype, *calls.kv_dtypes]:
+            specs += kernel_specs(arch, kv_dtype=kv_dtype, variant=variant, **shape)
+        if calls.backward and dtype not in FP8_DTYPES:
+            specs += backward_kernel_specs(arch, variant=variant, **shape)
     return specs
 
 
@@ -50,12 +68,41 @@ def merge_specs(arch: str, dtypes: list[str]) -> list[Spec]:
     return [Combine(arch, part, name) for name in dtypes for part in (name, "float32")]
 
 
+def latent_specs(arch: str, dtype: str, variant: Any, heads: int) -> list[Spec]:
+    """A request has at least `heads` rows, so the kernels for fewer are left out."""
+    classes = latent_plan.ROW_CLASSES
+    sizes = [size for size in classes if size >= min(heads, classes[-1])]
+    choices = product(sizes, (False, True), programs_of(variant))
+    reached = {latent_plan.kernel_spec(arch, dtype, *choice) for choice in choices}
+    every = cute_mla_decode.kernel_specs(arch, dtype=dtype, variant=variant)
+    return [spec for spec in every if spec in reached or isinstance(spec, Combine)]
+
+
+def model_specs(arch: str, layers: Layers, calls: Calls, variants: list[Any]) -> list[Spec]:
+    """For an engine's calls, and for those of the transformers integration."""
+    own = [SoftCap(layers.softcap)] if layers.softcap else []
+    specs = merge_specs(arch, calls.halves or ["bfloat16"])
+    for other in (None, *variants):
+        added = other if isinstance(other, (list, tuple)) else [] if other is None else [other]
+        variant = [*own, *added] or None
+        specs += prefill_specs(arch, layers.head_dims, calls, variant)
+        for name in calls.dtypes if layers.latent else ():
+            specs += latent_specs(arch, name, variant, layers.heads)
+    if layers.patterned:
+        plain = calls._replace(dtypes=calls.halves, kv_dtypes=[])
+        specs += prefill_specs(arch, layers.head_dims, plain, [*own, any_bool_mask()])
+    return specs
+
+
 def precompile(
     *,
-    head_dims: Iterable[HeadDim] = (128,),
-    dtypes: Iterable[torch.dtype] = (torch.bfloat16,),
+    config: Config | None = None,
+    tensor_parallel: int = 1,
+    head_dims: Iterable[HeadDim] | None = None,
+    dtypes: Iterable[torch.dtype] | None = None,
     kv_dtypes: Iterable[torch.dtype] = (),
     variants: Iterable[Variants | None] = (None,),
+    backward: bool = False,
     mla_dtypes: Iterable[torch.dtype] = (),
     merge_dtypes: Iterable[torch.dtype] = (),
     architectures: Iterable[str] | None = None,
@@ -65,11 +112,16 @@ def precompile(
     """Compile every kernel that calls with these shapes and dtypes can need. No GPU is needed.
 
     Args:
+        config: A model's `config.json` or its folder, its contents, or a transformers
+            configuration. The other arguments add to what that model needs.
+        tensor_parallel: How many GPUs share that model's heads.
         head_dims: For `attention`: each an int, or a pair of the keys' and the values' head dims.
-        dtypes: Those of `attention`'s queries.
+            By default 128, or with `config` only the model's.
+        dtypes: Those of `attention`'s queries. By default the model's, or else bf16.
         kv_dtypes: The types of FP8 cache that its 16-bit queries also meet.
         variants: What `attention` and `mla_decode` get as `variant`, with None for nothing. Of
             their tensors, only the dtype and the number of axes matter.
+        backward: Also the backward pass of `attention`, for its 16-bit dtypes.
         mla_dtypes: Those of `mla_decode`'s queries; any heads and page sizes are then covered.
         merge_dtypes: Those of `merge_states`' results.
         architectures: Such as `["sm_90a"]`. By default those of the GPUs present; without a GPU,
@@ -80,14 +132,27 @@ def precompile(
     Returns:
         How many kernels were not in the cache yet.
     """
-    dims, chosen, specs = list(head_dims), list(variants), []
+    expect(
+        config is not None or tensor_parallel == 1,
+        "tensor_parallel",
+        "come with config",
+        tensor_parallel,
+    )
+    model = None if config is None else read_config(config)
+    parts = [] if model is None else layers_of(model, tensor_parallel)
+    dims = list(head_dims) if head_dims is not None else [] if parts else [128]
+    dtypes = [getattr(torch, dtype_of(model or {}))] if dtypes is None else dtypes
+    chosen, specs = list(variants), []
     prefill, caches, latent, merged = (
         list(map(dtype_name, x)) for x in (dtypes, kv_dtypes, mla_dtypes, merge_dtypes)
     )
+    calls = Calls(prefill, caches, backward)
     for arch in default_architectures() if architectures is None else architectures:
         specs += merge_specs(arch, merged)
+        for layers in parts:
+            specs += model_specs(arch, layers, calls, chosen)
         for variant in chosen:
-            specs += prefill_specs(arch, dims, prefill, caches, variant)
+            specs += prefill_specs(arch, dims, calls, variant)
             for name in latent:
                 specs += cute_mla_decode.kernel_specs(arch, dtype=name, variant=variant)
     return cute_core.precompile(specs, jobs=jobs, progress=progress)

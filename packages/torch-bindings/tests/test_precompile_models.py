@@ -1,0 +1,110 @@
+"""What `precompile` makes of a `config.json`. Nothing is compiled."""
+
+import json
+import types
+
+import pytest
+import torch
+
+import cute_attention
+import cute_core
+from cute_attention import SoftCap, _mla_eager
+from cute_attention._cli import main
+from cute_core.device import Device
+from cute_core.launch import _hooked
+from cute_mla_decode.spec import MlaSpec
+
+LLAMA = {"hidden_size": 4096, "num_attention_heads": 32, "torch_dtype": "bfloat16"}
+GEMMA2 = LLAMA | {"head_dim": 256, "attn_logit_softcapping": 50.0, "torch_dtype": "float32"}
+GPT2 = {"n_embd": 768, "n_head": 12, "dtype": "float16"}
+DEEPSEEK = {
+    "hidden_size": 7168,
+    "num_attention_heads": 128,
+    "head_dim": 64,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+BF16, FP16 = [torch.bfloat16], [torch.float16]
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The specs of the last call."""
+    specs = set()
+    monkeypatch.setattr(cute_core, "precompile", lambda x, **_: specs.clear() or specs.update(x))
+    return specs
+
+
+def specs_for(asked, arch="sm_90a", **options):
+    cute_attention.precompile(architectures=[arch], **options)
+    return set(asked)
+
+
+@pytest.mark.parametrize(
+    ("config", "shapes"),
+    [
+        (LLAMA, {}),
+        (GEMMA2, {"head_dims": [256], "variants": [SoftCap(1)]}),
+        (GPT2, {"head_dims": [64], "dtypes": FP16, "merge_dtypes": FP16}),
+        (DEEPSEEK | {"kv_lora_rank": 256}, {"head_dims": [(192, 128)]}),
+        (DEEPSEEK | {"num_attention_heads": 16}, {"head_dims": [(192, 128)], "mla_dtypes": BF16}),
+        ({"text_config": LLAMA, "audio_config": GPT2}, {"head_dims": [128, 64]}),
+    ],
+)
+def test_a_config_stands_for_its_shapes(asked, config, shapes):
+    assert specs_for(asked, config=config) == specs_for(asked, **{"merge_dtypes": BF16} | shapes)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("gpus", [1, 2, 4, 8, 16])
+def test_tensor_parallel_size_chooses_the_latent_kernels(asked, monkeypatch, arch, gpus):
+    specs, launched = specs_for(asked, arch, config=DEEPSEEK, tensor_parallel=gpus), set()
+    monkeypatch.setattr(_mla_eager._plans, "_known", {})
+    device = Device(-1, "recorder", arch, 2, 50 << 20)
+    table, lengths = torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
+    with _hooked(types.SimpleNamespace(device=device, run=lambda x, _: launched.add(x.spec))):
+        for tokens in (1, 2, 3, 8, 16):
+            for page in (1, 64):
+                q, keys = torch.empty(1, tokens, 128 // gpus, 576), torch.empty(1, page, 576)
+                cute_attention.mla_decode(q.bfloat16(), keys.bfloat16(), table, lengths)
+    assert launched <= specs
+    assert {spec for spec in specs if isinstance(spec, MlaSpec)} <= launched
+
+
+def test_the_command_adds_its_flags_to_the_config(asked, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GPT2))
+    flags = ["--tp", "4", "--head-dim", "96", "--dtype", "bf16", "--kv-dtype", "fp8"]
+    shapes = {"head_dims": [64, 96], "kv_dtypes": [torch.float8_e4m3fn], "merge_dtypes": BF16}
+    expected = specs_for(asked, **shapes)
+    for path in (tmp_path, tmp_path / "config.json"):
+        asked.clear()
+        assert main(["precompile", "--config", str(path), *flags, "--arch", "sm_90a"]) == 0
+        assert asked == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "gpus", "message"),
+    [
+        (None, 1, "No such file"),
+        ("{", 1, "must be a JSON file"),
+        ("[]", 1, "must hold a JSON object"),
+        ("{}", 1, "must have num_attention_heads"),
+        ('{"n_head": 4}', 1, "must have hidden_size"),
+        ('{"n_head": [4]}', 1, "n_head must be a positive int"),
+        (json.dumps(LLAMA), 3, "must divide the model's 32 heads, got 3"),
+        (json.dumps(LLAMA), 0, "tensor_parallel must be a positive int"),
+        (json.dumps(LLAMA | {"head_dim": 100}), 1, "multiple of 8"),
+    ],
+)
+def test_a_bad_config_is_refused_in_one_line(asked, capsys, tmp_path, text, gpus, message):
+    if text is not None:
+        (tmp_path / "config.json").write_text(text)
+    assert main(["precompile", "--config", str(tmp_path), "--tp", str(gpus)]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_tensor_parallel_needs_a_config(asked):
+    with pytest.raises(ValueError, match="tensor_parallel must come with config"):
+        cute_attention.precompile(tensor_parallel=2)

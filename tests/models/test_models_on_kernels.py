@@ -1,0 +1,228 @@
+"""Whole models in bf16 on the kernels. The simulator takes the short cases, with `--full`."""
+
+import copy
+import types
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import cute_attention
+import cute_core
+from cute_attention import _eager, _mla_eager
+from cute_attention._cli import main
+from cute_core import CompileError, cache
+from cute_core.device import Device
+from cute_core.launch import _hooked
+from ptxsim import hook
+from support.models import (
+    FAMILIES,
+    generate,
+    logits_along,
+    make_config,
+    make_models,
+    make_packed,
+    make_prompts,
+    worst_error,
+)
+
+CACHES = ["dynamic", "static"]
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def models_for(target, family, **changes):
+    return make_models(family, target.torch_device, torch.bfloat16, **changes)
+
+
+def assert_as_good_as_eager(result, eager, run):
+    """Both are held to float32. The other layers' rounding is most of either's error."""
+    with torch.no_grad():
+        exact, rounded = run(eager), run(copy.deepcopy(eager).bfloat16())
+    assert worst_error(result, exact) <= 2 * worst_error(rounded, exact) < 0.5
+
+
+def check_generate(models, prompts, steps, **options):
+    """Near ties can change a greedy choice, so eager attention follows our tokens."""
+    ours, eager = models
+    tokens, logits = generate(ours, prompts, steps, **options)
+    assert_as_good_as_eager(logits, eager, lambda model: logits_along(model, prompts, tokens))
+
+
+def check_logits(models, prompts):
+    def run(model):
+        return model(**prompts).logits[prompts["attention_mask"].bool()]
+
+    assert_as_good_as_eager(run(models[0]), models[1], run)  # ours runs without no_grad
+
+
+def check_packed(models, lengths, device):
+    inputs = make_packed([lengths], device)
+    with torch.no_grad():
+        logits = models[0](**inputs).logits
+    pieces = inputs["input_ids"].split(lengths, 1)
+    assert_as_good_as_eager(logits, models[1], lambda m: torch.cat([m(x)[0] for x in pieces], 1))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", CACHES)
+@every_family
+def test_short_generation(target, family, kind):
+    prompts = make_prompts([13, 5], target.torch_device)
+    options = {"cache_implementation": kind, "disable_compile": True}
+    check_generate(models_for(target, family), prompts, 3, **options)
+
+
+@pytest.mark.full
+@every_family
+def test_short_logits(target, family):
+    models = models_for(target, family)
+    check_logits(models, make_prompts([13, 5], target.torch_device))
+    check_packed(models, [11, 1, 6], target.torch_device)
+
+
+@pytest.mark.full
+def test_masks_that_are_tensors(target):
+    models, prompts = models_for(target, "gpt_oss"), make_prompts([13, 5], target.torch_device)
+    prompts["attention_mask"][0, 4:7] = 0
+    check_generate(models, prompts, 2)
+    real = prompts["attention_mask"].bool()
+    hidden = ~(real[:, None, None] & real.new_ones(13, 13).tril())  # some rows see nothing
+
+    def run(model):
+        bias = (hidden * torch.finfo(torch.bfloat16).min).to(model.dtype)
+        return model(prompts["input_ids"], attention_mask=bias).logits[real]
+
+    assert_as_good_as_eager(run(models[0]), models[1], run)
+
+
+@pytest.mark.full
+@pytest.mark.arch("sm_90a")
+@every_family
+def test_short_training_step(target, family):
+    ours, eager = models_for(target, family)
+    prompts = make_prompts([13, 5], target.torch_device)
+
+    def run(model):
+        with torch.enable_grad():
+            logits = model.train()(**prompts, use_cache=False).logits
+            loss = logits[prompts["attention_mask"].bool()].float().square().sum()
+        own = [x for name, x in model.named_parameters() if "self_attn" in name]
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, own)]).float()
+
+    assert_as_good_as_eager(run(ours), eager, run)
+
+
+@pytest.mark.gpu
+@every_family
+def test_long_prompts(target, family):
+    models = models_for(target, family, sliding_window=200)
+    for lengths in ([700, 700], [700, 333, 1]):
+        prompts = make_prompts(lengths, target.torch_device)
+        check_logits(models, prompts)
+        for kind in CACHES:
+            check_generate(models, prompts, 12, cache_implementation=kind, disable_compile=True)
+    check_packed(models, [300, 1, 450, 17], target.torch_device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_generate_with_cuda_graphs(target, family):
+    """With a static cache, `generate` compiles its decode step."""
+    torch._dynamo.reset()
+    prompts = make_prompts([600, 33], target.torch_device)
+    models = models_for(target, family, sliding_window=1024)
+    check_generate(models, prompts, 8, cache_implementation="static")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
+def test_decode_does_not_wait_for_the_gpu(target, family):
+    ours, ids = models_for(target, family)[0], make_prompts([9, 9], "cuda")["input_ids"]
+    past = DynamicCache(config=ours.config)
+    with torch.no_grad():
+        for part in ids[:, :8].split(7, 1):
+            ours(part, past_key_values=past)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            logits = ours(ids[:, 8:], past_key_values=past).logits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert logits.isfinite().all()
+
+
+def losses(model, steps):
+    ids = make_prompts([256] * 4, model.device)["input_ids"]
+    optimizer, found = torch.optim.AdamW(model.train().parameters(), lr=1e-3), []
+    for _ in range(steps):
+        with torch.autocast(model.device.type, torch.bfloat16):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        found.append(loss.item())
+    return torch.tensor(found)
+
+
+@pytest.mark.gpu
+def test_training_follows_sdpa(target):
+    ours, other = make_models("llama", target.torch_device)
+    other.set_attn_implementation("sdpa")
+    result, expected = losses(ours, 50), losses(other, 50)
+    assert expected[-1] < 0.7 * expected[0]
+    assert (result - expected).abs().max() < 0.02 * expected[0]
+
+
+def use_in_every_way(model, device):
+    with torch.no_grad():
+        model(**make_packed([[3, 6]], device), use_cache=False)
+    for lengths, kind in (([9, 9], "dynamic"), ([9, 4], "dynamic"), ([9, 9], "static")):
+        prompts = make_prompts(lengths, device)
+        generate(model, prompts, 2, cache_implementation=kind, disable_compile=True)
+
+
+@pytest.fixture
+def forgetful(monkeypatch):
+    """Nothing that an earlier test planned or loaded is remembered, nor this one's."""
+    monkeypatch.setattr(cache, "_loaded", {})
+    monkeypatch.setattr(hook, "_ptx", cache.ptx)
+    for module in (_eager, _mla_eager):
+        monkeypatch.setattr(module._plans, "_known", {})
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("family", [*FAMILIES, "deepseek_v32"])
+def test_precompile_names_every_kernel_that_is_launched(family, arch, monkeypatch, forgetful):
+    asked, launched = set(), set()
+    monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.update(specs) or 0)
+    cute_attention.precompile(config=make_config(family), architectures=[arch])
+    recorder = types.SimpleNamespace(
+        device=Device(-1, "recorder", arch, 132, 50 << 20),
+        run=lambda launch, _: launched.add(launch.spec),
+    )
+    with _hooked(recorder):
+        use_in_every_way(make_models(family, dtype=torch.bfloat16)[0], "cpu")
+    assert launched and launched <= asked
+
+
+def test_precompile_fills_in_a_parts_defaults(monkeypatch):
+    asked = []
+    monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs) or 0)
+    vision = {"hidden_size": 1152, "num_attention_heads": 16}
+    config = {"model_type": "gemma3", "text_config": {"hidden_size": 2560}, "vision_config": vision}
+    cute_attention.precompile(config=config, architectures=["sm_90a"])
+    assert {getattr(spec, "qk_dim", None) for spec in asked} == {256, 96, None}
+
+
+@pytest.mark.full
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_precompiled_model_never_compiles(target, family, monkeypatch, tmp_path, forgetful):
+    monkeypatch.setenv("CUTE_KERNEL_CACHE", str(tmp_path / "kernels"))
+    monkeypatch.setenv("CUTE_KERNEL_COMPILE", "never")
+    models = models_for(target, family)
+    with pytest.raises(CompileError, match="CUTE_KERNEL_COMPILE=never"):
+        use_in_every_way(models[0], target.torch_device)
+    models[0].config.save_pretrained(tmp_path)
+    assert main(["precompile", "--config", str(tmp_path), "--tp", "2", "--arch", target.arch]) == 0
+    use_in_every_way(models[0], target.torch_device)
+    check_logits(models, make_prompts([9, 4], target.torch_device))
