@@ -3,6 +3,7 @@
 nox -s test -- cute-schedulers -k ragged
 """
 
+import sys
 from pathlib import Path
 
 import nox
@@ -12,6 +13,8 @@ nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "test"]
 
 PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml"))
+PARALLEL = "--numprocesses=auto", "--maxprocesses=8"
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
 def chosen(session: nox.Session) -> tuple[str | None, list[str]]:
@@ -34,15 +37,33 @@ def test(session: nox.Session) -> None:
     package, arguments = chosen(session)
     install(session, package, "test")
     folders = [f"packages/{package}"] if package else []
-    session.env["OPENBLAS_NUM_THREADS"] = session.env["OMP_NUM_THREADS"] = "1"
-    session.run(
-        "pytest",
-        "--numprocesses=auto",
-        "--maxprocesses=8",
-        "--ignore=tests/calibration",
-        *folders,
-        *arguments,
-    )
+    elsewhere = "--ignore=tests/calibration", "--ignore=tests/models"
+    session.run("pytest", *PARALLEL, *elsewhere, *folders, *arguments, env=ONE_THREAD)
+
+
+@nox.session
+def models(session: nox.Session) -> None:
+    """Test the transformers integration; `-- --full` adds models on simulated kernels."""
+    install(session, None, "test", "models")
+    session.install("--quiet", "psutil")  # for transformers' continuous batching on a CPU
+    session.run("pytest", "tests/models", *session.posargs, env=ONE_THREAD)
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """Install and vendor each package in clean environments, and run its README's example."""
+    session.install("--quiet", "--group=test")
+    session.run("pytest", "--noconftest", "tests/installs/check_installs.py", *session.posargs)
+
+
+@nox.session
+def newest(session: nox.Session) -> None:
+    """Run the tests on the newest DSL, PyTorch, Triton and transformers that are accepted."""
+    folders = [f"--editable=packages/{name}" for name in PACKAGES]
+    groups = "--group=test", "--group=models"
+    session.install("--quiet", "--no-config", "--upgrade", *groups, *folders)  # without the pins
+    session.run("cute-attention", "info")
+    session.run("pytest", *PARALLEL, "--ignore=tests/calibration", *session.posargs, env=ONE_THREAD)
 
 
 @nox.session
@@ -72,11 +93,20 @@ def build(session: nox.Session) -> None:
     session.run("uv", "build", f"--package={package}" if package else "--all-packages", *arguments)
 
 
+@nox.session(venv_backend="none")
+def vendor(session: nox.Session) -> None:
+    """Copy a package into your project: `-- cute-schedulers --into DIR --as myproject._vendor`."""
+    script = str(Path("tools/vendor.py").resolve())
+    with session.chdir(session.invoked_from):
+        session.run(sys.executable, script, *session.posargs)
+
+
 @nox.session
 def bench(session: nox.Session) -> None:
     """Time the library beside its peers, or run one package's own benchmarks."""
     package, arguments = chosen(session)
-    install(session, package, "bench", exact=False)  # peers that were installed by hand stay
+    groups = ["bench", "models"] if package == "torch-bindings" else ["bench"]
+    install(session, package, *groups, exact=False)  # peers that were installed by hand stay
     if package is None:
         session.run("python", "-m", "benchmarks", *arguments)
         return
