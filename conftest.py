@@ -11,7 +11,7 @@ from cute_core.roles import LIMITS
 from ptxsim.hook import SimulatedGpu
 from support.target import Target
 
-pytest.register_assert_rewrite("support.attention", "support.latent")
+pytest.register_assert_rewrite("support.attention", "support.latent", "support.sparse")
 
 GPU = get_device(0) if device_count() and get_device(0).arch in LIMITS else None
 SIMULATED = ["sm_90a", "sm_100a"]
@@ -73,9 +73,10 @@ def target(request):
         yield Target(GPU, is_gpu=True)
         return
     # A plan is kept by its tensors' device, which is the CPU for every simulated architecture.
-    for name in ("_eager", "_mla_eager", "_merge"):
-        if module := sys.modules.get(f"cute_attention.{name}"):
-            module._plans._known.clear()
+    if plans := sys.modules.get("cute_attention._plans"):
+        modules = [vars(m) for name, m in sys.modules.items() if name.startswith("cute_attention.")]
+        for kept in (x for module in modules for x in module.values() if type(x) is plans.Plans):
+            kept._known.clear()
     # Few SMs, so that persistent CTAs take several tiles even on small inputs.
     sms = next((mark.args[0] for mark in request.node.iter_markers("sms")), 3)
     gpu = SimulatedGpu(request.param, sm_count=sms, seed=request.config.getoption("--schedule"))

@@ -11,7 +11,8 @@ from .tma import CHUNK, ROW_BYTES
 _ROWS = 16  # of a warp's round
 
 
-def _widened(word: Value, source: str, target: str) -> list[Value]:
+def widened(word: Value, source: str, target: str) -> list[Value]:
+    """Four FP8 numbers as two registers of 16-bit ones."""
     convert = f"cvt.rn.f16x2.{SUFFIX[source]}x2"
     text = f"{{\n.reg .b16 a, b;\nmov.b32 {{a, b}}, $2;\n{convert} $0, a;\n{convert} $1, b;\n}}"
     halves = asm(text, word, returns=[Int32] * 2, pure=True)
@@ -40,7 +41,7 @@ def _widen_rows(start: Value, chunk_bytes: int, chunks: int, dtypes: tuple[str, 
         cute.arch.sync_warp()
         for (y, half), words in zip(places, loaded, strict=True):
             for i in (0, 1):
-                wide = [x for word in words[2 * i : 2 * i + 2] for x in _widened(word, *dtypes)]
+                wide = [x for word in words[2 * i : 2 * i + 2] for x in widened(word, *dtypes)]
                 store_shared(address(y, first + half, 2 * piece + i), wide)
 
 

@@ -67,8 +67,8 @@ class Params(Record):
     heads: Divisor
     scale: float  # times log2(e)
     out_scale: float
-    q_descale: Numbers
-    kv_descale: Numbers
+    q_descale: Numbers | None
+    kv_descale: Numbers | None
     sink: Numbers
     mask: Mask
     scheduler: Balanced

@@ -48,13 +48,13 @@ _FIXED_SLOTS, _FIXED_KEYS = 16, 1024
 
 
 @cache
-def kernel_spec(arch: str, dtype: str, row_class: int, gathers: bool, variant: str = "") -> MlaSpec:
+def kernel_spec(arch: str, dtype: str, rows: int, gathers: bool, variant: str = "") -> MlaSpec:
     if arch not in _CHOOSERS:
         raise UnsupportedDeviceError(
-            f"mla_decode has no kernel for {arch}, only sm_90a (H100, H200) and sm_100a (B200)"
+            f"MLA has no kernel for {arch}, only sm_90a (H100, H200) and sm_100a (B200)"
         )
     check_dtype(dtype)
-    return replace(_CHOOSERS[arch](dtype, row_class, gathers), variant=variant)
+    return replace(_CHOOSERS[arch](dtype, rows, gathers), variant=variant)
 
 
 def combine_spec(arch: str, dtype: str, variant: str = "") -> Combine:
@@ -68,7 +68,7 @@ def kernel_specs(arch: str, *, dtype: str, variant: Variants | None = None) -> l
     return list(dict.fromkeys([*specs, *(combine_spec(arch, dtype, x) for x in programs)]))
 
 
-def _row_class(rows: int) -> int:
+def row_class(rows: int) -> int:
     return next((size for size in ROW_CLASSES if size >= rows), ROW_CLASSES[-1])
 
 
@@ -111,9 +111,9 @@ def _workspace(spec: MlaSpec, line: Balanced) -> Workspace:
 def largest_workspace(device: Device, batch: int, heads: int, batch_invariant: bool) -> int:
     """Enough for any call with up to `batch` requests, whatever its dtype, tokens and pages."""
     sizes = []
-    classes = [_row_class(heads)] if batch_invariant else ROW_CLASSES
-    for dtype, row_class, gathers in product(DTYPES, classes, (False, True)):
-        spec, requests = kernel_spec(device.arch, dtype, row_class, gathers), Sequences(batch, 0)
+    classes = [row_class(heads)] if batch_invariant else ROW_CLASSES
+    for dtype, size, gathers in product(DTYPES, classes, (False, True)):
+        spec, requests = kernel_spec(device.arch, dtype, size, gathers), Sequences(batch, 0)
         rows = heads if batch_invariant else 1
         line = _scheduler(spec, requests, requests, 1, rows, batch_invariant, device.sm_count)
         sizes.append(_workspace(spec, line).bytes)
@@ -198,8 +198,8 @@ def plan(problem: Problem, device: Device) -> Plan:
         # Its requests' sizes vary from call to call, and the kernel should not.
         usual, most = round(tokens / max(batch, 1)), max(_RAGGED_ROWS // max(heads, 1), 1)
     gathers = t.page_table is not None and t.kv_cache.shape[1] % SHORTEST_RUN != 0
-    row_class, program = _row_class(max(most, 1) * heads), problem.variant.program
-    spec = kernel_spec(device.arch, t.q.dtype, row_class, gathers, program)
+    size, program = row_class(max(most, 1) * heads), problem.variant.program
+    spec = kernel_spec(device.arch, t.q.dtype, size, gathers, program)
     params = _params(spec, problem._replace(tensors=t), max(usual, 1) * heads, device.sm_count)
     line, workspace = params.scheduler, _workspace(spec, params.scheduler)
     combiners, combine = workspace.combine(

@@ -82,7 +82,7 @@ def check_options(options: Options) -> None:
     expect(abs(factor) <= 1e30, "out_scale", "be finite, within 1e30", factor)
 
 
-def _check_widths(name: str, first: TensorInfo, rotary: TensorInfo | None) -> None:
+def check_widths(name: str, first: TensorInfo, rotary: TensorInfo | None) -> None:
     wanted = f"be {KEY} wide, or a pair that is {LATENT} and {ROTARY} wide and else of one shape"
     if rotary is None:
         expect(first.shape[-1] == KEY, name, wanted, first.shape)
@@ -101,7 +101,7 @@ def _check_cache(problem: Problem) -> None:
         "(batch, tokens, width); a head axis of size 1 may precede the width"
     )
     expect(len(shape) > outer and shape[outer:-1] in ((), (1,)), "kv_cache", wanted, shape)
-    _check_widths("kv_cache", t.kv_cache, t.kv_rotary)
+    check_widths("kv_cache", t.kv_cache, t.kv_rotary)
     dtypes = (FP8, "uint8") if t.q.dtype == FP8 else (t.q.dtype,)
     wanted = f"be {' or '.join(dtypes)}, as q is {t.q.dtype}"
     expect(t.kv_cache.dtype in dtypes, "kv_cache", wanted, t.kv_cache.dtype, TypeError)
@@ -121,7 +121,7 @@ def check_shapes(problem: Problem) -> None:
     wanted = "be (batch, tokens, heads, width), or (tokens, heads, width) with cu_seqlens_q"
     got = f"shape {t.q.shape} with{'' if ragged else 'out'} it"
     expect(len(t.q.shape) == (3 if ragged else 4), "q", wanted, got)
-    _check_widths("q", t.q, t.q_rotary)
+    check_widths("q", t.q, t.q_rotary)
     if ragged:
         expect(
             len(t.cu_seqlens_q.shape) == 1, "cu_seqlens_q", "have one axis", t.cu_seqlens_q.shape

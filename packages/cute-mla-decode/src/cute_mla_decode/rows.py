@@ -14,7 +14,9 @@ from cute_core.variants import emit
 from .params import Params, Tile
 
 
-def _descale(numbers: Numbers, tile: Tile) -> Value:
+def _descale(numbers: Numbers | None, tile: Tile) -> Value:
+    if numbers is None:
+        return 1.0
     exists = (numbers.start != 0) & (tile.used > 0) & (tile.key_count > 0)
     return load_global(numbers.start + numbers.stride * tile.request, [Float32(1.0)], exists)[0]
 

@@ -4,6 +4,11 @@ LATENT = 512  # channels of a key that are also its value
 ROTARY = 64
 KEY = LATENT + ROTARY
 
+#: A packed key: e4m3 latent channels, a float32 scale for each group of them, bf16 rotary ones.
+GROUP = 128
+SCALES_AT, ROTARY_AT = LATENT, LATENT + 4 * LATENT // GROUP
+RECORD = ROTARY_AT + 2 * ROTARY
+
 FP8 = "float8_e4m3fn"
 DTYPES = ("bfloat16", "float16", FP8)
 

@@ -1,12 +1,12 @@
 """What is static in a latent attention kernel, on any chip."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cute_schedulers
 from cute_core import Record
-from cute_core.roles import Team
+from cute_core.roles import Pipe, Team
 from cute_core.spec import Block, Spec
 from cute_core.variants.program import parse
 
@@ -25,6 +25,17 @@ class MlaSpec(Spec):
     ctas: int = 1  # that share a tile
     segment_blocks: int = 0  # a power of two: the most key blocks in one accumulator; 0 for any
     variant: str = ""  # a `variants.program`
+    sparse: bool = False  # each token has its own list of keys
+    packed: bool = False  # those come as FP8 records, which the loading warps dequantise
+
+    def for_chosen_keys(self, packed: bool) -> "MlaSpec":
+        """The sparse form of a kernel that `gathers`."""
+        return replace(self, sparse=True, packed=packed)
+
+    def picks(self, readers: tuple[str, ...], stages: int) -> tuple[Pipe, ...]:
+        """If `sparse`, the pipe that has the cache slot of each of a block's keys, or -1."""
+        pipe = Pipe("picks", "schedule", readers, stages, 4 * self.block_keys, align=16)
+        return (pipe._replace(lanes_write=True, lanes_read=True),) if self.sparse else ()
 
     @property
     def fp8(self) -> bool:
@@ -52,9 +63,10 @@ class MlaSpec(Spec):
         return self.team.block
 
     def example(self) -> Record:
-        from .plan import example_params
+        from . import plan
+        from .sparse import plan as sparse
 
-        return example_params(self)
+        return (sparse.example_params if self.sparse else plan.example_params)(self)
 
     @classmethod
     def sources(cls) -> tuple[Path, ...]:

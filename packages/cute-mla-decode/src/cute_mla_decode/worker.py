@@ -11,6 +11,7 @@ from cute_core.softmax import Arithmetic, Softmax
 from cute_core.variants import emit
 
 from .params import ANY_TILE, Params, Tile
+from .sparse import picks
 from .spec import MlaSpec
 
 
@@ -18,6 +19,7 @@ class Worker(Record):
     spec: Static[MlaSpec]
     params: Params
     tiles: Ring
+    picks: Any  # a `Ring` that counts key blocks, if the kernel is sparse
 
     def receive(self, number: Value) -> Tile:
         """The CTA's tile `number`; one that is not active ends the work."""
@@ -40,6 +42,18 @@ class Worker(Record):
         places = [self.params.place(tile, row) for row in rows]
         change = emit.scorer(self.params.variant, tile.place, places, scale)
         return lambda products: change(products, block * self.spec.block_keys)
+
+    def no_tops(self, rows: int) -> tuple[Value, ...]:
+        """A sparse kernel keeps the largest of the thread's scores in each row."""
+        return picks.no_tops(rows if self.spec.sparse else 0)
+
+    def valid_keys(self, step: Value, first: Value, words: int) -> tuple[Value, ...]:
+        """In a sparse kernel, a bit for each of a block's keys from the `first` on."""
+        return picks.read_mask(self.picks, step, first, words) if self.spec.sparse else ()
+
+    def report(self, number: Value, rows: list[Value], tops: tuple[Value, ...]) -> None:
+        if tops:
+            picks.report_tops(self.params, self.reread(number), rows, tops)
 
     def before(self, scores: ScoreTile, ends: Sequence[Value]) -> ScoreTile:
         """Mask each row from its end on."""

@@ -26,6 +26,7 @@ from ._indexer import (
 from ._merge import merge_states
 from ._mla import mla_decode, mla_workspace_bytes
 from ._precompile import precompile
+from ._sparse import sparse_mla
 
 __all__ = [
     "Alibi",
@@ -48,6 +49,7 @@ __all__ = [
     "paged_mqa_logits",
     "precompile",
     "reference",
+    "sparse_mla",
     "topk_indices",
     "where",
 ]

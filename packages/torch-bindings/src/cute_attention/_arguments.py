@@ -9,6 +9,7 @@ from cute_core.tensors import TensorInfo
 from cute_core.variants.binding import PLAIN, Bound
 from cute_fmha_prefill.problem import Problem, Tensors, Window, check_options, check_shapes
 from cute_mla_decode import problem as latent
+from cute_mla_decode.sparse import problem as sparse
 
 VARIANT_TENSOR = "the variant's tensor"
 
@@ -70,4 +71,12 @@ def describe_latent(
     infos = infos_of(latent.NAMES, tensors, latent.REQUIRED)
     problem = latent.Problem(latent.Tensors(*infos), chosen, _described(variant, tensors[0]))
     latent.check_shapes(problem)
+    return problem
+
+
+def describe_sparse(tensors: Sequence[Any], options: Sequence[Any]) -> sparse.Problem:
+    """The same for `sparse_mla`."""
+    latent.check_options(chosen := latent.Options(*options))
+    infos = infos_of(sparse.NAMES, tensors, sparse.REQUIRED)
+    sparse.check_shapes(problem := sparse.Problem(sparse.Tensors(*infos), chosen))
     return problem

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cute_fmha_prefill.problem import Tensors
 from cute_mla_decode import problem as latent
+from cute_mla_decode.sparse import problem as sparse
 
 
 def _first(bad: Tensor) -> int | None:
@@ -54,6 +55,14 @@ def check_latent_values(t: latent.Tensors) -> None:
         )
     else:
         _check_pages(t.page_table, t.kv_cache, "seqlens", t.seqlens, None)
+
+
+def check_sparse_values(t: sparse.Tensors) -> None:
+    """An index that is out of range is no error: it is skipped."""
+    _rooms("cu_seqlens_q", t.cu_seqlens_q, "q", t.q.shape[0])
+    if t.page_table is not None:
+        pages = t.kv if t.kv.dim() > 2 else t.kv[:, None]
+        _check_pages(t.page_table, pages, "seqlens", t.seqlens, None)
 
 
 def _check_pages(

@@ -17,6 +17,8 @@ In a lone CTA the latent stages are also the values. In a pair, each CTA loads h
 half of the channels of all values; the first CTA multiplies for both.
 """
 
+from typing import Any
+
 from cutlass import cute
 
 from cute_core.pipeline import shared_start
@@ -27,26 +29,30 @@ from cute_core.tma import TokenTiles
 from cute_core.transfers import prefetch_map
 
 from ..head_start import prefetch_tables
-from ..params import Params
 from ..schedule import Schedule
+from ..sparse.schedule import SparseSchedule
 from .load import Loader
 from .output import Output
 from .scores import Scores
 from .softmax import SoftmaxWarps
+from .sparse_load import SparseLoader
 from .spec import EXCHANGE_BYTES, MlaSm100
 
 
-def run(spec: MlaSm100, params: Params) -> None:
-    prefetch_tables(params)
+def run(spec: MlaSm100, params: Any) -> None:
+    if not spec.sparse:
+        prefetch_tables(params)
     for cache in (params.latent, params.rotary):
         if isinstance(cache, TokenTiles):
             prefetch_map(cache)
     asm("griddepcontrol.launch_dependents;")
     rings, start = tmem.open_team(spec.team, shared_start() + spec.team.spare + EXCHANGE_BYTES)
-    rings.setdefault("values", rings["latent"])
-    schedule = Schedule(spec, params, rings["tiles"])
+    absent: dict[str, Any] = {"values": rings["latent"], "picks": None}
+    rings = absent | rings
+    scheduling, loading = (SparseSchedule, SparseLoader) if spec.sparse else (Schedule, Loader)
+    schedule = scheduling(spec, params, rings["tiles"], rings["picks"])
     roles = (
-        role(spec, params, **rings, tmem=start) for role in (SoftmaxWarps, Scores, Output, Loader)
+        role(spec, params, **rings, tmem=start) for role in (SoftmaxWarps, Scores, Output, loading)
     )
     _part(spec.team, cute.arch.warp_idx(), schedule, *roles)
 
@@ -55,11 +61,11 @@ def run(spec: MlaSm100, params: Params) -> None:
 def _part(
     team: Team,
     warp: Value,
-    schedule: Schedule,
+    schedule: Schedule | SparseSchedule,
     softmax: SoftmaxWarps,
     scores: Scores,
     output: Output,
-    loader: Loader,
+    loader: Loader | SparseLoader,
 ) -> None:
     if warp < team.role("softmax").warps.stop:
         softmax.run()

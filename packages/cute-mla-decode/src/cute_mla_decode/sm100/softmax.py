@@ -17,6 +17,7 @@ from cute_core.softmax import Softmax
 from ..params import Tile
 from ..rows import finish_row, score_scale
 from ..sizes import LATENT
+from ..sparse.picks import screened
 from .epilogue import PIECE, Epilogue
 from .spec import EXCHANGE_BYTES, ROWS
 
@@ -29,10 +30,15 @@ class SoftmaxWarps(Epilogue):
         while tile.active:
             scale = score_scale(self.params, tile)
             softmax = self.empty_softmax(Softmax, 1, scale, 1, packed=True)
-            block = tile.last
+            block, tops = tile.last, self.no_tops(1)
             while block >= tile.first:
+                valid = self.valid_keys(
+                    step, self.fold() * (self.spec.block_keys // 2), self.spec.ctas
+                )
                 scores = self.read_scores(tile, step, block, scale)
-                if block > tile.last_whole:
+                if cutlass.const_expr(self.spec.sparse):
+                    scores, tops = screened(scores, valid, softmax, tops)
+                elif block > tile.last_whole:
                     scores = self.masked(scores, tile, block)
                 (peak,) = softmax.peaks(scores)
                 peak = cute.arch.fmax(peak, self.twins(peak, step + number))
@@ -45,6 +51,7 @@ class SoftmaxWarps(Epilogue):
                     self.rescale(rescale.factors[0])
                 self.weights.publish(step)
                 block, step = block - 1, step + 1
+            self.report(number, [self.row_in_tile()], tops)
             self.finish(softmax, number, step)
             number += 1
             tile = self.receive(number)

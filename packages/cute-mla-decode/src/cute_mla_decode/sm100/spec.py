@@ -21,7 +21,6 @@ WIDEST = 256
 #: Of shared memory: two floats for each softmax thread.
 EXCHANGE_BYTES = 2 * 4 * 2 * ROWS
 
-_REGISTERS = 168  # every warp's equal share
 _HELD_BYTES = 896  # of a query: all that fits in tensor memory beside the output and the scores
 _SEGMENT_KEYS = 1 << 16  # as on Hopper, in case these tensor cores truncate alike
 #: (CTAs, element bytes) -> stages of (latent, rotary, values).
@@ -61,12 +60,18 @@ class MlaSm100(MlaSpec):
         """Of a query, in tensor memory. That leaves a lone CTA room for three blocks of keys."""
         return min(self.latent_bytes, _HELD_BYTES) if self.ctas == 1 else 0
 
+    @property
+    def latent_warps(self) -> int:
+        """Eight warps dequantise: all of this role, or in a pair four here and four for values."""
+        return 2 if not self.sparse else 8 if self.packed and self.ctas == 1 else 4
+
     @cached_property
     def team(self) -> Team:
         warps = {"softmax": 4, "scores": 1, "output": 1, "schedule": 1, "rotary": 1}
-        roles, first = [], 0
-        for name, count in (warps | {"latent": 2, "queries": 2}).items():
-            roles.append(Role(name, range(first, first + count), _REGISTERS))
+        warps |= {"latent": self.latent_warps, "queries": 4 if self.sparse else 2}
+        roles, first, registers = [], 0, 2048 // sum(warps.values()) // 8 * 8  # an equal share
+        for name, count in warps.items():
+            roles.append(Role(name, range(first, first + count), registers))
             first += count
         followers = tuple(role.name for role in roles if role.name != "schedule")
 
@@ -74,17 +79,18 @@ class MlaSm100(MlaSpec):
         q_chunks = chunks(self.latent_bytes - self.held_bytes) + 1
         value_chunks = chunks(self.latent_bytes // 2)
         weight_chunks = chunks(self.block_keys * self.element_bytes)
-        scores, output = ("scores",), ("output",)
+        scores, output, pickers = ("scores",), ("output",), ("softmax", "rotary", "latent")
         keeper = scores if values else output  # the last to read a latent stage
         loaded: dict[str, Any] = {"lanes_write": True, "relayed": True}
         pipes = [
-            Pipe("tiles", "schedule", followers, 4, TILE_BYTES, align=16, lanes_read=True),
+            Pipe("tiles", "schedule", followers, 4 - self.sparse, TILE_BYTES, 16, lanes_read=True),
             Pipe("q", "queries", scores, 1, q_chunks * CHUNK_BYTES, **loaded),
             Pipe("latent", "latent", keeper, latent, chunks(PART_BYTES) * CHUNK_BYTES, **loaded),
             Pipe("rotary", "rotary", scores, rotary, CHUNK_BYTES, **loaded),
             Pipe("scores", "scores", ("softmax",), self.ctas, 0, paired=True),
             Pipe("weights", "softmax", output, 1, weight_chunks * CHUNK_BYTES, paired=True),
             Pipe("finished", "softmax", scores, 1, 0, broadcast=True),
+            *(self.picks((*pickers, "queries"), 3) if values else self.picks(pickers, 5)),
         ]
         if values:
             pipes += [

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from cute_core import Record
 from cute_core.pipeline import shared_start
@@ -18,6 +18,7 @@ from cute_core.sm90 import transposed, wgmma
 from cute_core.softmax import Rescale, Softmax
 
 from ..rows import finish_row, score_scale
+from ..sparse.picks import screened
 from .spec import EXCHANGE_BYTES, KEYS
 from .worker import GroupWorker, meet, to_tensor_cores
 
@@ -62,16 +63,20 @@ class FewScores(GroupWorker):
             softmax = softmax.replace(exchange=self.exchange(0))
             self.queries.wait(number)
             to_tensor_cores()
-            block = tile.last
+            block, tops = tile.last, self.no_tops(rows)
             while block >= tile.first:
+                valid = self.valid_keys(step, (self.warp() & 2) << 4, 1)
                 scores = self.multiply(number, step, block, scale)
-                if block > tile.last_whole:
+                if const_expr(self.spec.sparse):
+                    scores, tops = screened(scores, valid, softmax, tops)
+                elif block > tile.last_whole:
                     scores = self.masked(scores, number, block)
                 softmax, shifted, rescale = softmax.advance(scores)
                 softmax, weights = softmax.weigh(shifted)
                 self.send_weights(weights, rescale, step)
                 block, step = block - 1, step + 1
             self.queries.done(number)
+            self.report(number, transposed.rows(self.spec.tile_rows), tops)
             self.finish(softmax, number)
             number += 1
             tile = self.receive(number)

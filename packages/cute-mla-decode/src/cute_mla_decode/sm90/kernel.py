@@ -15,6 +15,8 @@ A block of keys is loaded once. Its latent channels then serve as its values, an
 the place of its rotary ones.
 """
 
+from typing import Any
+
 from cutlass import cute
 
 from cute_core.pipeline import open_rings, take_registers
@@ -25,23 +27,30 @@ from cute_core.transfers import prefetch_map
 from ..head_start import prefetch_keys, prefetch_tables
 from ..params import Params
 from ..schedule import Schedule
+from ..sparse.schedule import SparseSchedule
 from .few_rows import FewRows
 from .few_scores import FewScores
 from .load import Loader
 from .many_rows import ManyRows
 from .scores import Scores
+from .sparse_load import SparseLoader
 from .spec import MlaSm90
 
+_NO_PICKS: dict[str, Any] = {"picks": None}
 
-def run(spec: MlaSm90, params: Params) -> None:
-    prefetch_tables(params)
+
+def run(spec: MlaSm90, params: Any) -> None:
+    if not spec.sparse:
+        prefetch_tables(params)
     for tiles in () if spec.gathers else (params.latent, params.rotary):
         prefetch_map(tiles)
     asm("griddepcontrol.launch_dependents;")
-    team, warp, rings = spec.team, cute.arch.warp_idx(), open_rings(spec.team)
-    _head_start(spec, params, warp - team.role("scores").warps.start)
-    schedule = Schedule(spec, params, rings["tiles"])
-    loader = Loader(spec, params, **rings, member=warp - team.role("load").warps.start)
+    team, warp, rings = spec.team, cute.arch.warp_idx(), _NO_PICKS | open_rings(spec.team)
+    if not spec.sparse:
+        _head_start(spec, params, warp - team.role("scores").warps.start)
+    scheduling, loading = (SparseSchedule, SparseLoader) if spec.sparse else (Schedule, Loader)
+    schedule = scheduling(spec, params, rings["tiles"], rings["picks"])
+    loader = loading(spec, params, **rings, member=warp - team.role("load").warps.start)
     scores = (FewScores if spec.few_scores else Scores)(spec, params, **rings)
     many, few = ManyRows(spec, params, **rings), FewRows(spec, params, **rings, group=warp >> 2 & 1)
     _part(team, warp, schedule, loader, scores, many if spec.own_channels else few)
@@ -59,7 +68,7 @@ def _head_start(spec: MlaSm90, params: Params, warp: Value) -> None:
 def _part(
     team: Team,
     warp: Value,
-    schedule: Schedule,
+    schedule: Schedule | SparseSchedule,
     loader: Loader,
     scores: FewScores | Scores,
     output: FewRows | ManyRows,

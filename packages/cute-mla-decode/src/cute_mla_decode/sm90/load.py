@@ -12,7 +12,7 @@ from cute_core.tma import CHUNK, ROW_BYTES, TokenTiles, tile_bytes
 from ..params import Tile
 from ..sizes import LATENT, ROTARY
 from ..sources import find_page, find_token, key_address, query_address
-from .spec import CHUNK_BYTES, KEYS, LOADERS
+from .spec import CHUNK_BYTES, KEYS
 from .worker import GroupWorker
 
 
@@ -42,7 +42,7 @@ class Loader(GroupWorker):
 
     def share(self, rows: int) -> tuple[Value, Value]:
         """The first of this warp's rows, and how many they are."""
-        each = -(-rows // (8 * LOADERS)) * 8
+        each = -(-rows // (8 * self.spec.loaders)) * 8
         return self.member * each, clamp(rows - self.member * each, 0, each)
 
     def own_key(self, block: Value) -> Value:
@@ -68,13 +68,15 @@ class Loader(GroupWorker):
         addresses = [key_address(self.params, part, tile, key, page) for part in parts]
         self.gather(addresses, KEYS, self.keys, item)
 
-    def gather(self, addresses: list[Value], rows: int, ring: Ring, item: Value) -> None:
+    def gather(
+        self, addresses: list[Value], rows: int, ring: Ring, item: Value, policy: Value = None
+    ) -> None:
         (first, count), size = self.share(rows), self.spec.element_bytes
         target = ring.buffer(item) + first * ROW_BYTES
-        latent = Part(addresses[0], range(LATENT * size), 0, target)
+        latent = Part(addresses[0], range(LATENT * size), 0, target, policy=policy)
         target += tile_bytes(rows, LATENT * size // 2)
         ring.acquire(item)
-        parts = latent, Part(addresses[1], range(ROTARY * size), 0, target)
+        parts = latent, Part(addresses[1], range(ROTARY * size), 0, target, policy=policy)
         gather_parts(parts, rows * ROW_BYTES, count)
         ring.publish_copies(item)
 

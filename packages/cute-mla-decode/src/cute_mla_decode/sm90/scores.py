@@ -9,6 +9,7 @@ from cute_core.sm90 import fragments, wgmma
 from cute_core.softmax import Rescale, Softmax
 
 from ..rows import finish_row, score_scale
+from ..sparse.picks import screened
 from .many_rows import store
 from .spec import KEYS, ROWS
 from .worker import GroupWorker, meet, to_tensor_cores
@@ -26,13 +27,16 @@ class Scores(GroupWorker):
             softmax = self.empty_softmax(Softmax, 2, scale, 4)
             held = self.take_queries(number + step)
             out = tuple([Float32(0.0) for i in range(spec.own_channels // 2)])
-            block = tile.last
+            block, tops = tile.last, self.no_tops(2)
             while block >= tile.first:
                 product = self.start_scores(self.item(number, step), held)
                 if block != tile.last:
                     self.publish(step - 1, late=True)
+                valid = self.valid_keys(step, 0, 2)
                 scores = self.take_scores(product, number, block, scale)
-                if block > tile.last_whole:
+                if const_expr(spec.sparse):
+                    scores, tops = screened(scores, valid, softmax, tops)
+                elif block > tile.last_whole:
                     scores = self.masked(scores, number, block)
                 softmax, shifted, rescale = softmax.advance(scores)
                 softmax, weights = softmax.weigh(shifted)
@@ -45,6 +49,7 @@ class Scores(GroupWorker):
                     out = self.add_own(out, words, self.item(number, step))
                 block, step = block - 1, step + 1
             self.publish(step - 1, late=True)
+            self.report(number, fragments.rows_of(self.warp()), tops)
             self.finish(softmax, number, out)
             number += 1
             tile = self.receive(number)

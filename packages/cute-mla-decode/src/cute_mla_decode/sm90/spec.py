@@ -15,7 +15,6 @@ ROWS = KEYS = 64  # of the score product
 CHUNK_BYTES = tile_bytes(KEYS, CHUNK)
 TOTAL_BYTES = 16  # a `rows.Total`
 EXCHANGE_BYTES = 3 * 4 * 32 * 4  # peaks, sums and references, of four warps and 32 rows
-LOADERS = 3  # warps
 #: Up to here, the accumulator loses less than the rounding of fp16.
 _SEGMENT_BLOCKS = 1024
 
@@ -26,6 +25,7 @@ class MlaSm90(MlaSpec):
     stages: int = 2  # more only lengthen DRAM's queues, unless the products hold two
     own_channels: int = 0  # of the output, that the score group computes itself
     head_start: int = 48  # keys that a CTA prefetches
+    loaders: int = 3  # warps; one less than whole groups
 
     @classmethod
     def choose(cls, dtype: str, row_class: int, gathers: bool) -> "MlaSm90":
@@ -44,6 +44,11 @@ class MlaSm90(MlaSpec):
         # not hold the queries and this output, so there are three, and two share the output.
         many = replace(many, registers=(24, 256, 224), own_channels=2 * CHUNK)
         return replace(many, segment_blocks=_SEGMENT_BLOCKS)
+
+    def for_chosen_keys(self, packed: bool) -> MlaSpec:
+        if packed and self.few_scores:  # there are registers for more warps to dequantise
+            return replace(self, sparse=True, packed=True, loaders=11, registers=(40, 104, 128))
+        return super().for_chosen_keys(packed)
 
     @property
     def few_scores(self) -> bool:
@@ -68,11 +73,12 @@ class MlaSm90(MlaSpec):
     @cached_property
     def team(self) -> Team:
         few, scores, output = self.registers
+        first, output_warps = 1 + self.loaders, 4 if self.own_channels else 8
         roles = (
             Role("schedule", range(0, 1), few),
-            Role("load", range(1, 1 + LOADERS), few),
-            Role("scores", range(4, 8), scores),
-            Role("output", range(8, 12 if self.own_channels else 16), output),
+            Role("load", range(1, first), few),
+            Role("scores", range(first, first + 4), scores),
+            Role("output", range(first + 4, first + 4 + output_warps), output),
         )
         followers, stage_bytes = ("load", "scores", "output"), tile_bytes(KEYS, self.channels)
         lanes: dict[str, Any] = {"lanes_write": True, "lanes_read": True}
@@ -86,6 +92,7 @@ class MlaSm90(MlaSpec):
             Pipe("weights", "scores", ("output",), self.stages, 4 * ROWS, 16, **lanes),
             Pipe("totals", "scores", ("output",), 1, TOTAL_BYTES * ROWS, 16, **lanes),
             Pipe("queries", "load", ("scores",), *queries, **lanes),
+            *self.picks(("load", "scores"), 4 if self.few_scores else 3),
         )
         return Team(self.arch, roles, pipes, spare_bytes=EXCHANGE_BYTES * self.few_scores)
 

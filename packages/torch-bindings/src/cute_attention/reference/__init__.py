@@ -16,6 +16,7 @@ from triton_paged_metadata.reference import (
 from ._attention import attention
 from ._latent import mla_decode
 from ._merge import merge_states
+from ._sparse import sparse_mla
 
 __all__ = [
     "append_indexer_cache",
@@ -27,5 +28,6 @@ __all__ = [
     "mqa_logits",
     "page_table_from_csr",
     "paged_mqa_logits",
+    "sparse_mla",
     "topk_indices",
 ]

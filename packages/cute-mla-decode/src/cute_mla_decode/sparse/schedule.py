@@ -1,0 +1,115 @@
+"""The warp that deals the tiles, and turns each block's indices into cache slots.
+
+It runs a few blocks ahead, so no other role waits for an index or a page table.
+"""
+
+import cutlass
+from cutlass import Boolean, Int32, const_expr, cute
+
+from cute_core.combine_kernel import write_job
+from cute_core.fast_math import WARP_SIZE, clamp, divide, select
+from cute_core.ptx import Value, asm, load_global, store_shared
+from cute_core.sequences import entry
+
+from ..params import ANY_TILE, Tile
+from ..sizes import RECORD
+from ..worker import Worker
+from .deal import LAST_TURNS
+from .params import Query, SparseParams, job_of
+from .picks import slot_address
+
+
+class SparseSchedule(Worker):
+    params: SparseParams
+
+    @cute.jit
+    def run(self) -> None:
+        spec, params, dealt = self.spec, self.params, self.params.scheduler
+        worker, rank = divide(cute.arch.block_idx()[0], spec.ctas)
+        writes = (cute.arch.lane_idx() == 0) & (rank == 0) & dealt.splits
+        number, step, request = Int32(0), Int32(0), Int32(0)
+        for turn in cutlass.range(dealt.rounds + LAST_TURNS, unroll=1):
+            share = dealt.share(worker, turn)
+            batch, token = params.tokens.divide(params.token_tiles.divide(share.tile)[0])
+            if share.valid & params.queries.is_ragged:
+                request = self.find_request(token, request)
+            query = self.query(batch, token, request, share.valid)
+            tile = params.sparse_tile(share, query, spec.tile_rows, spec.block_keys)
+            if share.valid:
+                number, step = self.send(number, step, tile, query, dealt.slots + worker)
+            place = (turn - dealt.rounds) * dealt.workers + worker
+            write_job(
+                params.jobs, place, job_of(share, tile, spec.tile_rows), writes & (place >= 0)
+            )
+        self.tiles.send(number, ANY_TILE)
+
+    @cute.jit
+    def find_request(self, token: Value, request: Value) -> Value:
+        """The first from `request` on that ends after the token. A worker's tokens only rise."""
+        queries, searching = self.params.queries, Boolean(True)
+        while searching:
+            own = request + cute.arch.lane_idx()
+            end = entry(queries.cu_seqlens, own + 1, own < queries.batch, queries.tokens)
+            found = Int32(cute.arch.vote_ballot_sync(end > token))
+            request += Int32(cute.arch.popc(~found & (found - 1)))
+            searching = found == 0
+        return request
+
+    def query(self, batch: Value, token: Value, ragged_request: Value, valid: Value) -> Query:
+        params, lengths = self.params, self.params.topk_length
+        request = select(params.queries.is_ragged, ragged_request, batch)
+        span, keys = params.queries.read(request), params.keys.read(request).length
+        later = span.offset + span.length - 1 - token
+        used = valid & (token >= span.offset) & (later >= 0)
+        given = used & (lengths.start != 0)
+        (count,) = load_global(lengths.address(batch, token, 0), [params.k], given)
+        limit = keys - select(params.mask.right == 0, later, 0)
+        return Query(batch, token, request, used, select(used, clamp(count, 0, params.k), 0), limit)
+
+    @cute.jit
+    def send(
+        self, number: Value, step: Value, tile: Tile, query: Query, scratch: Value
+    ) -> tuple[Value, Value]:
+        """The tile, in segments, each followed by its picks."""
+        indices, rest = self.read_indices(query, tile.last), tile
+        while rest.active:
+            segment, rest = rest, rest.replace(active=False)
+            if const_expr(self.spec.segment_blocks):
+                segment, rest = segment.next_segment(self.spec.segment_blocks, scratch)
+            self.tiles.send(number, segment)
+            for block in cutlass.range(segment.last, segment.first - 1, -1, unroll=1):
+                slots = [self.slot(query, index) for index in indices]
+                indices = self.read_indices(query, block - 1)
+                self.send_picks(slots, step)
+                step += 1
+            number += 1
+        return number, step
+
+    def read_indices(self, query: Query, block: Value) -> tuple[Value, ...]:
+        start, indices = block * self.spec.block_keys + cute.arch.lane_idx(), self.params.indices
+        owns = (start + i for i in range(0, self.spec.block_keys, WARP_SIZE))
+        return tuple(
+            load_global(
+                indices.address(query.batch, query.token, own),
+                [Int32(-1)],
+                (block >= 0) & (own < query.count),
+            )[0]
+            for own in owns
+        )
+
+    def slot(self, query: Query, index: Value) -> Value:
+        pages, valid = self.params.pages, (index >= 0) & (index < query.limit)
+        page = pages.find(query.request, index, valid, 0)
+        return select(valid & pages.has(page), page * pages.size.value + pages.token(index), -1)
+
+    def send_picks(self, slots: list[Value], step: Value) -> None:
+        self.picks.acquire(step)
+        for i, slot in enumerate(slots):
+            store_shared(
+                self.picks.buffer(step) + 4 * (cute.arch.lane_idx() + i * WARP_SIZE), [slot]
+            )
+        self.picks.publish(step)
+        # A stage cannot be loading while it is dequantised, so the way from DRAM starts here.
+        for slot in slots if self.spec.packed else ():
+            address = slot_address(self.params, self.params.latent, slot)
+            asm(f"cp.async.bulk.prefetch.L2.global [$0], {RECORD};", address, when=slot >= 0)

@@ -1,0 +1,77 @@
+"""Sparse attention inputs: chosen keys in a cache that is NaN everywhere else."""
+
+import math
+
+import torch
+
+import cute_attention
+from cute_attention import reference
+
+from .attention import FP8, FP8_CACHE_LIMIT, LSE_LIMIT, assert_close
+from .latent import make_keys
+
+
+def pack(keys):
+    """(..., 576) as 656-byte records, with scales that are no powers of two and differ by group."""
+    groups = keys[..., :512].float().unflatten(-1, (4, 128))
+    scales = groups.abs().amax(-1) / torch.tensor([448.0, 97.0, 311.0, 23.0], device=keys.device)
+    codes = (groups / scales[..., None]).to(FP8).flatten(-2)
+    fields = codes, scales, keys[..., 512:].bfloat16()
+    return torch.cat([field.contiguous().view(torch.uint8) for field in fields], dim=-1)
+
+
+def store(keys, dtype, packed):
+    return pack(keys) if packed else keys.to(dtype)
+
+
+def make_sparse(target, tokens, heads, k, dtype=torch.bfloat16, packed=False, holes=0.1, seed=0):
+    """q, kv and indices. `tokens` are q's leading axes; the keys' size ramps along each list."""
+    generator, device = torch.Generator().manual_seed(seed), target.torch_device
+    q = torch.randn(*tokens, heads, 576, generator=generator)
+    count = math.prod(tokens) * k
+    slots = torch.randperm(count + 8, generator=generator)[:count] + 1
+    keys = torch.full((count + 9, 576), math.nan)
+    keys[slots] = make_keys(count, generator)
+    skipped = torch.rand(count, generator=generator) < holes
+    keys[slots[skipped]] = math.nan
+    wrong = torch.tensor([-1, len(keys), -(2**31), 2**31 - 1, -7])
+    slots[skipped] = wrong[slots[skipped] % len(wrong)]
+    indices = slots.int().view(*tokens, k)
+    return q.to(device, dtype), store(keys, dtype, packed).to(device), indices.to(device)
+
+
+def _exact(x):
+    if isinstance(x, tuple):
+        return tuple(map(_exact, x))
+    return x if x.element_size() == 1 else x.double()
+
+
+def assert_right(results, q, kv, indices, **options):
+    out, lse, top = results
+    wanted = {"return_lse": True, "return_max_score": True}
+    exact = reference.sparse_mla(_exact(q), _exact(kv), indices, **wanted, **options)
+    packed = not isinstance(kv, tuple) and kv.shape[-1] == 656
+    # Dequantised keys are rounded to 16 bits, which moves a score in proportion to its size.
+    eps = torch.finfo(out.dtype).eps
+    limits = (FP8_CACHE_LIMIT, {"atol": eps, "rtol": eps}) if packed else (None, LSE_LIMIT)
+    assert_close(out, lse, *exact[:2], *limits)
+    torch.testing.assert_close(top.double(), exact[2], **limits[1])
+
+
+def check(q, kv, indices, out=None, **options):
+    """Run with NaN in the output and the workspace, and hold it to the float64 reference."""
+    first = q[0] if isinstance(q, tuple) else q
+    out = first.new_empty((*first.shape[:-1], 512)) if out is None else out
+    invariant = options.get("batch_invariant", False)
+    size = cute_attention.mla_workspace_bytes(
+        batch=0, heads=first.shape[-2], batch_invariant=invariant, device=first.device
+    )
+    workspace = first.new_full((size // 4,), math.nan, dtype=torch.float32).view(torch.uint8)
+    outputs = {"out": out.fill_(math.nan), "workspace": workspace}
+    first.new_full(first.shape[:-1], math.nan, dtype=torch.float32)  # the LSE gets this block
+    results = cute_attention.sparse_mla(
+        q, kv, indices, return_lse=True, return_max_score=True, **outputs, **options
+    )
+    assert results[0] is out
+    assert_right(results, q, kv, indices, **options)
+    return results
