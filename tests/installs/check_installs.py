@@ -31,7 +31,7 @@ class Place:
         self.folder, self.python = folder, folder / "env/bin/python"
         self.pins = folder / "pins.txt"
         self.pins.write_text("\n".join(PINS))
-        unwanted = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"
+        unwanted = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "UV_PYTHON"  # nox sets the last
         self.variables = {name: x for name, x in os.environ.items() if name not in unwanted}
         self.variables["VIRTUAL_ENV"] = str(folder / "env")
         self.variables["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
