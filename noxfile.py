@@ -4,6 +4,7 @@ nox -s test -- cute-schedulers -k ragged
 """
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import nox
@@ -24,11 +25,17 @@ def chosen(session: nox.Session) -> tuple[str | None, list[str]]:
     return None, list(session.posargs)
 
 
-def install(session: nox.Session, package: str | None, *groups: str, exact: bool = True) -> None:
+def install(
+    session: nox.Session,
+    package: str | None,
+    *groups: str,
+    exact: bool = True,
+    pins: Sequence[str] = (),
+) -> None:
     """With `exact`, what an earlier run installed for another package is removed."""
     folders = [f"--editable=packages/{name}" for name in ([package] if package else PACKAGES)]
     options = [f"--group={group}" for group in groups] + (["--exact"] if exact else [])
-    session.install("--quiet", *options, *folders)
+    session.install("--quiet", *options, *folders, *pins)
 
 
 @nox.session
@@ -44,8 +51,7 @@ def test(session: nox.Session) -> None:
 @nox.session
 def models(session: nox.Session) -> None:
     """Test the transformers integration; `-- --full` adds models on simulated kernels."""
-    install(session, None, "test", "models")
-    session.install("--quiet", "psutil")  # for transformers' continuous batching on a CPU
+    install(session, None, "test", "models", pins=["transformers==5.17.*"])  # `newest` has none
     session.run("pytest", "tests/models", *session.posargs, env=ONE_THREAD)
 
 

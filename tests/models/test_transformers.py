@@ -8,15 +8,13 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     CompileConfig,
-    ContinuousBatchingConfig,
     DynamicCache,
-    GenerationConfig,
     StaticCache,
+    masking_utils,
 )
-from transformers.masking_utils import create_causal_mask
 
 from cute_attention.integrations import transformers as integration
-from cute_attention.integrations._bands import Band
+from cute_attention.integrations._bands import Band, make_mask
 from support.models import FAMILIES, generate, make_models, make_packed, make_prompts, worst_error
 
 LIMIT = 1e-4
@@ -137,9 +135,22 @@ def test_a_users_4d_mask(shape):
 def test_other_patterns_become_tensors(addition):
     given = torch.zeros(1, 6, 64), None, None
     mask, expected = (
-        create_causal_mask(x.config, *given, **addition) for x in make_models("llama")
+        masking_utils.create_causal_mask(x.config, *given, **addition) for x in make_models("llama")
     )
     assert torch.equal(mask, expected == 0)
+
+
+def test_a_pattern_that_is_new_to_us_becomes_a_tensor():
+    function = masking_utils.and_masks(masking_utils.causal_mask_function, lambda *at: at[3] != 1)
+    mask = make_mask(batch_size=1, q_length=3, kv_length=3, mask_function=function)
+    assert mask.int().tolist() == [[[[1, 0, 0], [1, 0, 0], [1, 0, 1]]]]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_packed_sequences_without_causality(family):
+    """Only later versions of transformers keep them apart."""
+    models = make_models(family, is_causal=False)
+    assert_same(*models, make_packed(ROWS), use_cache=False)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -165,22 +176,6 @@ def test_a_model_that_makes_no_mask():
 
 def test_beam_search():
     assert_generates_the_same(*make_models("gemma2"), make_prompts(LENGTHS), num_beams=2)
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
-def test_continuous_batching(family):
-    pytest.importorskip("psutil", reason="transformers sizes a cache on the CPU with it")
-    ours, eager = make_models(family)
-    ours.set_attn_implementation("paged|cute")
-    prompts = [make_prompts([n]) for n in LENGTHS]
-    results = ours.generate_batch(
-        [x["input_ids"][0].tolist() for x in prompts],
-        GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1),
-        ContinuousBatchingConfig(block_size=16, num_blocks=16, max_batch_tokens=16),
-        progress_bar=False,
-    )
-    expected = [generate(eager, x, 5)[0][0, -5:].tolist() for x in prompts]
-    assert [x.generated_tokens for x in results.values()] == expected
 
 
 def test_compiles_as_one_graph():
@@ -273,13 +268,6 @@ def test_dropout_raises_in_training_only():
     assert_same(ours, eager, prompts)
     with pytest.raises(NotImplementedError, match="dropout must be 0"):
         ours.train()(**prompts)
-
-
-def test_the_paged_name_needs_continuous_batching():
-    ours, _ = make_models("llama")
-    ours.set_attn_implementation("paged|cute")
-    with pytest.raises(ValueError, match="continuous batching"):
-        ours(**make_prompts([4]))
 
 
 def test_pretrained_distilgpt2():

@@ -9,6 +9,15 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 _ALL_OF = masking_utils.and_masks().__code__
+#: The mask functions, or their makers, whose intersections a band can say.
+_FAMILIAR = (
+    "causal_mask_function",
+    "bidirectional_mask_function",
+    "sliding_window_overlay",
+    "sliding_window_bidirectional_overlay",
+    "packed_sequence_mask_function",
+    "remap_positions_for_packed_sequence",
+)
 _HOLES = "in a graph, attention_mask must have padding only at the start and the end of a row"
 _PACKED = "in a graph, these packed sequences need cu_seq_lens_q and cu_seq_lens_k"
 
@@ -64,6 +73,14 @@ def _offsets(restarts: Tensor) -> Tensor | None:
     return places[begins]
 
 
+def _packing(given: dict[str, Any]) -> Tensor | None:
+    """A sequence begins where a token does not see the one before it."""
+    batch, device = given["batch_size"], given.get("device")
+    rows, tokens = (torch.arange(n, device=device) for n in (batch, given["kv_length"]))
+    linked = given["mask_function"](rows[:, None], 0, tokens[None, 1:], tokens[None, :-1])
+    return _offsets(~linked.expand(batch, -1))
+
+
 def _padding(valid: Tensor, keys: int, causal: bool) -> dict[str, Tensor] | None:
     """The options that hide each row's padding, or None if a row has holes."""
     traced = is_tracing(valid)
@@ -94,16 +111,11 @@ def _causal(given: dict[str, Any], valid: Tensor | None, is_plain: bool) -> Band
     elif used < keys:
         band.options["seqused_k"] = torch.full((batch,), used, dtype=torch.int32, device=device)
     elif valid is None and queries == keys > 1:
-        if is_plain:
-            band.may_be_packed = True
-        else:
-            rows, tokens = (torch.arange(n, device=device) for n in (batch, keys))
-            linked = given["mask_function"](rows[:, None], 0, tokens[None, 1:], tokens[None, :-1])
-            band.offsets = _offsets(~linked.expand(batch, -1))
+        band.may_be_packed, band.offsets = is_plain, None if is_plain else _packing(given)
     return band
 
 
-def _bidirectional(given: dict[str, Any], valid: Tensor | None) -> Band | None:
+def _bidirectional(given: dict[str, Any], valid: Tensor | None, is_plain: bool) -> Band | None:
     size, keys = given.get("local_size"), given["kv_length"]
     padding = {} if valid is None else _padding(valid, keys, False)
     if padding is None or (size is not None and given["q_length"] != keys):
@@ -111,7 +123,17 @@ def _bidirectional(given: dict[str, Any], valid: Tensor | None) -> Band | None:
     if size is not None and padding:  # the last query lines up with the last key
         padding["seqused_q"] = padding["seqused_k"]
     options = {"window": None if size is None else (size, size)} | padding
-    return Band(options, keys if padding or size is not None else None)
+    band = Band(options, keys if padding or size is not None else None)
+    if not is_plain and valid is None and given["q_length"] == keys > 1:
+        band.offsets = _packing(given)
+    return band
+
+
+def _is_familiar(function: Any) -> bool:
+    """So that a pattern which a later transformers adds is slow, and not ignored."""
+    if getattr(function, "__code__", None) is not _ALL_OF:
+        return getattr(function, "__qualname__", "").partition(".")[0] in _FAMILIAR
+    return all(map(_is_familiar, function.__closure__[0].cell_contents))
 
 
 def _band(given: dict[str, Any]) -> Band | None:
@@ -132,11 +154,13 @@ def _band(given: dict[str, Any]) -> Band | None:
     if function is masking_utils.causal_mask_function:
         return _causal(given, valid, True)
     if function is masking_utils.bidirectional_mask_function:
-        return _bidirectional(given, valid)
+        return _bidirectional(given, valid, True)
     if getattr(function, "__code__", None) is not _ALL_OF:
         return None
+    if not (torch.compiler.is_compiling() or _is_familiar(function)):
+        return None
     if "allow_is_bidirectional_skip" in given:
-        return _bidirectional(given, valid)
+        return _bidirectional(given, valid, given["allow_is_bidirectional_skip"])
     return _causal(given, valid, given.get("allow_is_causal_skip", False))
 
 

@@ -44,7 +44,8 @@ def table_variant(mask: Any, q: Tensor, keys: int, indices: Tensor | None) -> Va
     usable = is_bool or mask.is_floating_point()
     expect(usable, "a 4-D attention_mask", "be bool or floating", mask.dtype, TypeError)
     if indices is not None:
-        chosen = mask.new_zeros((batch, 1, queries, keys), dtype=torch.bool)
-        chosen = chosen.scatter(3, indices[:, None].long(), True)
+        columns = indices[:, None].long().clamp(-1, keys) + 1  # those out of range are cut off
+        chosen = mask.new_zeros((batch, 1, queries, keys + 2), dtype=torch.bool)
+        chosen = chosen.scatter(3, columns, True)[..., 1:-1]
         mask = mask & chosen if is_bool else mask.masked_fill(~chosen, -torch.inf)
     return Visible(mask) if is_bool else Added(mask)

@@ -15,18 +15,16 @@ from ._tables import table_variant
 
 __all__ = ["register"]
 
-#: Arguments of some models that bear on the result, and that we lack.
-_REFUSED = frozenset({"position_bias", "block_indices", "output_attentions"})
+#: What some models pass that bears on the result, and we lack. The last is continuous batching's.
+_REFUSED = frozenset(
+    {"position_bias", "block_indices", "sinks", "output_attentions", "write_index"}
+)
 
 
 def register() -> None:
-    """Offer `attn_implementation="cute"`, and `"paged|cute"` for continuous batching.
-
-    No model changes until it asks for one of them. Calling this again is harmless.
-    """
+    """Offer `attn_implementation="cute"`. No model changes until it asks for that."""
     AttentionInterface.register("cute", _forward)
     AttentionMaskInterface.register("cute", make_mask)
-    AttentionInterface.register("paged|cute", _paged_forward)
 
 
 def _forward(
@@ -64,30 +62,10 @@ def _forward(
         return _attend(module, q, k, v, options, table, given), None
     if not isinstance(mask, Band) or mask.is_padded:
         raise NotImplementedError("cu_seq_lens_q must come without padding or a static cache")
-    options = options | _ragged(q_offsets, k_offsets)
+    k_offsets = q_offsets if k_offsets is None else k_offsets
+    options = options | {"cu_seqlens_q": q_offsets.int(), "cu_seqlens_k": k_offsets.int()}
     out = _attend(module, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options, None, given)
     return out.unflatten(0, q.shape[:2]), None
-
-
-def _paged_forward(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None = None,
-    **given: Any,
-) -> tuple[Tensor, None]:
-    """The requests are packed into one row, and transformers' cache gathers their keys."""
-    cache, name = given.get("cache"), 'attn_implementation="paged|cute"'
-    expect(cache is not None, name, 'run in continuous batching; else use "cute"', "no paged cache")
-    layer, k_offsets = module.layer_idx, given["cu_seq_lens_k"]
-    k, v = given["cache"].update(key, value, layer, given["read_index"], given["write_index"])
-    size = given["cache"].sliding_windows[layer]  # 1 stands for none
-    if isinstance(k_offsets, dict):
-        k_offsets = k_offsets["full_attention" if size == 1 else "sliding_attention"]
-    options = {"causal": True, "window": None if size == 1 else (size - 1, 0)}
-    options |= _ragged(given["cu_seq_lens_q"], k_offsets)
-    return _attend(module, query[0].transpose(0, 1), k, v, options, None, given)[None], None
 
 
 def _band_of(module: torch.nn.Module, given: dict[str, Any]) -> Band:
@@ -95,11 +73,6 @@ def _band_of(module: torch.nn.Module, given: dict[str, Any]) -> Band:
     causal, size = given.get("is_causal"), given.get("sliding_window")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     return Band({"causal": causal, "window": None if size is None else (size - 1, size - 1)})
-
-
-def _ragged(q_offsets: Tensor, k_offsets: Tensor | None) -> dict[str, Any]:
-    k_offsets = q_offsets if k_offsets is None else k_offsets
-    return {"cu_seqlens_q": q_offsets.int(), "cu_seqlens_k": k_offsets.int()}
 
 
 def _attend(
