@@ -53,3 +53,12 @@ def mixed_kernels(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     _run_script("mixed_cases.py", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def backward_kernels(tmp_path_factory):
+    """The folder with the PTX and IR of FlashAttention-4's backward kernels."""
+    _require("flash-attn-4", VERSION)
+    folder = tmp_path_factory.mktemp("backward")
+    _run_script("backward_cases.py", folder)
+    return folder

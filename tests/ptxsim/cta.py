@@ -115,8 +115,8 @@ class Cta:
         for other in self.warps:
             for work in other.bulk_reads.all():
                 error = UndefinedBehaviour("the CTA exits while this still reads its shared memory")
-                error.locate(work.site)
-                raise error
+                self.device.breach(work.site, "cp.async.bulk.wait_group before the exit", error)
+                work()
         if "tensor_memory" in vars(self):
             self.tensor_memory.check_all_freed()
         self._check_outlives_signals()

@@ -18,7 +18,7 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
-@pytest.mark.arch("sm_90a")
+@pytest.mark.one_arch
 def test_gradients_reach_the_sink_through_both_results(target):
     q, k, v = make_qkv(target, (1, 40), (1, 30))
     sink, given = torch.tensor([4.0, 7.0]).to(q), upstream(q, v, through_lse=True)
@@ -39,7 +39,6 @@ def test_any_upstream_gradient_will_do(target):
 
 
 @pytest.mark.full
-@pytest.mark.arch("sm_90a")
 @pytest.mark.parametrize("variant", [SoftCap(3), Sigmoid(-2)], ids=["softcap", "sigmoid"])
 def test_variants_train(target, variant):
     q, k, v = make_qkv(target, (1, 40), (1, 50))

@@ -13,13 +13,6 @@ from support.variants import make_case
 
 BF16, FP16 = torch.bfloat16, torch.float16
 full = pytest.mark.full
-pytestmark = pytest.mark.arch("sm_90a")
-
-
-def skip_if_too_wide(target, dims):
-    if target.arch == "sm_100a" and (dims[0] > 192 or dims[1] > 128):
-        return (192, 128)
-    return dims
 
 
 @pytest.mark.parametrize(
@@ -40,7 +33,7 @@ def test_masks(target, options):
 
 
 USUAL = [((56, 40), FP16), ((192, 128), BF16)]
-DIMS = [(64, 64), (56, 40), (80, 96), (128, 128), (8, 128), (192, 128), (136, 136), (256, 256)]
+DIMS = [(64, 64), (56, 40), (80, 96), (128, 128), (8, 128), (192, 128), (136, 8)]
 
 
 @pytest.mark.parametrize(
@@ -49,15 +42,19 @@ DIMS = [(64, 64), (56, 40), (80, 96), (128, 128), (8, 128), (192, 128), (136, 13
     ids=str,
 )
 def test_head_dims(target, dims, dtype):
-    dims, tokens = skip_if_too_wide(target, dims), 270 if dims[0] <= 128 else 140
-    q, k, v = make_qkv(target, (1, tokens), (1, tokens + 3), (1, 1), dims, dtype)
+    q, k, v = make_qkv(target, (1, 270), (1, 273), (1, 1), dims, dtype)
     check_gradients(q, k, v, causal=True, deterministic=dtype == FP16)
 
 
 @pytest.mark.arch("sm_90a")
-def test_the_widest_heads_split_their_channels(target):
-    q, k, v = make_qkv(target, (1, 100), (1, 70), (1, 1), (256, 200))
-    check_gradients(q, k, v)
+@pytest.mark.parametrize(
+    ("dims", "dtype"),
+    [((256, 200), BF16), *(pytest.param(x, FP16, marks=full) for x in ((256, 256), (136, 136)))],
+    ids=str,
+)
+def test_the_widest_heads_split_their_channels(target, dims, dtype):
+    q, k, v = make_qkv(target, (1, 110), (1, 70), (1, 1), dims, dtype)
+    check_gradients(q, k, v, deterministic=dtype == FP16)
 
 
 @pytest.mark.sms(1)

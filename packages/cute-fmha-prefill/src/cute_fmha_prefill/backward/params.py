@@ -46,6 +46,10 @@ class Tile(Record):
         """The position of query 0 among the keys."""
         return self.keys.length - self.queries.length
 
+    @property
+    def steps(self) -> Any:
+        return (self.end_head - self.head) * (self.blocks.last - self.blocks.first + 1)
+
     def first_step(self) -> Step:
         return Step(self.head, self.blocks.last)
 

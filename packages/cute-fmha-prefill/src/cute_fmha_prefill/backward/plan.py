@@ -15,13 +15,13 @@ from cute_core.variants import Variants
 from cute_core.variants.binding import bind
 
 from ..problem import check_head_dim
-from . import sm90
+from . import sm90, sm100
 from .ends import AfterBackward, BeforeBackward
 from .layout import make_layout
 from .problem import Problem, Tensors, check, check_addresses, check_dtype, check_variant
 from .spec import BackwardSpec
 
-_CHIPS = {"sm_90a": sm90.choices}
+_CHIPS = {"sm_90a": sm90.choices, "sm_100a": sm100.choices}
 _ALIGN = 256
 
 
