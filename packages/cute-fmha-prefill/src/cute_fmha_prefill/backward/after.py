@@ -59,10 +59,11 @@ def _add_parts(dtype: str, of: Total, parts: Value, cta: Value, thread: Value) -
 def _add_sink(params: AfterParams, head: Value, thread: Value) -> None:
     """A sink is a key without a value, whose score is not scaled."""
     sink, total = params.sink.read(head, True, -math.inf) * params.lse_factor, Float32(0.0)
+    to_log2 = LOG2_E / params.lse_factor
     for row in cutlass.range(thread, Int32(params.scratch.rows), THREADS, unroll=4):
         lse, delta = load_global(params.scratch.statistics_at(head, row), [Float32(0.0)] * 2, True)
-        weight = exp2((sink - lse) * select(params.lse_factor == 1.0, LOG2_E, 1.0))
-        total -= weight * delta
+        gap = select(sink < lse, sink - lse, 0.0)  # the rounding of a huge sink could pass its LSE
+        total -= exp2(gap * to_log2) * delta
     leads = cute.arch.lane_idx() == 0
     store_shared(shared_start() + 4 * cute.arch.warp_idx(), [warp_sum(total)], leads)
     cute.arch.sync_threads()

@@ -1,12 +1,12 @@
 """The Blackwell backward kernel: persistent CTAs, each with 128 keys at a time.
 
 Role     Warps  Registers  Waits for                         Signals
-weigh    0-7    144        scores, grad_weights, statistics  weights, grad_scores ready
+weigh    0-7    128        scores, grad_weights, statistics  weights, grad_scores ready
 stage    8-11   96         grad_q, totals, sums free         grad_q, totals free, sums ready
-mma      12     48         every operand, results free       results ready, operands free
-queries  13     48         tiles, q and grad_out free        those and statistics ready
-keys     14     48         k and v free                      k and v ready
-add      15-16  48         sums ready, a turn                sums free, the next turn
+mma      12     64         every operand, results free       results ready, operands free
+queries  13     64         tiles, q and grad_out free        those and statistics ready
+keys     14     64         k and v free                      k and v ready
+add      15-16  64         sums ready, a turn                sums free, the next turn
 
 Tensor memory at dim 128: S 64 + dP 64 + dQ 64 + dV 128 + dK 128 = 448 columns.
 Shared memory: K 32 + V 32 + 3 x (Q 16 + dO 16) + 2 x (dS 16 + sums 16) = 224 KiB of 227.

@@ -13,7 +13,7 @@ from ..spec import BackwardSpec
 
 KEYS, QUERIES = 128, CHUNK
 GROUP_QUERIES = QUERIES // 2  # that each group of the `weigh` role takes
-_MANY, _SOME, _FEW = 144, 96, 48  # registers
+_MANY, _SOME, _FEW = 128, 96, 64  # registers
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,6 @@ class Compute(Worker):
             while step.head < tile.end_head:
                 p, ds = self.weights_and_gradients(number, step, count)
                 grad_k, grad_v = self.accumulate(number, count, p, ds, grad_k, grad_v)
-                tile = self.reread(number)
                 step, count = tile.after(step), count + 1
             self.v.release(number)
             self.k.release(number)
@@ -74,18 +73,21 @@ class Compute(Worker):
         grad_k: Registers,
         grad_v: Registers,
     ) -> tuple[Registers, Registers]:
-        """The first product covers the groups' meeting, and the last the staging of the second."""
+        """A product is always in flight: over the groups' meeting, and while a piece is staged."""
         spec, (p, ds) = self.spec, map(pin, (p, ds))
         grad_out = self.grad_out.buffer(count) + self.own_channels(spec.v_dim)
         grad_v = wgmma.add_product(grad_v, p, grad_out, spec.dtype)
         traded = self.trade(ds, count)
-        pieces = [self.start_piece(number, traded, *at) for at in spec.pieces(self.group())]
-        grad_v = wgmma.wait(grad_v, later=len(pieces))
+        first, *others = spec.pieces(self.group())
+        piece = self.start_piece(number, traded, *first)
+        grad_v = wgmma.wait(grad_v, later=1)
         self.grad_out.release(count)
+        for i, at in enumerate(others):
+            earlier, piece = piece, self.start_piece(number, traded, *at)
+            self.stage(number, count, i, wgmma.wait(earlier, later=1))
         q = self.q.buffer(count) + self.own_channels(spec.qk_dim)
         grad_k = wgmma.add_product(grad_k, ds, q, spec.dtype)
-        for i, piece in enumerate(pieces):
-            self.stage(number, count, i, wgmma.wait(piece, later=len(pieces) - i))
+        self.stage(number, count, len(others), wgmma.wait(piece, later=1))
         grad_k = wgmma.wait(grad_k)
         self.q.release(count)
         return grad_k, grad_v

@@ -1,12 +1,12 @@
 """The Hopper backward kernel: persistent CTAs, each with a block of keys at a time.
 
 Role     Warps  Registers  Waits for                     Signals
-queries  0      40         tiles, q and grad_out free    tiles, q, grad_out, statistics ready
-keys     1      40         tiles ready, k and v free     tiles free, k and v ready
-add      2-3    40         tiles and sums ready, a turn  tiles and sums free, the next turn
-compute  4-11   232        all of those, sums free       all of those free, sums ready
+queries  0      24         tiles, q and grad_out free    tiles, q, grad_out, statistics ready
+keys     1      24         tiles ready, k and v free     tiles free, k and v ready
+add      2-3    24         tiles and sums ready, a turn  tiles and sums free, the next turn
+compute  4-11   240        all of those, sums free       all of those free, sums ready
 
-Shared memory at dim 128: K 32 + V 32 + 2 x (Q 16 + dO 16 + dS 16 + sums 16) = 192 KiB of 227.
+Shared memory at dim 128: K 32 + V 32 + 2 x (Q 20 + dO 20 + dS 20 + sums 20) = 224 KiB of 227.
 """
 
 from cutlass import cute

@@ -1,7 +1,7 @@
 """Tile sizes, warp roles and pipes of the Hopper kernel; `kernel` draws the map."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from cute_core.roles import WARP_GROUP, Role, Team
@@ -57,11 +57,12 @@ class BackwardSm90(BackwardSpec):
 
 
 def choices(dtype: str, has_variant: bool) -> list[BackwardSpec]:
-    """The most queries a step whose scores and their gradients fit the registers."""
+    """The most queries a step that fit the registers; a variant's slopes need some too."""
+    spec = partial(BackwardSm90, "sm_90a", dtype)
     return [
-        BackwardSm90("sm_90a", dtype, 64, 64, 128, 128, kv_stages=2),
-        BackwardSm90("sm_90a", dtype, 96, 96, 128, 64),
-        BackwardSm90("sm_90a", dtype, 128, 128, 128, 64 if has_variant else 80),
-        BackwardSm90("sm_90a", dtype, 192, 128, 128, 32, sum_stages=3),
-        BackwardSm90("sm_90a", dtype, 256, 256, 64, 48, sum_stages=2),
+        spec(64, 64, 128, 96 if has_variant else 128, kv_stages=2),
+        spec(96, 96, 128, 64 if has_variant else 80),
+        spec(128, 128, 128, 64 if has_variant else 80),
+        spec(192, 128, 128, 32 if has_variant else 48, sum_stages=3),
+        spec(256, 256, 64, 48, sum_stages=2),
     ]
