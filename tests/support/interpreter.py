@@ -1,4 +1,4 @@
-"""Runs triton-paged-metadata's kernels on CPU tensors, in Triton's interpreter.
+"""Runs triton-paged-metadata's kernels on CPU tensors: in Triton's interpreter, or as PTX.
 
 `TRITON_INTERPRET` is read when Triton is imported and holds for the whole process, where other
 tests need the compiler. So this switches the interpreter on for one launch at a time. It also
@@ -9,6 +9,7 @@ import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -17,7 +18,9 @@ import triton.language as tl
 from triton.runtime import interpreter as triton
 from triton.runtime.jit import JITFunction
 
+import ptxsim
 from triton_paged_metadata import _launch
+from triton_paged_metadata._precompile import capability_of
 
 _FLOATS = {
     tl.float8e4nv: torch.float8_e4m3fn,
@@ -38,27 +41,29 @@ def _rewritten(function):
     return triton.InterpretedFunction(function).rewrite()
 
 
-def _bounded(access, tensors, mask_at):
-    spans = [
-        (x.data_ptr(), 1 + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True)), x)
-        for x in tensors
-        if x.numel()
-    ]
+def _extents(arguments):
+    def end(x):
+        last = sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr() + (last + 1) * x.element_size()
 
+    return [(x.data_ptr(), end(x)) for x in arguments if torch.is_tensor(x) and x.numel()]
+
+
+def _bounded(access, extents, mask_at):
     def checked(pointers, *rest, **options):
         size = pointers.get_element_ty().primitive_bitwidth // 8
         used = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool)]
         if used.size:
             low, high = int(used.min()), int(used.max()) + size
-            inside = any(a <= low and high <= a + n * x.element_size() for a, n, x in spans)
+            inside = any(start <= low and high <= end for start, end in extents)
             assert inside and not (used % size).any(), "a kernel went outside its tensors"
         return access(pointers, *rest, **options)
 
     return checked
 
 
-def _interpret(kernel, grid, *arguments):
-    builder, tensors = triton.interpreter_builder, [x for x in arguments if torch.is_tensor(x)]
+def _interpret(spec, grid, arguments, _):
+    kernel, builder, extents = spec.kernel, triton.interpreter_builder, _extents(arguments)
     arguments = [  # a cache's pointer is to bytes, whatever its tensor's type
         x.view(torch.uint8) if name == "cache" and x.element_size() == 1 else x
         for name, x in zip(kernel.arg_names, arguments, strict=True)
@@ -67,8 +72,8 @@ def _interpret(kernel, grid, *arguments):
         (JITFunction, "__call__", lambda self, *a, **b: _rewritten(self.fn)(*a, **b)),
         (builder, "options", replace(builder.options, sanitize_overflow=False)),  # slow, and mute
         (triton, "_convert_float", _convert_float),
-        (builder, "create_masked_load", _bounded(builder.create_masked_load, tensors, 0)),
-        (builder, "create_masked_store", _bounded(builder.create_masked_store, tensors, 1)),
+        (builder, "create_masked_load", _bounded(builder.create_masked_load, extents, 0)),
+        (builder, "create_masked_store", _bounded(builder.create_masked_store, extents, 1)),
     ]
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # NumPy's, about NaN and about the interpreter itself
@@ -78,14 +83,42 @@ def _interpret(kernel, grid, *arguments):
         triton.GridExecutor(_rewritten(kernel.fn), kernel.arg_names, grid)(*arguments)
 
 
+_compiled = cache(_launch.Spec.compile)
+
+
+def _simulate(spec, grid, arguments, gpu):
+    kernel, passed = _compiled(spec, gpu.capability), len(arguments) - len(spec.constants)
+    values = [x.data_ptr() if torch.is_tensor(x) else x for x in arguments[:passed]]
+    launch = ptxsim.Launch(
+        ptx=kernel.asm["ptx"],
+        arguments=[*values, 0, 0],  # Triton adds two scratch pointers
+        grid=grid,
+        block=(32 * kernel.metadata.num_warps, 1, 1),
+        shared_bytes=kernel.metadata.shared,
+        extents=_extents(arguments),
+    )
+    # Like every pipelined product of Triton's, these read what cp.async wrote without this fence.
+    report = ptxsim.simulate(launch, strict=False)
+    assert set(report.warnings) <= {"fence.proxy.async"}, report.warnings
+
+
 @contextmanager
-def kernel_device():
-    """The device on which the kernels run meanwhile: the GPU if there is one, else the CPU."""
+def kernel_device(arch=None):
+    """The device on which the kernels run meanwhile: the GPU if there is one, else the CPU.
+
+    There the interpreter runs them, or the PTX simulator if an architecture is named.
+    """
     if torch.cuda.is_available():
         yield "cuda"
         return
-    spy = mock.Mock(side_effect=_interpret)
-    with mock.patch.object(_launch, "interpreter", spy):
+    gpu, launched = _launch.Gpu(capability_of(arch or "sm_90a"), sms=2), []
+
+    def run(spec, grid, arguments):
+        launched.append(spec)
+        (_simulate if arch else _interpret)(spec, grid, arguments, gpu)
+
+    stand_in = SimpleNamespace(gpu=gpu, run=run)
+    with mock.patch.multiple(_launch, stand_in=stand_in, _plans={}):
         yield "cpu"
     # Without this, a test could end up comparing the reference with itself.
-    assert spy.called, "no kernel ran"
+    assert launched, "no kernel ran"

@@ -23,7 +23,7 @@ def indexer_spec(dtype: torch.dtype, slots: torch.dtype, dim: int) -> Spec:
 def mla_spec(cache: torch.dtype, dtype: torch.dtype, slots: torch.dtype) -> Spec:
     packed = cache.itemsize == 1
     pointers = torch.uint8 if packed else cache, dtype, dtype, slots
-    return Spec(kernels.append_mla, pointers, (packed,), 4)
+    return Spec(kernels.append_mla, pointers, (packed,), 1)
 
 
 @planned

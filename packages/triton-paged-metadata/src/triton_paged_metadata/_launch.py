@@ -32,9 +32,10 @@ _POINTERS = {
     torch.float32: "*fp32",
 }
 _SCALARS = {tl.int32: "i32", tl.int64: "i64"}
+_plans: dict[tuple[Any, ...], Any] = {}
 
-#: Tests set this to run launches on CPU tensors: `interpreter(kernel, grid, *arguments)`.
-interpreter: Callable[..., None] | None = None
+#: Tests set this to run kernels on CPU tensors. It has a `gpu`, and `run(spec, grid, arguments)`.
+stand_in: Any = None
 
 
 class Gpu(NamedTuple):
@@ -70,7 +71,7 @@ def runs_kernel(name: str, x: Any) -> bool:
         return False
     if not x.is_cuda and not x.is_cpu:
         raise NotImplementedError(f"{name} must be on a CUDA device or the CPU, got {x.device}")
-    return x.is_cuda or interpreter is not None
+    return x.is_cuda or stand_in is not None
 
 
 def check_capability(capability: int) -> None:
@@ -78,10 +79,9 @@ def check_capability(capability: int) -> None:
     expect(capability >= 90, "the GPU", wanted, capability / 10, NotImplementedError)
 
 
-@cache
 def gpu_of(device: torch.device) -> Gpu:
-    if device.type == "cpu":
-        return Gpu(90, 2)  # the interpreter's: so small that programs take several pieces of work
+    if stand_in is not None:
+        return stand_in.gpu
     found = torch.cuda.get_device_properties(device)
     check_capability(capability := 10 * found.major + found.minor)
     return Gpu(capability, found.multi_processor_count)
@@ -106,8 +106,8 @@ class Launch:
         index = self._device.index
         if self._grid[0] == 0:
             return
-        if interpreter is not None:
-            interpreter(self._spec.kernel, self._grid, *tensors, *self._rest)
+        if stand_in is not None:
+            stand_in.run(self._spec, self._grid, (*tensors, *self._rest))
         elif index == torch.cuda.current_device():
             self._start(tensors, index)
         else:
@@ -123,26 +123,24 @@ class Launch:
 
 def planned(make: Callable[..., P]) -> Callable[..., P]:
     """Keeps what `make` returns by its arguments' shapes, strides and options, not addresses."""
-    known: dict[tuple[Any, ...], P] = {}
 
     @wraps(make)
     def get(*arguments: Any) -> P:
         try:
-            parts: list[Any] = []
+            parts: list[Any] = [make]
             for x in arguments:
                 is_tensor = isinstance(x, Tensor)
                 parts += (x.shape, x.stride(), x.dtype, x.device) if is_tensor else (x, type(x))
-            return known[key := tuple(parts)]
+            return _plans[key := tuple(parts)]
         except KeyError:
             pass
         except (TypeError, RuntimeError):  # planning says what is wrong
             return make(*arguments)
-        if len(known) >= _MAX_PLANS:
-            known.clear()
-        plan = known[key] = make(*arguments)
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        plan = _plans[key] = make(*arguments)
         return plan
 
-    get.forget = known.clear  # type: ignore[attr-defined]
     return get
 
 

@@ -31,38 +31,51 @@ class _Plan(NamedTuple):
     clean: Launch
 
 
-def _constants(tile: LogitsTile, tokens: int, heads: int, dim: int) -> tuple[int, ...]:
+class Choice(NamedTuple):
+    spec: Spec
+    tile: LogitsTile
+    tokens: int  # of a product
+
+
+def _fit(
+    table: dict[int, dict[int, LogitsTile]], capability: int, tokens: int, heads: int, dim: int
+) -> tuple[LogitsTile, tuple[int, ...]]:
+    """The narrowest tile that takes the tokens, or else the widest; and the kernel's constants."""
     limit = NotImplementedError
     expect(1 <= heads <= MOST_HEADS, "q", f"have 1 to {MOST_HEADS} heads", heads, limit)
     expect(dim in DIMS, "q", f"have a head dim among {DIMS}", dim, limit)
+    tiles = _tiles.choose(table, capability)
     heads = max(next_power_of_2(heads), _FEWEST_HEADS)
-    tokens = max(1, min(next_power_of_2(tokens), tile.columns // heads, _MOST_TOKENS))
-    return tokens, heads, dim, tile.keys, tile.stages
+    tokens = min(next_power_of_2(max(tokens, 1)), max(tiles) // heads, _MOST_TOKENS)
+    tile = tiles[min(columns for columns in tiles if columns >= tokens * heads)]
+    return tile, (tokens, heads, dim, tile.keys, tile.stages, _tiles.has_tmem(capability))
 
 
-def paged_spec(capability: int, tokens: int, heads: int, dim: int, page: int) -> Spec:
+def choose_paged(capability: int, tokens: int, heads: int, dim: int, page: int) -> Choice:
     expect(page in PAGES, "kv_cache", f"have a page size among {PAGES}", page, NotImplementedError)
-    tile = _tiles.choose(_tiles.PAGED, capability)
-    return Spec(
+    tile, constants = _fit(_tiles.PAGED, capability, tokens, heads, dim)
+    spec = Spec(
         kernels.paged_logits,
         (FP8, torch.uint8, F32, I32, I32, I32, F32),
-        (*_constants(tile, tokens, heads, dim), page),
+        (*constants, page),
         tile.warps,
         ("q", "cache", "q_stride", "q_token_stride", "q_head_stride", "page_stride"),
         _tiles.registers(tile.warps, tile.resident),
     )
+    return Choice(spec, tile, constants[0])
 
 
-def ragged_spec(capability: int, heads: int, dim: int) -> Spec:
-    tile = _tiles.choose(_tiles.RAGGED, capability)
-    return Spec(
+def choose_ragged(capability: int, heads: int, dim: int) -> Choice:
+    tile, constants = _fit(_tiles.RAGGED, capability, _MOST_TOKENS, heads, dim)
+    spec = Spec(
         kernels.ragged_logits,
         (FP8, FP8, F32, F32, I32, I32, F32),
-        _constants(tile, _MOST_TOKENS, heads, dim),
+        constants,
         tile.warps,
         ("q", "k", "q_stride", "q_head_stride", "k_stride"),
         _tiles.registers(tile.warps, tile.resident),
     )
+    return Choice(spec, tile, constants[0])
 
 
 def _check_dtypes(dtype: torch.dtype, **tensors: Tensor | None) -> None:
@@ -84,9 +97,9 @@ def _plan_paged(*arguments: Any) -> _Plan:
     _check_dtypes(FP8, q=q)
     _check_dtypes(F32, weights=weights, out=out)
     (batch, tokens, heads, dim), (pages, page), gpu = q.shape, cache.shape[:2], gpu_of(q.device)
-    spec = paged_spec(gpu.capability, tokens, heads, dim, page)
-    groups, parts = cdiv(tokens, spec.constants[0]), len(schedule) - 1
-    slots = _tiles.choose(_tiles.PAGED, gpu.capability).resident * max(1, gpu.sms // parts)
+    spec, tile, grouped = choose_paged(gpu.capability, tokens, heads, dim, page)
+    groups, parts = cdiv(tokens, grouped), len(schedule) - 1
+    slots = tile.resident * max(1, gpu.sms // parts)
     splits, room = max(1, slots // max(groups, 1)), min(columns, table.shape[1] * page)
     lens_layout = (*lens.stride(), 0) if lens.dim() == 2 else (lens.stride(0), 0, 1)
     out_stride = columns if out is None else strides("out", out)[0]
@@ -157,8 +170,8 @@ def _plan_ragged(*arguments: Any) -> _Plan:
     _check_dtypes(FP8, q=q, k=k)
     _check_dtypes(F32, k_scale=k_scale, weights=weights, out=out)
     (tokens, heads, dim), gpu = q.shape, gpu_of(q.device)
-    spec = ragged_spec(gpu.capability, heads, dim)
-    tile, groups = _tiles.choose(_tiles.RAGGED, gpu.capability), cdiv(tokens, spec.constants[0])
+    spec, tile, grouped = choose_ragged(gpu.capability, heads, dim)
+    groups = cdiv(tokens, grouped)
     wanted = cdiv(_WAVES * tile.resident * gpu.sms, max(groups, 1))
     splits = min(wanted, cdiv(min(len(k), shape[1]), _FEWEST_TILES * tile.keys))
     out_stride = shape[1] if out is None else strides("out", out)[0]

@@ -44,14 +44,25 @@ def _load_queries(
 
 @triton.jit
 def _score(
-    keys: tl.tensor, scales: tl.tensor, queries: tl.tensor, weights: tl.tensor, TOKENS: tl.constexpr
+    keys: tl.tensor,
+    scales: tl.tensor,
+    queries: tl.tensor,
+    weights: tl.tensor,
+    TOKENS: tl.constexpr,
+    TMEM: tl.constexpr,
 ) -> tl.tensor:
     """(keys, tokens)."""
     KEYS: tl.constexpr = keys.shape[0]
     HEADS: tl.constexpr = queries.shape[1] // TOKENS
     terms = tl.maximum(tl.dot(keys, queries), 0.0, tl.PropagateNan.ALL) * weights[None, :]
     terms = tl.permute(tl.reshape(terms, (KEYS, HEADS // 2, TOKENS, 2)), (0, 2, 1, 3))
-    return tl.sum(tl.reshape(terms, (KEYS, TOKENS, HEADS)), 2) * scales[:, None]
+    logits = tl.sum(tl.reshape(terms, (KEYS, TOKENS, HEADS)), 2) * scales[:, None]
+    if TMEM:
+        # Triton 3.6 may start the next product while a slow warp still reads this one from tensor
+        # memory. Its own barrier would stop it from pipelining the loop.
+        barrier: tl.constexpr = "bar.sync 0; mov.b32 $0, $1;"
+        logits = tl.inline_asm_elementwise(barrier, "=r,r", [logits], tl.float32, True, 1)
+    return logits
 
 
 @triton.jit
@@ -140,6 +151,7 @@ def paged_logits(
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
+    TMEM: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
     """For each group of tokens, `splits` programs take turns at the tiles of a schedule's part."""
@@ -168,7 +180,7 @@ def paged_logits(
             for first in tl.range(begin, end, splits * KEYS, num_stages=STAGES):
                 tile = _load_pages(cache, ids, first, end, pages, page_stride, KEYS, PAGE, DIM)
                 key = first + tl.arange(0, KEYS)[:, None]
-                logits = _score(*tile, queries, factors, TOKENS)
+                logits = _score(*tile, queries, factors, TOKENS, TMEM)
                 tl.store(rows[None, :] + key, logits, key < lengths[None, :])
         request, begin = request + 1, 0
         if longest == 0:  # padding comes in runs
@@ -223,6 +235,7 @@ def ragged_logits(
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
+    TMEM: tl.constexpr,
 ) -> None:
     """For each group of tokens, `splits` programs take turns at the tiles that any of them sees."""
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # causal rows: the longest first
@@ -236,15 +249,18 @@ def ragged_logits(
             q + first_row * q_stride, weights + first_row * weights_stride,
             tokens - first_row, heads, q_stride, q_head_stride, weights_stride, TOKENS, HEADS, DIM,
         )  # fmt: skip
-        rows = out + row * out_stride - from_start * start
+        # All that differs between threads is worked out here, so a tile adds only scalars.
+        key = tl.arange(0, KEYS)
+        offsets = key.to(tl.int64)[:, None] * k_stride + tl.arange(0, DIM)[None, :]
+        scale_offsets = key.to(tl.int64) * scale_stride
+        targets = (out + row * out_stride - from_start * start)[None, :] + key[:, None]
+        low, high = start[None, :] - key[:, None], end[None, :] - key[:, None]
         for first in tl.range(begin, stop, splits * KEYS, num_stages=STAGES):
-            key = first + tl.arange(0, KEYS)
-            tile = k + key.to(tl.int64)[:, None] * k_stride + tl.arange(0, DIM)[None, :]
-            tile = tl.load(tile, (key < stop)[:, None], other=0.0)
-            scales = tl.load(k_scale + key.to(tl.int64) * scale_stride, key < stop, other=0.0)
-            seen = (key[:, None] >= start[None, :]) & (key[:, None] < end[None, :])
-            logits = _score(tile, scales, queries, factors, TOKENS)
-            tl.store(rows[None, :] + key[:, None], logits, seen)
+            far, exists = tl.cast(first, tl.int64), key < stop - first
+            tile = tl.load(k + far * k_stride + offsets, exists[:, None], other=0.0)
+            scales = tl.load(k_scale + far * scale_stride + scale_offsets, exists, other=0.0)
+            logits = _score(tile, scales, queries, factors, TOKENS, TMEM)
+            tl.store(targets + first, logits, (low <= first) & (high > first))
 
 
 @triton.jit

@@ -48,8 +48,8 @@ def precompile(
     for name, value in {"heads": heads, "dim": dim, "page_size": page_size, "k": k}.items():
         check_count(name, value, 1)
     specs: list[Spec] = [_schedule.SPEC, _csr.SPEC, _logits.CLEAN_PAGED, _logits.CLEAN_RAGGED]
-    specs += [_logits.paged_spec(capability, n, heads, dim, page_size) for n in (1, 2, 4)]
-    specs += [_logits.ragged_spec(capability, heads, dim), _topk.topk_spec(capability, k)]
+    specs += [_logits.choose_paged(capability, n, heads, dim, page_size).spec for n in (1, 2, 4)]
+    specs += [_logits.choose_ragged(capability, heads, dim).spec, _topk.topk_spec(capability, k)]
     for dtype in dtypes:
         expect(dtype in SOURCES, "dtypes", f"be among {SOURCES}", dtype, TypeError)
         caches = torch.uint8, torch.bfloat16 if dtype == torch.float32 else dtype

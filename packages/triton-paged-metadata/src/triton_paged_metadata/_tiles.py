@@ -7,7 +7,6 @@ T = TypeVar("T")
 
 class LogitsTile(NamedTuple):
     keys: int  # rows of a product
-    columns: int  # at most: tokens x heads
     warps: int
     stages: int
     resident: int  # programs that share an SM
@@ -19,13 +18,26 @@ class TopkTile(NamedTuple):
     resident: int
 
 
-PAGED = {90: LogitsTile(64, 128, 4, 7, 4), 100: LogitsTile(128, 64, 4, 5, 3)}
-RAGGED = {90: LogitsTile(64, 256, 4, 4, 2), 100: LogitsTile(128, 64, 4, 3, 3)}
+#: By a product's most columns, tokens x heads. A stage holds keys; a paged tile takes two, as its
+#: page id is fetched as far ahead of it as it is ahead of the product.
+PAGED = {
+    90: {64: LogitsTile(64, 4, 7, 4), 128: LogitsTile(64, 4, 7, 3), 256: LogitsTile(64, 4, 9, 2)},
+    100: {64: LogitsTile(128, 4, 7, 2), 128: LogitsTile(64, 4, 9, 2)},
+}
+RAGGED = {
+    90: {128: LogitsTile(64, 4, 4, 3), 256: LogitsTile(64, 4, 4, 2)},
+    100: {64: LogitsTile(128, 4, 3, 2), 128: LogitsTile(64, 4, 4, 2)},
+}
 TOPK = {90: TopkTile(16, 32, 2), 100: TopkTile(16, 32, 2)}
 
 
+def has_tmem(capability: int) -> bool:
+    """Whether products land in tensor memory."""
+    return capability // 10 in (10, 11)
+
+
 def choose(table: dict[int, T], capability: int) -> T:
-    return table[100 if capability // 10 == 10 else 90]
+    return table[100 if has_tmem(capability) else 90]
 
 
 def registers(warps: int, resident: int) -> int:

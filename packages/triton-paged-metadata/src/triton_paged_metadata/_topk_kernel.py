@@ -3,9 +3,9 @@
 1. Deal the columns out to `ROOM` groups, at least 2k, and keep each group's maximum. The k-th
    largest maximum is a floor that at least k columns reach, and usually about 1.4k.
 2. List the columns that reach the floor, in order.
-3. Find the k-th largest of those by bisection in registers, and write out the winners.
+3. Find the k-th largest of those by a search in registers, and write out the winners.
 
-A row that fits the registers starts at step 3. If step 2 finds too many, as with heavy ties, the
+A row that fits the registers starts at step 3. If step 2 finds too many, as with heavy ties, a
 bisection reads the whole row at each of its steps.
 """
 
@@ -14,6 +14,7 @@ import triton.language as tl
 
 NAN = tl.constexpr(0x7F800001)  # every NaN's rank: the one above infinity's
 ABSENT = tl.constexpr(-0x7F800001)  # below that of minus infinity
+GUESSES = tl.constexpr(12)
 
 
 @triton.jit
@@ -41,15 +42,29 @@ def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _bisect(
-    ranks: tl.tensor, low: tl.tensor, high: tl.tensor, k: tl.tensor, slack: tl.tensor
+def _search(
+    ranks: tl.tensor,
+    count: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    k: tl.tensor,
+    slack: tl.tensor,
 ) -> tl.tensor:
-    """A floor that k to k + slack ranks reach, or else the k-th largest. Both are in the range."""
-    while low < high:
-        middle = _middle(low, high)
-        count = tl.sum((ranks >= middle).to(tl.int32))
-        low = tl.where(count >= k, middle, low)
-        high = tl.where(count < k, middle - 1, tl.where(count <= k + slack, middle, high))
+    """A floor that k to k + slack ranks reach, or else the k-th largest.
+
+    `count` ranks lie from `low` to `high`. Interpolation needs few steps on smooth values, and
+    bisection bounds them on any.
+    """
+    beyond, step = 0, 0  # ranks above `high`
+    while (low < high) & (count > k + slack):
+        share = (count - k - slack // 2 + 0.5) / (count - beyond + 1.0)
+        guess = _rank(_value(low) + share * (_value(high) - _value(low)))
+        trusted = (step < GUESSES) & (guess > low) & (guess <= high)
+        middle = tl.where(trusted, guess, _middle(low, high))
+        found = tl.sum((ranks >= middle).to(tl.int32))
+        low, count = tl.where(found >= k, middle, low), tl.where(found >= k, found, count)
+        high, beyond = tl.where(found < k, middle - 1, high), tl.where(found < k, found, beyond)
+        step += 1
     return low
 
 
@@ -220,14 +235,15 @@ def _select(
     if length > ROOM:
         maxima = _group_maxima(row, length, ROOM // THREADS, LOADS, THREADS)
         high = tl.max(maxima)
-        floor = _bisect(maxima, tl.min(maxima), high, k, k // 16)
+        floor = _search(maxima, tl.full((), ROOM, tl.int32), tl.min(maxima), high, k, k // 16)
         count = _list_columns(row, length, _value(floor), scratch, ROOM, LOADS, THREADS, WORDS)
         if count > ROOM:
             _select_from_memory(row, out, length, floor, high, k, paging, THREADS)
     if count <= ROOM:
         column = tl.load(scratch + entry, (entry < count) & (length > ROOM), other=entry)
         ranks = _load_ranks(row, column, entry < count)
-        kth = _bisect(ranks, tl.min(tl.where(entry < count, ranks, NAN)), tl.max(ranks), k, 0)
+        least = tl.min(tl.where(entry < count, ranks, NAN))
+        kth = _search(ranks, count, least, tl.max(ranks), k, 0)
         _write_winners(out, column, ranks, kth, k - tl.sum((ranks > kth).to(tl.int32)), k, paging)
 
 
@@ -260,7 +276,7 @@ def topk(
 ) -> None:
     """`sharing` rows have one row of the table. Without a table, `page_size` is 0."""
     scratch += tl.program_id(0).to(tl.int64) * (ROOM + WORDS)
-    for index in range(tl.program_id(0), rows, tl.num_programs(0)):
+    for index in tl.range(tl.program_id(0), rows, tl.num_programs(0), disable_licm=True):
         i = tl.cast(index, tl.int32)
         request, token, row = (i // tokens).to(tl.int64), (i % tokens).to(tl.int64), i.to(tl.int64)
         start = tl.load(starts + row * starts_stride, has_starts != 0, other=0)
