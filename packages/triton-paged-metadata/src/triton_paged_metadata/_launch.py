@@ -6,8 +6,12 @@ static. The same spec compiles without a GPU, to the same entry of Triton's cach
 """
 
 import inspect
+import threading
+import warnings
 from collections.abc import Callable
 from functools import cache, wraps
+from json import JSONDecodeError
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -33,6 +37,7 @@ _POINTERS = {
 }
 _SCALARS = {tl.int32: "i32", tl.int64: "i64"}
 _plans: dict[tuple[Any, ...], Any] = {}
+_cache_lock = threading.Lock()
 
 #: Tests set this to run kernels on CPU tensors. It has a `gpu`, and `run(spec, grid, arguments)`.
 stand_in: Any = None
@@ -87,10 +92,27 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(capability, found.multi_processor_count)
 
 
+def despite_the_cache(build: Callable[[], P]) -> P:
+    """If Triton's cache is read-only, full or damaged, `build` runs again with a temporary one."""
+    try:
+        return build()
+    except (OSError, JSONDecodeError) as error:
+        warnings.warn(f"compiling without Triton's cache, which failed: {error!r}", stacklevel=1)
+    with _cache_lock, TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        return build()
+
+
 @cache
-def _compiled(spec: Spec, device: torch.device) -> Any:
-    """Triton loads a compiled kernel onto one device, so each device has its own."""
-    return spec.compile(gpu_of(device).capability)
+def _loaded(spec: Spec, device: torch.device) -> Any:
+    """Triton loads a kernel onto the current device, so each device has its own."""
+
+    def load() -> Any:
+        kernel = spec.compile(gpu_of(device).capability)
+        kernel[1, 1, 1]  # asking for a launcher loads it
+        return kernel
+
+    return despite_the_cache(load)
 
 
 class Launch:
@@ -116,7 +138,7 @@ class Launch:
 
     def _start(self, tensors: tuple[Tensor, ...], index: int) -> None:
         if self._run is None:
-            self._run = _compiled(self._spec, self._device)[self._grid]
+            self._run = _loaded(self._spec, self._device)[self._grid]
         stream = torch._C._cuda_getCurrentRawStream(index)
         self._run(*[x.data_ptr() for x in tensors], *self._rest, stream=stream)
 

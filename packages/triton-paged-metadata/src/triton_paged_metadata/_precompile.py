@@ -31,7 +31,7 @@ def precompile(
     """Compile every kernel that an indexer of this shape can need. No GPU is needed.
 
     The kernels go to Triton's cache, which `TRITON_CACHE_DIR` names. They are found again by the
-    same build of Triton, in a folder of the same path.
+    same wheel of Triton, in a folder of the same path.
 
     Args:
         arch: Such as `"sm_90a"` or `"sm_100a"`.
