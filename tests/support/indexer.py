@@ -1,10 +1,15 @@
 """Inputs and checks for the indexer's tests."""
 
+import pytest
 import torch
 
 from triton_paged_metadata import reference
 
 FP8 = torch.float8_e4m3fn
+
+
+def rare(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def int32(values, device="cpu"):

@@ -28,6 +28,12 @@ _FLOATS = {
     tl.float16: torch.float16,
     tl.float32: torch.float32,
 }
+#: Triton leaves these out of its pipelined products. A race or a missing wait is still an error.
+_OMITTED_FENCES = {
+    "fence.proxy.async",
+    "tcgen05.fence::before_thread_sync",
+    "tcgen05.fence::after_thread_sync",
+}
 
 
 def _convert_float(values, source, target, rounding):
@@ -97,9 +103,8 @@ def _simulate(spec, grid, arguments, gpu):
         shared_bytes=kernel.metadata.shared,
         extents=_extents(arguments),
     )
-    # Like every pipelined product of Triton's, these read what cp.async wrote without this fence.
     report = ptxsim.simulate(launch, strict=False)
-    assert set(report.warnings) <= {"fence.proxy.async"}, report.warnings
+    assert set(report.warnings) <= _OMITTED_FENCES, report.warnings
 
 
 @contextmanager

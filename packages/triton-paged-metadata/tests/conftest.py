@@ -3,10 +3,14 @@ import torch
 
 from support.interpreter import kernel_device
 
+pytest.register_assert_rewrite("support.indexer")
 
-@pytest.fixture(params=[None, "sm_90a", "sm_100a"])
+SIMULATED = [] if torch.cuda.is_available() else [pytest.param("sm_90a", marks=pytest.mark.full)]
+
+
+@pytest.fixture(params=[pytest.param(None, id="usual"), *SIMULATED])
 def device(request):
-    """Where kernels run: on the GPU if there is one, else on the CPU in Triton's interpreter."""
+    """The GPU if there is one. Else the CPU, with Triton's interpreter or the PTX simulator."""
     torch.manual_seed(0)
     with kernel_device(request.param) as device:
         yield device

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support.indexer import FP8, padded
+from support.indexer import FP8, padded, rare
 from triton_paged_metadata import append_indexer_cache, append_mla_cache, reference
 
 SLOTS = [5, -1, 63, 0, 64, 17, -(2**31), 2**31 - 1, 16, 40]  # of 64
@@ -33,16 +33,14 @@ def check(function, cache, *arguments, **options):
 
 def check_quantised(values, scales, x, rounded):
     least = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448
-    if rounded:
-        assert torch.equal(scales, least.log2().ceil().exp2())
-    else:
-        assert torch.allclose(scales, least, rtol=1e-6, atol=0)
+    assert (scales >= 0.999999 * least).all() and (scales < (1.000001 + rounded) * least).all()
+    assert not rounded or (scales.frexp().mantissa == 0.5).all()
     error = (values.view(FP8).float() * scales - x).abs()
     assert (error <= x.abs() / 16 + scales / 1024).all()
 
 
 @pytest.mark.parametrize(("dtype", "slot_dtype", "rounded"), KINDS)
-@pytest.mark.parametrize(("page", "dim"), [(16, 128), (64, 64), (1, 32)])
+@pytest.mark.parametrize(("page", "dim"), [(16, 128), rare(64, 64), rare(1, 32)])
 def test_indexer(device, dtype, slot_dtype, rounded, page, dim):
     cache = padded(noise(64 // page, page * (dim + 4), device=device)).unflatten(1, (page, 1, -1))
     k, slots = tokens(dim, dtype, device), torch.tensor(SLOTS, dtype=slot_dtype, device=device)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support.indexer import FP8, check_logits, int32, padded, paged_inputs, ragged_inputs
+from support.indexer import FP8, check_logits, int32, padded, paged_inputs, ragged_inputs, rare
 from triton_paged_metadata import mqa_logits, paged_mqa_logits, reference
 
 MOST = 2**31 - 1
@@ -27,12 +27,14 @@ def test_the_reference_computes_the_formula():
     ("tokens", "heads", "dim", "page"),
     [
         (1, 64, 128, 64),
-        (2, 64, 128, 128),
+        rare(1, 8, 128, 64),
+        rare(8, 1, 128, 64),
+        rare(2, 64, 128, 128),
         (3, 64, 128, 32),
-        (3, 32, 64, 16),
-        (5, 8, 32, 256),
-        (2, 20, 128, 64),
-        (2, 128, 128, 64),
+        rare(3, 32, 64, 16),
+        (5, 9, 32, 256),
+        rare(2, 20, 128, 64),
+        rare(2, 128, 128, 64),
     ],
 )
 def test_paged(device, tokens, heads, dim, page):
@@ -40,11 +42,12 @@ def test_paged(device, tokens, heads, dim, page):
     check_logits(paged_mqa_logits, *inputs, clean=tokens % 2 == 0)
 
 
+@pytest.mark.full
 def test_paged_with_more_tiles_than_stages(device):
     check_logits(paged_mqa_logits, *paged_inputs([5000], heads=16, parts=2, device=device))
 
 
-@pytest.mark.parametrize("clean", [False, True])
+@pytest.mark.parametrize("clean", [rare(False), True])
 def test_each_token_has_its_length(device, clean):
     lengths = [[300, 301, 302], [0, 0, 1], [600, 5, 0], [-MOST, 70, 64], [520, 0, 3]]
     check_logits(paged_mqa_logits, *paged_inputs(lengths, 3, device=device), clean=clean)
@@ -55,7 +58,7 @@ def test_runs_of_padding(device):
     check_logits(paged_mqa_logits, *paged_inputs(lengths, 2, 16, 32, device=device))
 
 
-@pytest.mark.parametrize("parts", [1, 2, 9])
+@pytest.mark.parametrize("parts", [rare(1), 2, rare(9)])
 def test_the_schedule_does_not_change_the_bits(device, parts):
     inputs = paged_inputs([700, 0, 300], device=device)
     wanted = paged_mqa_logits(*inputs, clean=True)
@@ -111,7 +114,9 @@ def test_empty_calls(device):
     assert mqa_logits(*ragged_inputs([], [], 8, device=device), clean=True).shape == (0, 8)
 
 
-@pytest.mark.parametrize(("heads", "dim"), [(64, 128), (32, 64), (8, 32), (20, 128), (128, 128)])
+@pytest.mark.parametrize(
+    ("heads", "dim"), [(64, 128), rare(32, 64), rare(8, 32), (20, 64), rare(128, 128)]
+)
 @pytest.mark.parametrize("max_keys", [None, 330])
 def test_ragged(device, heads, dim, max_keys):
     starts = [3, 3, 3, 400, 400, 400, 400, 900, 7]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.indexer import int32, padded
+from support.indexer import int32, padded, rare
 from triton_paged_metadata import get_paged_mqa_logits_metadata, page_table_from_csr, reference
 
 MOST = 2**31 - 1
@@ -31,7 +31,7 @@ def test_known_schedules(device, lengths, wanted):
 
 
 @pytest.mark.parametrize(
-    ("batch", "parts"), [(64, 132), (256, 7), (257, 7), (4096, 5), (4353, 9), (100_000, 3)]
+    ("batch", "parts"), [rare(64, 132), (256, 7), (257, 7), rare(4096, 5), (4353, 9), (100_000, 2)]
 )
 @pytest.mark.parametrize("idle", [0.2, 0.995])
 def test_schedule(device, batch, parts, idle):

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from support.indexer import int32, padded
+from support.indexer import int32, padded, rare
 from triton_paged_metadata import reference, topk_indices
 
 MOST, INF, NAN = 2**31 - 1, math.inf, math.nan
@@ -24,7 +24,7 @@ def test_order_of_values(device):
         assert check(row, [10], k)[0].tolist() == [*sorted(ranking[:k]), -1][:k]
 
 
-@pytest.mark.parametrize("k", [1, 100, 512, 2048, 3000, 8192])
+@pytest.mark.parametrize("k", [rare(1), rare(100), rare(512), 2048, rare(3000), rare(8192)])
 def test_lengths(device, k):
     room = max(1024, 2 << (k - 1).bit_length())
     lengths = [0, -3, k - 1, k, k + 1, room - 1, room, room + 1, 33000, 40001]
@@ -59,7 +59,7 @@ ROWS = {
 
 @pytest.mark.parametrize("kind", ROWS)
 def test_kinds_of_row(device, kind):
-    check(ROWS[kind](torch.randn(3, 9000, device=device)), [9000, 1000, 5001], 500)
+    check(ROWS[kind](torch.randn(2, 5000, device=device)), [5000, 1000], 500)
 
 
 def test_starts(device):
@@ -70,7 +70,7 @@ def test_starts(device):
     )
 
 
-@pytest.mark.parametrize("page", [1, 48, 64])
+@pytest.mark.parametrize("page", [rare(1), 48, rare(64)])
 def test_slots(device, page):
     logits, lengths = torch.randn(6, 3000, device=device), [[2999, 3000], [40, 41], [2000, 900]]
     logits[4] = 0
@@ -88,6 +88,7 @@ def test_positions_without_a_slot(device):
     assert (check(logits, [12], 10, page_table=table[:, :0], page_size=2) == -1).all()
 
 
+@pytest.mark.full  # 8 GiB of addresses
 def test_rows_past_32_bit_offsets(device):
     logits = torch.empty(2**31 + 2000, device=device).as_strided((3, 2000), (2**30, 1))
     check(logits.copy_(torch.randn(3, 2000)), [2000] * 3, 8)

@@ -1,0 +1,140 @@
+"""What the compiler makes of the kernels. None of this needs a GPU."""
+
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+
+import triton_paged_metadata as indexer
+from support import sass
+from support.indexer import check_logits, int32, padded, paged_inputs, ragged_inputs, rare
+from support.interpreter import kernel_device
+from triton_paged_metadata import _csr, _launch, _logits, _tiles
+
+SHARED_BYTES = 228 << 10  # of an SM; a program takes 1 KiB more than it asks for
+
+
+def check_main_loop(choice, capability, folder):
+    kernel = choice.spec.compile(capability)
+    (cubin := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    code, product = sass.read(cubin), "QGMMA" if capability == 90 else "UTCQMMA"
+    loops = (Counter(code[i].opcode for i in loop) for loop in sass.loops(code))
+    opcodes = next(loop for loop in loops if sass.count(loop, product))
+    assert choice.tile.resident * (kernel.metadata.shared + 1024) <= SHARED_BYTES
+    assert sass.count(opcodes, "LDL", "STL", "LDG.") == 0  # no spill, and no load that waits
+    threads, (tokens, heads, dim) = 32 * choice.tile.warps, choice.spec.constants[:3]
+    assert opcodes["LDGSTS.E.BYPASS.128"] == choice.tile.keys * dim // (16 * threads)
+    terms = choice.tile.keys * tokens * heads // threads
+    assert sass.count(opcodes, "FMNMX") == terms and sass.count(opcodes, "SHFL") <= 4
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "page"),
+    [(1, 64, 64), *(rare(n, h, p) for n in (2, 4) for h, p in ((8, 64), (32, 32), (64, 128)))],
+)
+def test_paged_loop(tmp_path, capability, tokens, heads, page):
+    choice = _logits.choose_paged(capability, tokens, heads, 128, page)
+    check_main_loop(choice, capability, tmp_path)
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+@pytest.mark.parametrize("heads", [rare(8), rare(32), 64])
+def test_ragged_loop(tmp_path, capability, heads):
+    check_main_loop(_logits.choose_ragged(capability, heads, 128), capability, tmp_path)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_paged_ptx(arch):
+    """The longest request has more tiles for each program than there are stages."""
+    with kernel_device(arch) as device:
+        inputs = paged_inputs([2100, 0, 70], heads=64, parts=2, device=device)
+        check_logits(indexer.paged_mqa_logits, *inputs)
+
+
+@pytest.mark.full
+def test_blackwell_ptx():
+    """With the tiles of 128 keys: the simulator has no model of how the others are read."""
+    with kernel_device("sm_100a") as device:
+        assert _tiles.PAGED[100][64].keys == _tiles.RAGGED[100][64].keys == 128
+        inputs = paged_inputs([3000, 0, 300], 3, 16, page=32, device=device)
+        check_logits(indexer.paged_mqa_logits, *inputs, clean=True)
+        inputs = ragged_inputs([0, 5, 900, 0, 7], [3000, 90, 2000, 0, 8], 3000, 16, device=device)
+        check_logits(indexer.mqa_logits, *inputs, clean=True)
+        arguments = torch.randn(2, 9000, device=device), int32([9000, 3000], device), 2048
+        assert torch.equal(
+            indexer.topk_indices(*arguments), indexer.reference.topk_indices(*arguments)
+        )
+
+
+def call_everything(batch, tokens, extra):
+    lengths = [70 * batch + extra] * batch
+    q, cache, weights, lengths, table, _, n = paged_inputs(lengths, tokens, heads=64)
+    keys, slots = padded(torch.zeros(batch, 576).bfloat16(), extra), table[:, 0]
+    indexer.append_indexer_cache(cache, keys[:, :128], slots)
+    indexer.append_mla_cache(cache.new_zeros(9, 656), keys, slots.long())
+    indexer.append_mla_cache(keys.new_zeros(9, 576), keys.split(512, dim=1), slots)
+    indexer.page_table_from_csr(slots, slots, n)
+    schedule = indexer.get_paged_mqa_logits_metadata(lengths, 64, batch)
+    rest = padded(weights, extra), lengths, padded(table, extra), schedule, n
+    logits = indexer.paged_mqa_logits(q, cache, *rest, clean=True)
+    indexer.mqa_logits(*ragged_inputs([0] * batch, [n] * batch, n, heads=64), clean=True)
+    paging = {"page_table": table, "page_size": 64} if extra else {}
+    indexer.topk_indices(logits, lengths.repeat(tokens), 2048 - extra, **paging)
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+def test_precompile_covers_every_length_batch_and_stride(monkeypatch, capability):
+    compiled, launched = set(), set()
+    monkeypatch.setattr(_launch.Spec, "compile", lambda spec, _: compiled.add(spec))
+    assert indexer.precompile(f"sm_{capability}a") == len(compiled)
+    recorder = SimpleNamespace(gpu=_launch.Gpu(capability, 132), run=lambda x, *_: launched.add(x))
+    monkeypatch.setattr(_launch, "stand_in", recorder)
+    monkeypatch.setattr(_launch, "_plans", {})
+    for batch, tokens, extra in ((1, 1, 0), (16, 2, 1), (3, 3, 16), (2, 9, 7)):
+        call_everything(batch, tokens, extra)
+    assert len(launched) >= 11 and launched <= compiled
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_another_process_finds_what_was_precompiled(tmp_path, monkeypatch, arch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    count = indexer.precompile(arch)
+    script = f"import triton_paged_metadata as indexer; indexer.precompile({arch!r})"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert len(list(tmp_path.glob("*/*.cubin"))) == count
+
+
+def test_precompile_refuses_what_has_no_kernel():
+    with pytest.raises(ValueError, match="such as 'sm_90a', got 'hopper'"):
+        indexer.precompile("hopper")
+    with pytest.raises(NotImplementedError, match=r"9\.0 or later, got 8\.0"):
+        indexer.precompile("sm_80")
+
+
+def test_a_cache_that_is_damaged_or_cannot_be_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    wanted = _csr.SPEC.compile(90).asm["cubin"]
+    (entry := next(tmp_path.glob("*/page_table.json"))).write_text("{")
+    for folder in (tmp_path, entry):  # nothing can be made under a file
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
+        with pytest.warns(UserWarning, match="without Triton's cache"):
+            assert _launch.despite_the_cache(lambda: _csr.SPEC.compile(90)).asm["cubin"] == wanted
+        assert triton.knobs.cache.dir == str(folder)
+
+
+def test_a_copy_works_under_another_name(tmp_path, monkeypatch):
+    shutil.copytree(Path(indexer.__file__).parent, tmp_path / "vendored_indexer")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "triton_paged_metadata", None)  # so that importing it fails
+    import vendored_indexer
+
+    assert vendored_indexer.topk_indices(torch.tensor([[1.0, 3, 2]]), int32([3]), 1).item() == 1
+    assert ".entry page_table" in vendored_indexer._csr.SPEC.compile(90).asm["ptx"]

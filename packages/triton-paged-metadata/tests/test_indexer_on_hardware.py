@@ -1,0 +1,111 @@
+"""What needs a real GPU: graphs, streams, several devices, and sizes that fill it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import triton_paged_metadata as indexer
+from support.indexer import check_logits, int32, paged_inputs, ragged_inputs
+from triton_paged_metadata import reference
+
+pytestmark = pytest.mark.gpu
+
+
+def sms():
+    return torch.cuda.get_device_properties().multi_processor_count
+
+
+def step(q, cache, weights, lengths, table, _, columns):
+    schedule = indexer.get_paged_mqa_logits_metadata(lengths, 64, sms())
+    logits = indexer.paged_mqa_logits(q, cache, weights, lengths, table, schedule, columns)
+    return logits, indexer.topk_indices(logits, lengths, 2048, page_table=table, page_size=64)
+
+
+def test_a_graph_follows_its_lengths():
+    inputs = paged_inputs([[40000, 40000]] * 5, 2, 64, device="cuda")
+    lengths, table = inputs[3:5]
+    step(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        logits, slots = step(*inputs)
+    for new in ([1, 0, 300, 2049, 5], [40000, 9000, 0, 4097, 33000]):
+        lengths.copy_(int32(new)[:, None] + int32([-1, 0]))
+        logits.fill_(torch.nan)
+        graph.replay()
+        exact = reference.paged_mqa_logits(inputs[0].double(), *inputs[1:])
+        seen = exact != -torch.inf
+        assert (logits - exact)[seen].norm() <= 1e-3 * exact[seen].norm()
+        wanted = reference.topk_indices(logits, lengths, 2048, page_table=table, page_size=64)
+        assert torch.equal(slots, wanted)
+
+
+def test_no_call_waits_for_the_gpu():
+    inputs = paged_inputs([5000, 70], device="cuda")
+    step(*inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        slots = step(*inputs)[1]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (slots >= 0).sum(1).tolist() == [2048, 70]
+
+
+def test_side_streams_in_threads():
+    inputs = paged_inputs([30000, 7000], device="cuda")
+    wanted = step(*inputs)[1]
+    torch.cuda.synchronize()
+
+    def work(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            lengths = torch.zeros_like(inputs[3])
+            torch.cuda._sleep(10_000_000)  # a kernel on another stream would see the zeros
+            return torch.equal(step(*inputs[:3], lengths.copy_(inputs[3]), *inputs[4:])[1], wanted)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_a_device_that_is_not_current():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    *tensors, columns = paged_inputs([5000, 70], device="cuda:0")
+    slots = step(*(x.to("cuda:1") for x in tensors), columns)[1]
+    assert torch.equal(slots.to("cuda:0"), step(*tensors, columns)[1])
+    assert torch.cuda.current_device() == 0
+
+
+def test_repeats_give_the_same_bits():
+    inputs = paged_inputs([[n, n + 1] for n in range(100, 40000, 1500)], 2, 64, device="cuda")
+    inputs[5] = indexer.get_paged_mqa_logits_metadata(inputs[3], 64, sms())
+    ragged = ragged_inputs([0] * 300, range(9700, 10000), 10000, 64, device="cuda")
+
+    def run():
+        logits = indexer.paged_mqa_logits(*inputs, clean=True)
+        chosen = (indexer.topk_indices(x, inputs[3], 2048) for x in (logits, logits.sign()))
+        return logits, *chosen, indexer.mqa_logits(*ragged, clean=True)
+
+    first = run()
+    assert all(all(map(torch.equal, first, run())) for _ in range(1000))
+
+
+def test_a_million_keys():
+    inputs = paged_inputs([1_000_003, 5], heads=64, parts=sms(), device="cuda")
+    check_logits(indexer.paged_mqa_logits, *inputs)
+    arguments = indexer.paged_mqa_logits(*inputs), inputs[3], 2048
+    assert torch.equal(indexer.topk_indices(*arguments), reference.topk_indices(*arguments))
+
+
+def test_many_requests():
+    """Copies of a few requests, as the reference is slow."""
+    q, cache, weights, lengths, table, _, n = inputs = paged_inputs(
+        [100, 0, 300, 1, 64, 0, 257], device="cuda"
+    )
+    check_logits(indexer.paged_mqa_logits, *inputs)
+    few = indexer.paged_mqa_logits(*inputs, clean=True)
+    chosen, copy = reference.topk_indices(few, lengths, 32), torch.arange(70_000).cuda() % 7
+    q, lengths = q.view(torch.uint8)[copy].view(q.dtype), lengths[copy]
+    schedule = indexer.get_paged_mqa_logits_metadata(lengths, 64, sms())
+    rest = weights[copy], lengths, table[copy], schedule, n
+    many = indexer.paged_mqa_logits(q, cache, *rest, clean=True)
+    assert torch.equal(many, few[copy])
+    assert torch.equal(indexer.topk_indices(many, lengths, 32), chosen[copy])
