@@ -6,15 +6,8 @@ from typing import Any
 
 from .attention_cases import dense, ragged, train, variant
 from .case import Case, randn, serving_lengths, size
-from .latent_cases import (
-    indexer_metadata,
-    mla,
-    paged_logits,
-    ragged_logits,
-    sparse_decode,
-    sparse_prefill,
-    top_k,
-)
+from .indexer_cases import indexer_metadata, paged_logits, ragged_logits, top_k
+from .latent_cases import mla, sparse_decode, sparse_prefill
 
 PROMPTS = serving_lengths(32, 1024, 16384)
 CONTEXTS = serving_lengths(64, 4096, 65536)
@@ -102,8 +95,8 @@ CASES: dict[str, Callable[[], Case]] = {
     "sparse/prefill-h16": lambda: sparse_prefill(4096, 16),
     "indexer/metadata-b64": lambda: indexer_metadata(64),
     "indexer/metadata-b4096": lambda: indexer_metadata(4096),
-    "indexer/paged-b64-32k": lambda: paged_logits(64, tokens=1),
-    "indexer/paged-b64-32k-q2": lambda: paged_logits(64, tokens=2),
+    "indexer/paged-b64-32k": lambda: paged_logits([32768] * 64, tokens=1),
+    "indexer/paged-b64-32k-q2": lambda: paged_logits([32768] * 64, tokens=2),
     "indexer/ragged-4k-of-32k": lambda: ragged_logits(4096),
     "indexer/topk-b64-32k": lambda: top_k(64),
 }

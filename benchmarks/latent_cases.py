@@ -1,4 +1,4 @@
-"""Latent attention and indexer cases. The library has no sparse kernels: there, only peers run."""
+"""Latent attention cases. The library has no sparse kernels: there, only peers run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,16 +10,15 @@ from torch import Tensor
 
 from cute_attention import mla_decode, reference
 
-from .case import FP8, Call, Case, causal_scores, error_share, int32, randn, serving_lengths, size
+from .case import FP8, Call, Case, error_share, int32, randn, size
 
 PAGE, LATENT, KEY, TOP_K, CONTEXT = 64, 512, 576, 2048, 32768
-INDEX_HEADS, INDEX_DIM = 64, 128
 _SCORE_FLOPS = 2 * (KEY + LATENT)
 _FEWEST_SPARSE_HEADS = 64  # FlashMLA's callers pad to this
 
 
 def _peer(name: str, make: Callable[[Any], Call]) -> dict[str, Callable[[], Call]]:
-    module = {"flashmla": "sgl_kernel.flash_mla", "deepgemm": "deep_gemm"}[name]
+    module = {"flashmla": "sgl_kernel.flash_mla"}[name]
     return {name: lambda: make(import_module(module))}
 
 
@@ -34,10 +33,6 @@ def _records(*fields: Tensor) -> Tensor:
 
 def _chosen_keys(rows: int) -> Tensor:
     return torch.rand(rows, CONTEXT, device="cuda").topk(TOP_K).indices.int()
-
-
-def _sm_count() -> int:
-    return torch.cuda.get_device_properties().multi_processor_count
 
 
 def mla(
@@ -101,41 +96,3 @@ def sparse_prefill(tokens: int, heads: int) -> Case:
     peers = _peer("flashmla", lambda peer: partial(peer.flash_mla_sparse_fwd, *arguments))
     row_flops = heads * _SCORE_FLOPS
     return Case(tokens * TOP_K * row_flops, size(keys) + tokens * row_flops, peers)
-
-
-def indexer_metadata(batch: int) -> Case:
-    lengths = int32(serving_lengths(batch, 8192, 131072))[:, None]
-    arguments = lengths, PAGE, _sm_count()
-    peers = _peer("deepgemm", lambda peer: partial(peer.get_paged_mqa_logits_metadata, *arguments))
-    return Case(0, size(lengths), peers)
-
-
-def paged_logits(batch: int, tokens: int) -> Case:
-    table, lengths = _page_table([CONTEXT] * batch), int32([[CONTEXT] * tokens] * batch)
-    keys = randn(table.numel(), PAGE * INDEX_DIM).to(FP8)
-    pages = _records(keys, torch.ones(len(keys), PAGE, device="cuda")).view(len(keys), PAGE, 1, -1)
-    q = randn(batch, tokens, INDEX_HEADS, INDEX_DIM).to(FP8)
-    weights = randn(batch * tokens, INDEX_HEADS).float()
-
-    def make(peer: Any) -> Call:
-        plan = peer.get_paged_mqa_logits_metadata(lengths, PAGE, _sm_count())
-        return partial(peer.fp8_paged_mqa_logits, q, pages, weights, lengths, table, plan, CONTEXT)
-
-    logits = batch * tokens * CONTEXT
-    flops = 2 * logits * INDEX_HEADS * INDEX_DIM
-    return Case(flops, size(pages) + 4 * logits, _peer("deepgemm", make))
-
-
-def ragged_logits(tokens: int) -> Case:
-    q = randn(tokens, INDEX_HEADS, INDEX_DIM).to(FP8)
-    keys = randn(CONTEXT, INDEX_DIM).to(FP8), torch.ones(CONTEXT, device="cuda")
-    ends = int32(range(CONTEXT - tokens + 1, CONTEXT + 1))
-    arguments = q, keys, randn(tokens, INDEX_HEADS).float(), torch.zeros_like(ends), ends
-    peers = _peer("deepgemm", lambda peer: partial(peer.fp8_mqa_logits, *arguments))
-    logits = causal_scores(tokens, CONTEXT)
-    return Case(2 * logits * INDEX_HEADS * INDEX_DIM, size(q, *keys) + 4 * logits, peers)
-
-
-def top_k(rows: int) -> Case:
-    logits = randn(rows, CONTEXT, dtype=torch.float32)
-    return Case(0, size(logits), {"torch": lambda: partial(logits.topk, TOP_K, sorted=False)})

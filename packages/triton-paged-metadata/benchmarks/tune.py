@@ -1,0 +1,116 @@
+"""Checks and times every candidate for the table in `_tiles.py`, and names each entry's best."""
+
+import math
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import starmap
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from triton import OutOfResources
+
+from benchmarks.case import OURS, Case, serving_lengths
+from benchmarks.indexer_cases import DIM, PAGE, TOP_K, paged_logits, ragged_logits, top_k
+from benchmarks.timing import WrongResultError, measure
+from triton_paged_metadata import _launch, _logits, _tiles, _topk
+from triton_paged_metadata._launch import Spec
+from triton_paged_metadata._tiles import LogitsTile, TopkTile
+
+HEADS = 64
+CONTEXTS = [24000] * 48, serving_lengths(96, 6000, 65536), [1500] * 256, [100_000] * 2
+#: Keys, warps, stages and programs an SM, by a product's columns.
+PAGED = {
+    64: [
+        (64, 4, 7, 4),
+        (64, 4, 5, 4),
+        (64, 4, 9, 4),
+        (64, 4, 9, 3),
+        (128, 4, 5, 3),
+        (128, 4, 7, 2),
+    ],
+    128: [(64, 4, 7, 3), (64, 4, 5, 3), (64, 4, 9, 3), (64, 4, 9, 2), (128, 8, 7, 1)],
+    256: [(64, 4, 9, 2), (64, 4, 7, 2), (64, 4, 13, 2)],
+}
+RAGGED = {
+    128: [(64, 4, 4, 3), (64, 4, 3, 3), (64, 4, 6, 3), (64, 4, 4, 2), (128, 4, 3, 2)],
+    256: [(64, 4, 4, 2), (64, 4, 3, 2), (64, 4, 6, 2), (128, 8, 4, 1)],
+}
+#: Warps, loads in flight and programs an SM.
+TOPK = [(16, 32, 2), (16, 32, 1), (16, 16, 2), (32, 32, 1), (32, 16, 1), (8, 32, 2), (8, 64, 2)]
+
+
+class Entry(NamedTuple):
+    name: str
+    table: dict[int, Any]
+    key: int
+    candidates: list[Any]
+    spec: Callable[[], Spec]
+    cases: list[Callable[[], Case]]
+
+
+def entries(capability: int) -> list[Entry]:
+    found = []
+    for columns in (table := _tiles.choose(_tiles.PAGED, capability)):
+        tokens, tiles = columns // HEADS, list(starmap(LogitsTile, PAGED[columns]))
+        choose = partial(_logits.choose_paged, capability, tokens, HEADS, DIM, PAGE)
+        cases: list[Any] = [partial(paged_logits, contexts, tokens) for contexts in CONTEXTS]
+        found.append(Entry(f"PAGED, {columns}", table, columns, tiles, _spec_of(choose), cases))
+    for columns in (table := _tiles.choose(_tiles.RAGGED, capability)):
+        heads, tiles = columns // 4, list(starmap(LogitsTile, RAGGED.get(columns, PAGED[columns])))
+        choose = partial(_logits.choose_ragged, capability, heads, DIM)
+        cases = [partial(ragged_logits, *shape, heads) for shape in ((2000, 40000), (700, 6000))]
+        found.append(Entry(f"RAGGED, {columns}", table, columns, tiles, _spec_of(choose), cases))
+    key, spec = 100 if _tiles.has_tmem(capability) else 90, partial(_topk.topk_spec, capability)
+    cases = [partial(top_k, *shape) for shape in ((48, 30000), (4, 130000), (1500, 12000))]
+    topk = list(starmap(TopkTile, TOPK))
+    return [*found, Entry("TOPK", _tiles.TOPK, key, topk, partial(spec, TOP_K), cases)]
+
+
+def _spec_of(choose: Callable[[], _logits.Choice]) -> Callable[[], Spec]:
+    return lambda: choose().spec
+
+
+def compile_all(chosen: list[Entry], capability: int) -> None:
+    specs = []
+    for entry in chosen:
+        for tile in entry.candidates:
+            with mock.patch.dict(entry.table, {entry.key: tile}):
+                specs.append(entry.spec())
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda spec: spec.compile(capability), specs))
+
+
+def microseconds(entry: Entry, tile: Any, case: Case) -> float:
+    with mock.patch.dict(entry.table, {entry.key: tile}), mock.patch.object(_launch, "_plans", {}):
+        try:
+            return measure(case)[0][OURS]
+        except (WrongResultError, OutOfResources) as error:
+            print(f"{tile} FAILED: {error}")
+            return math.inf
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        print("No GPU was found: skipped.")
+        sys.exit()
+    capability = _launch.gpu_of(torch.device("cuda", 0)).capability
+    compile_all(chosen := entries(capability), capability)
+    for entry in chosen:
+        torch.manual_seed(0)
+        cases, means = [replace(make(), peers={}) for make in entry.cases], {}
+        print(f"\n{entry.name}, on {torch.cuda.get_device_name()}: µs for each shape")
+        for tile in dict.fromkeys([entry.table[entry.key], *entry.candidates]):
+            times = [microseconds(entry, tile, case) for case in cases]
+            means[tile] = geometric_mean(times)
+            print(f"{tile!s:56}", *(f"{time:8.1f}" for time in times), flush=True)
+        best, present = min(means, key=means.__getitem__), means[entry.table[entry.key]]
+        print(f"Best: {best}, {present / means[best]:.3f} times as fast as the table's")
+
+
+if __name__ == "__main__":
+    main()
