@@ -5,7 +5,7 @@ import torch
 
 import cute_attention
 import triton_paged_metadata
-from cute_attention import reference
+from cute_attention import _selftest, _selftest_indexer, reference
 from support.indexer import int32, paged_inputs, ragged_inputs
 from support.interpreter import kernel_device
 
@@ -94,3 +94,23 @@ def test_the_reference_is_differentiable():
     assert torch.autograd.gradcheck(
         lambda *x: cute_attention.mqa_logits(q.double(), k, *x, *spans), inputs
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", _selftest_indexer.cases(quick=True), ids=str)
+def test_selftest_cases(case):
+    with kernel_device() as device:
+        assert case.verdict(device, tokens=600).startswith("ok")
+
+
+def test_selftest_lists_the_indexer():
+    listed = set(map(str, _selftest.cases("sm_90a", quick=True)))
+    assert {"mqa_logits 64 heads:", "topk_indices of 2048:"} < listed
+
+
+def test_selftest_sees_a_wrong_result(monkeypatch):
+    def wrong(*arguments, **options):
+        return 1.01 * reference.mqa_logits(*arguments, **options)
+
+    monkeypatch.setattr(_selftest_indexer.indexer, "mqa_logits", wrong)
+    assert _selftest_indexer.RaggedLogits(8).verdict("cpu", 600).startswith("WRONG: error 1.0e-02")

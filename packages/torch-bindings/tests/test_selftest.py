@@ -84,4 +84,4 @@ def test_without_a_gpu(capsys, monkeypatch):
 @pytest.mark.gpu
 def test_on_a_gpu(capsys):
     assert main(["selftest", "--quick"]) == 0
-    assert capsys.readouterr().out.endswith("81 passed, 0 failed\n")
+    assert capsys.readouterr().out.endswith("89 passed, 0 failed\n")

@@ -5,13 +5,14 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from queue import Empty, SimpleQueue
+from typing import Any
 
 import torch
 
 import cute_core
 from cute_core.device import get_device
 
-from ._selftest_cases import cases
+from . import _selftest_cases, _selftest_indexer
 
 _START_SECONDS = 120  # for a worker to import PyTorch and reach the GPU
 _MARK = "selftest: "
@@ -19,6 +20,10 @@ _MARK = "selftest: "
 
 class SelftestError(RuntimeError):
     pass
+
+
+def cases(arch: str, quick: bool) -> list[Any]:
+    return [*_selftest_cases.cases(arch, quick), *_selftest_indexer.cases(quick)]
 
 
 def _work(quick: str, ordinal: str, first: str) -> None:
