@@ -1,0 +1,48 @@
+"""What a peer's argument is to us: used, a hint, or refused."""
+
+import math
+from typing import Any, TypeAlias
+
+import torch
+
+#: Cannot change the result, and is never read.
+Hint: TypeAlias = Any
+#: Would change the result, and raises unless it asks for nothing.
+Refused: TypeAlias = Any
+
+LOG2_E = math.log2(math.e)
+
+
+def refuse(**arguments: Refused) -> None:
+    """Each must be None, False, zero or an empty tuple."""
+    for name, value in arguments.items():
+        if value is not None and (not isinstance(value, (int, float, tuple)) or value):
+            got = repr(value) if isinstance(value, (int, float, str)) else type(value).__name__
+            raise NotImplementedError(f"{name} is not implemented: leave it out, got {got}")
+
+
+def require(name: str, value: Refused, *accepted: Any) -> None:
+    if value not in accepted:
+        wanted = " or ".join(map(repr, accepted))
+        raise NotImplementedError(f"{name} must be {wanted}, got {value!r}")
+
+
+def needs(reason: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is None:
+            raise ValueError(f"{name} must be given {reason}, got None")
+
+
+def excludes(reason: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise NotImplementedError(f"{name} is not implemented {reason}: leave it out")
+
+
+def no_gradients(what: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+            raise NotImplementedError(
+                f"{what} has no backward pass, and {name} requires a gradient: "
+                "use torch.no_grad(), or detach it"
+            )

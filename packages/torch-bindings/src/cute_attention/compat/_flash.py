@@ -1,0 +1,162 @@
+"""What every generation and fork of FlashAttention shares."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import Alibi, SoftCap, Variant, attention, mla_decode, sparse_mla
+from ._arguments import excludes, needs
+from ._tokens import arange, batch_of, filled, visible_keys
+
+Window = Sequence[int | None]
+Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+_NO_DESCALES = None, None, None
+
+
+class Chunks(Variant):
+    """A query sees only the keys of its own chunk, as in Llama 4."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def mask(self, at: Any) -> Any:
+        first = at.query // self.size * self.size
+        return (at.key >= first) & (at.key - first < self.size)
+
+
+class AlibiByRequest(Variant):
+    def __init__(self, slopes: Tensor, batch: int) -> None:
+        self.slopes, self.batch = slopes, batch
+
+    def check(self, heads: int) -> None:
+        if (shape := tuple(self.slopes.shape)) != (self.batch, heads):
+            wanted = f"{(heads,)} or {(self.batch, heads)}"
+            raise ValueError(f"alibi_slopes must have shape {wanted}, got {shape}")
+
+    def score(self, score: Any, at: Any) -> Any:
+        return score - self.slopes[at.request, at.head] * abs(at.query - at.key)
+
+
+def bound(size: int | None) -> int | None:
+    return None if size is None or size < 0 else size
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    qv: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
+    return_lse: bool,
+    chunk: int | None = None,
+    slopes: Tensor | None = None,
+    descales: Descales = _NO_DESCALES,
+    indices: Tensor | None = None,
+    deterministic: bool = False,
+    heads_last: bool = False,
+    **shared: Any,
+) -> tuple[Tensor, Any]:
+    """The output, and the LSE or None. `shared` are spelt as `attention` spells them."""
+    left, right = window or (None, None)
+    left, right = bound(left), bound(right)
+    variants: list[Variant] = [SoftCap(softcap)] if softcap and softcap > 0 else []
+    if slopes is not None:
+        batch = batch_of(q, shared.get("cu_seqlens_q"))
+        variants.append(Alibi(slopes) if slopes.dim() == 1 else AlibiByRequest(slopes, batch))
+    if chunk and chunk > 0:
+        variants.append(Chunks(chunk))
+        if qv is None:  # a mask skips no work, but a window around the chunk does
+            left, right = (chunk - 1 if b is None else min(b, chunk - 1) for b in (left, right))
+    # Engines pass descales whatever the dtype, and FlashAttention applies only those of FP8.
+    q_descale, k_descale, v_descale = descales if v.itemsize == 1 else _NO_DESCALES
+    q_descale = q_descale if q.itemsize == 1 else None
+    if qv is None:
+        if indices is not None:
+            needs("with gather_kv_indices", qv=qv)
+        result = attention(
+            q, k, v, causal=causal, window=(left, right), scale=scale, variant=variants or None,
+            q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+            deterministic=deterministic, return_lse=return_lse, **shared,
+        )  # fmt: skip
+    else:
+        causal = causal or right == 0
+        excludes("with qv", window_size=left if causal or left is not None else right)
+        if k_descale is not v_descale:
+            raise NotImplementedError("with qv, the descales of k and v must be the same tensor")
+        shared |= {"causal": causal, "scale": scale, "return_lse": return_lse}
+        result = _latent((qv, q), (v, k), indices, variants, q_descale, k_descale, **shared)
+    if not return_lse:
+        return result, None  # type: ignore[return-value]
+    out, lse = result
+    # A copy, not a view: the engines' merge kernels assume that it is contiguous.
+    return out, lse if heads_last else lse.mT.contiguous()
+
+
+def _latent(
+    q: tuple[Tensor, Tensor],
+    kv: tuple[Tensor, Tensor],
+    indices: Tensor | None,
+    variants: list[Variant],
+    q_descale: Tensor | None,
+    kv_descale: Tensor | None,
+    *,
+    page_table: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    seqstart_k: Tensor | None = None,
+    **shared: Any,
+) -> Any:
+    excludes("with qv", seqused_q=seqused_q, cache_leftpad=seqstart_k)
+    if (got := (kv[1].shape[-2:], kv[0].shape[-2:])) != ((1, 64), (1, 512)):
+        wanted = "one head, 64 and 512 wide"
+        raise NotImplementedError(f"with qv, k and v must have {wanted}, got {got[0]}, {got[1]}")
+    if indices is None:
+        return mla_decode(
+            q, kv, page_table, seqused_k, q_descale=q_descale, kv_descale=kv_descale,
+            variant=variants or None, **shared,
+        )  # fmt: skip
+    reason = "with gather_kv_indices"
+    excludes(reason, softcap=variants or None, q_descale=q_descale, k_descale=kv_descale)
+    return _gathered(q, kv, indices, page_table, seqused_k, **shared)
+
+
+def _gathered(
+    q: tuple[Tensor, Tensor],
+    kv: tuple[Tensor, Tensor],
+    indices: Tensor,
+    page_table: Tensor | None,
+    lengths: Tensor | None,
+    *,
+    causal: bool,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    **shared: Any,
+) -> Any:
+    """`indices` are positions in the query's request."""
+    if cu_seqlens_k is not None:  # no page table describes ragged keys, so find their slots
+        excludes("with a page table", cu_seqlens_k=page_table)
+        lengths = cu_seqlens_k.diff() if lengths is None else lengths
+        request, count = visible_keys(q[0], cu_seqlens_q, lengths, causal)
+        seen = (indices >= 0) & (indices < count[..., None])
+        slots = torch.where(seen, indices + cu_seqlens_k[request][..., None], -1)
+        return sparse_mla(q, kv, slots, **shared)
+    if page_table is None:  # each request is one page
+        batch, tokens = kv[0].shape[:2]
+        page_table = arange(batch, indices)[:, None]
+        lengths = filled(batch, tokens, indices) if lengths is None else lengths
+    return sparse_mla(
+        q, kv, indices, page_table=page_table, seqlens=lengths, cu_seqlens_q=cu_seqlens_q,
+        causal=causal, **shared,
+    )  # fmt: skip
+
+
+def unused_schedule(like: Tensor) -> Tensor:
+    """Engines copy it into a buffer of their own, so it must be a tensor."""
+    return filled(1, 0, like)

@@ -1,0 +1,118 @@
+"""DeepGEMM's indexer: the logits by which sparse attention chooses its keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import get_paged_mqa_logits_metadata as _schedule
+from .. import mqa_logits, paged_mqa_logits
+from ._arguments import Hint, Refused, require
+
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_paged_mqa_logits_metadata",
+]
+
+
+def _new_logits(weights: Tensor, width: int) -> Tensor:
+    """Rows start on multiples of 1024 bytes: the engines' top-k kernels count on it."""
+    stride = -(-max(width, 0) // 256) * 256
+    return weights.new_empty((*weights.shape[:1], stride), dtype=torch.float32)[..., :width]
+
+
+def _fp8_query(q: Tensor | Sequence[Any]) -> Tensor:
+    if isinstance(q, Tensor):
+        return q
+    values, scales = q
+    if scales is not None:
+        raise NotImplementedError("q must be FP8, as (values, None), got FP4 or MXFP8 scales")
+    return values
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: Tensor, block_kv: int, num_sms: int, indices: Hint = None
+) -> Tensor:
+    """int32 `(num_sms + 1, 2)`: the request and segment at which each SM starts."""
+    return _schedule(context_lens, block_kv, num_sms)
+
+
+def fp8_paged_mqa_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    indices: Hint = None,
+) -> Tensor:
+    """float32 `(batch * next_n, max_context_len)`, undefined past a row's length unless cleaned."""
+    return paged_mqa_logits(
+        q, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len,
+        clean=clean_logits, out=_new_logits(weights, max_context_len),
+    )  # fmt: skip
+
+
+def fp8_mqa_logits(
+    q: Tensor,
+    kv: Sequence[Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> Tensor:
+    """float32 `(queries, keys)`; or `(queries, max_seqlen_k)`, each row from its own start on."""
+    if isinstance(kv, Tensor) or len(kv) != 2:
+        raise TypeError(f"kv must be a (keys, scales) pair, got {type(kv).__name__}")
+    if not isinstance(clean_logits, bool):  # a width there would shift every row unnoticed
+        raise TypeError(
+            f"clean_logits must be a bool, got {clean_logits!r}: compat.vllm has vLLM's order"
+        )
+    return mqa_logits(
+        q, kv[0], kv[1], weights, cu_seq_len_k_start, cu_seq_len_k_end, clean=clean_logits,
+        max_keys=max_seqlen_k or None, out=_new_logits(weights, max_seqlen_k or kv[0].shape[0]),
+    )  # fmt: skip
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: Tensor | Sequence[Any],
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: Refused = torch.float32,
+    indices: Hint = None,
+) -> Tensor:
+    """`fp8_paged_mqa_logits`, with `q` as `(values, None)`."""
+    require("logits_dtype", logits_dtype, torch.float32)
+    return fp8_paged_mqa_logits(
+        _fp8_query(q), kv_cache, weights, context_lens, block_table, schedule_meta,
+        max_context_len, clean_logits,
+    )  # fmt: skip
+
+
+def fp8_fp4_mqa_logits(
+    q: Tensor | Sequence[Any],
+    kv: Sequence[Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+    logits_dtype: Refused = torch.float32,
+) -> Tensor:
+    """`fp8_mqa_logits`, with `q` as `(values, None)`."""
+    require("logits_dtype", logits_dtype, torch.float32)
+    return fp8_mqa_logits(
+        _fp8_query(q), kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k
+    )

@@ -1,0 +1,149 @@
+"""`flash_attn.cute` of flash-attn-4 4.0.0b43.
+
+Both functions return `(out, lse)`, where the LSE is None unless it is asked for or an input needs a
+gradient. It is `(batch, heads, tokens)` or `(heads, tokens)`, but has the heads last for latent
+attention. It is in natural logs, includes the sink, and is `-inf` without keys or a sink.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ._arguments import Hint, Refused, excludes, needs, refuse
+from ._flash import Window, attend
+
+__all__ = ["TensorwiseScales", "flash_attn_func", "flash_attn_varlen_func"]
+
+
+class TensorwiseScales(NamedTuple):
+    """The descales of FP8 inputs: float32 `(batch, KV heads)`, or None for 1."""
+
+    q: Tensor | None = None
+    k: Tensor | None = None
+    v: Tensor | None = None
+
+
+def _attend(
+    q: Any,
+    k: Any,
+    v: Tensor,
+    qv: Tensor | None,
+    sink: Tensor | None,
+    scales: Any,
+    return_lse: bool,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    if scales is not None:
+        if getattr(scales, "_fields", None) != TensorwiseScales._fields:  # the peer's class will do
+            got = type(scales).__name__
+            raise NotImplementedError(f"scales must be TensorwiseScales or None, got {got}")
+        options["descales"] = tuple(scales)
+    for x in (q, k, v, qv, sink):
+        return_lse = return_lse or (x is not None and x.requires_grad)
+    heads_last = qv is not None
+    if q is None or (k is v and v.shape[-1] == 512):  # latent attention with no rotary part
+        excludes("without a rotary part", gather_kv_indices=options["indices"])
+        q, k, qv, heads_last = q if qv is None else qv, v, None, True
+        needs("without qv", q=q)
+        if scales is not None:
+            options["descales"] = scales.q, scales.v, scales.v
+    return attend(
+        q, k, v, qv=qv, sink=sink, return_lse=return_lse, heads_last=heads_last, **options
+    )
+
+
+def flash_attn_func(
+    q: Tensor | None,
+    k: Tensor | None,
+    v: Tensor,
+    qv: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (None, None),
+    learnable_sink: Tensor | None = None,
+    softcap: float = 0.0,
+    num_splits: Hint = 1,
+    pack_gqa: Hint = None,
+    deterministic: bool = False,
+    score_mod: Refused = None,
+    score_mod_bwd: Refused = None,
+    mask_mod: Refused = None,
+    aux_tensors: Hint = None,
+    aux_scalars: Hint = None,
+    block_sparse_tensors: Refused = None,
+    block_sparse_tensors_bwd: Refused = None,
+    return_lse: bool = False,
+    gather_bwd_recompute_p: Hint = False,
+    gather_bwd_token_chunk: Hint = None,
+    config: Hint = None,
+    scales: TensorwiseScales | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """For `(batch, tokens, heads, dim)`. `gather_kv_indices` are positions in the request."""
+    refuse(
+        score_mod=score_mod,
+        score_mod_bwd=score_mod_bwd,
+        mask_mod=mask_mod,
+        block_sparse_tensors=block_sparse_tensors,
+        block_sparse_tensors_bwd=block_sparse_tensors_bwd,
+    )
+    return _attend(
+        q, k, v, qv, learnable_sink, scales, return_lse, indices=gather_kv_indices,
+        scale=softmax_scale, causal=causal, window=window_size, softcap=softcap,
+        deterministic=deterministic,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor | None,
+    k: Tensor | None,
+    v: Tensor,
+    qv: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: Hint = None,
+    max_seqlen_k: Hint = None,
+    min_seqlen_k: Hint = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    page_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (None, None),
+    learnable_sink: Tensor | None = None,
+    softcap: float = 0.0,
+    num_splits: Hint = 1,
+    pack_gqa: Hint = None,
+    deterministic: bool = False,
+    score_mod: Refused = None,
+    score_mod_bwd: Refused = None,
+    mask_mod: Refused = None,
+    block_sparse_tensors: Refused = None,
+    aux_tensors: Hint = None,
+    aux_scalars: Hint = None,
+    return_lse: bool = False,
+    scheduler_metadata: Hint = None,
+    seqlen_k_per_split: int | None = None,
+    disable_scheduler_metadata: Hint = False,
+    gather_bwd_recompute_p: Hint = False,
+    gather_bwd_token_chunk: Hint = None,
+    config: Hint = None,
+    scales: TensorwiseScales | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """For ragged or paged inputs too. Any `seqlen_k_per_split` makes the call batch-invariant."""
+    refuse(
+        score_mod=score_mod,
+        score_mod_bwd=score_mod_bwd,
+        mask_mod=mask_mod,
+        block_sparse_tensors=block_sparse_tensors,
+    )
+    if page_table is not None and seqused_k is None:
+        seqused_k = page_table.new_full(page_table.shape[:1], page_table.shape[-1] * v.shape[1])
+    return _attend(
+        q, k, v, qv, learnable_sink, scales, return_lse, indices=gather_kv_indices,
+        scale=softmax_scale, causal=causal, window=window_size, softcap=softcap,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q,
+        seqused_k=seqused_k, page_table=page_table, deterministic=deterministic,
+        batch_invariant=seqlen_k_per_split is not None,
+    )  # fmt: skip

@@ -1,0 +1,174 @@
+"""Prefill over ragged keys."""
+
+from dataclasses import replace
+from functools import partialmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import Hint, Refused, refuse, require
+from . import _prefill
+from ._planning import Buffers, Wrapper, check_choice, planned
+from ._prefill import Plan, Scale, fixes_splits, options_of
+
+
+class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
+    """`plan` once for each batch, then `run` for each layer. Neither waits for the GPU."""
+
+    def __init__(
+        self,
+        float_workspace_buffer: Tensor,
+        kv_layout: str = "NHD",
+        use_cuda_graph: bool = False,
+        qo_indptr_buf: Tensor | None = None,
+        kv_indptr_buf: Tensor | None = None,
+        custom_mask_buf: Refused = None,
+        mask_indptr_buf: Hint = None,
+        backend: Hint = "auto",
+        jit_args: Refused = None,
+        jit_kwargs: Hint = None,
+        variant_owns_mask: Refused = False,
+        *,
+        batch_invariant: bool = False,
+    ) -> None:
+        refuse(
+            custom_mask_buf=custom_mask_buf, jit_args=jit_args, variant_owns_mask=variant_owns_mask
+        )
+        check_choice("kv_layout", kv_layout, "NHD", "HND")
+        self._buffers = Buffers(
+            float_workspace_buffer, use_cuda_graph, qo_indptr=qo_indptr_buf, kv_indptr=kv_indptr_buf
+        )
+        self._layout, self._batch_invariant = kv_layout, batch_invariant
+        self._plan: Plan | None = None
+
+    def plan(
+        self,
+        qo_indptr: Tensor,
+        kv_indptr: Tensor,
+        num_qo_heads: Hint,
+        num_kv_heads: Hint,
+        head_dim_qk: Hint,
+        head_dim_vo: Hint = None,
+        custom_mask: Refused = None,
+        packed_custom_mask: Refused = None,
+        causal: bool = False,
+        pos_encoding_mode: Refused = "NONE",
+        use_fp16_qk_reduction: Hint = False,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: Hint = None,
+        rope_theta: Hint = None,
+        q_data_type: Hint = "float16",
+        kv_data_type: Hint = None,
+        o_data_type: torch.dtype | str | None = None,
+        non_blocking: bool = True,
+        prefix_len_ptr: Refused = None,
+        token_pos_in_items_ptr: Refused = None,
+        token_pos_in_items_len: Hint = 0,
+        max_item_len_ptr: Refused = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
+        seq_lens: Tensor | None = None,
+        seq_lens_q: Tensor | None = None,
+        max_token_per_sequence: Hint = None,
+        max_sequence_kv: Hint = None,
+        v_indptr: Refused = None,
+        o_indptr: Refused = None,
+        qo_indptr_cpu: Hint = None,
+        kv_indptr_cpu: Hint = None,
+        uniform_q_len: Hint = None,
+        use_token_head_sf: Refused = False,
+        *,
+        has_sinks: Hint = None,
+    ) -> None:
+        """The offsets may be on the CPU."""
+        self._plan = None
+        require("pos_encoding_mode", pos_encoding_mode, "NONE")
+        refuse(
+            custom_mask=custom_mask, packed_custom_mask=packed_custom_mask,
+            prefix_len_ptr=prefix_len_ptr, token_pos_in_items_ptr=token_pos_in_items_ptr,
+            max_item_len_ptr=max_item_len_ptr, v_indptr=v_indptr, o_indptr=o_indptr,
+            use_token_head_sf=use_token_head_sf,
+        )  # fmt: skip
+        hold = self._buffers.hold
+        lengths = {
+            "cu_seqlens_q": hold("qo_indptr", qo_indptr, non_blocking),
+            "cu_seqlens_k": hold("kv_indptr", kv_indptr, non_blocking),
+        }
+        if seq_lens is not None:
+            lengths["seqused_k"] = hold("seq_lens", seq_lens, non_blocking)
+        if seq_lens_q is not None:
+            lengths["seqused_q"] = hold("seq_lens_q", seq_lens_q, non_blocking)
+        options = options_of(causal, window_left, logits_soft_cap, sm_scale)
+        invariant = self._batch_invariant or fixes_splits(fixed_split_size, disable_split_kv)
+        self._plan = Plan(lengths, options, invariant, o_data_type)
+
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *args: Refused,
+        q_scale: Scale = None,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+        o_scale: Refused = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        return_lse: bool = False,
+        lse_base: str = "log2",
+        lse_layout: str = "NH",
+        enable_pdl: Hint = None,
+        kv_cache_sf: Refused = None,
+    ) -> Any:
+        """The output, or `(out, lse)`."""
+        require("o_scale", o_scale, None, 1.0)
+        refuse(args=args, kv_cache_sf=kv_cache_sf)
+        if self._layout == "HND":
+            k, v = k.transpose(0, 1), v.transpose(0, 1)
+        results = out, lse, return_lse, lse_base, lse_layout
+        return _prefill.run(planned(self._plan), q, k, v, *results, (q_scale, k_scale, v_scale))
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        causal: bool = False,
+        pos_encoding_mode: Refused = "NONE",
+        use_fp16_qk_reduction: Hint = False,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: Hint = None,
+        rope_theta: Hint = None,
+    ) -> Tensor:
+        """The older form of `run`. Its options, given or not, replace the plan's."""
+        require("pos_encoding_mode", pos_encoding_mode, "NONE")
+        options = options_of(causal, window_left, logits_soft_cap, sm_scale)
+        self._plan = replace(planned(self._plan), options=options)
+        return self.run(q, k, v)
+
+    def forward_return_lse(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        causal: bool = False,
+        pos_encoding_mode: Refused = "NONE",
+        use_fp16_qk_reduction: Hint = False,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: Hint = None,
+        rope_theta: Hint = None,
+    ) -> tuple[Tensor, Tensor]:
+        require("pos_encoding_mode", pos_encoding_mode, "NONE")
+        options = options_of(causal, window_left, logits_soft_cap, sm_scale)
+        self._plan = replace(planned(self._plan), options=options)
+        return self.run(q, k, v, return_lse=True)
+
+    begin_forward = plan
+    run_return_lse = partialmethod(run, return_lse=True)

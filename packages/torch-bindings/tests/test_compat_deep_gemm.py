@@ -1,0 +1,89 @@
+"""DeepGEMM's indexer signatures, against the formula."""
+
+import math
+
+import pytest
+import torch
+
+from cute_attention.compat import deep_gemm, vllm
+from support.attention import FP8
+from support.formulas import cases_in, indexer_cache, ints, random
+
+
+def formula(q, keys, scales, weights):
+    products = torch.einsum("ihd,jd->ihj", q.double(), keys.double()).relu()
+    return (weights[..., None] * products).sum(1) * scales
+
+
+def assert_row(found, expected):
+    assert found.dtype == torch.float32 and found.shape == expected.shape
+    assert (found - expected).norm() <= 1e-3 * expected.norm()
+
+
+def case_schedule(device):
+    for lengths in (ints(device, 600, 0, 300), ints(device, [599, 600], [0, 0], [299, 300])):
+        schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, 4)
+        assert schedule.dtype == torch.int32
+        assert schedule.tolist() == [[0, 0], [0, 2], [2, 0], [2, 1], [3, 0]]
+        assert vllm.get_paged_mqa_logits_metadata(lengths, 64, 4).equal(schedule)
+
+
+def case_paged(device):
+    (cache, keys, scales), rows = indexer_cache(device, 4), [[3, 0, 2], [1, -1, -1]]
+    q, weights = random(device, 2, 2, 32, 128, dtype=FP8), random(device, 4, 32).float()
+    lengths = ints(device, [139, 140], [8, 9])
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, 3)
+    rest = cache, weights, lengths, ints(device, *rows), schedule, 192
+    results = [
+        deep_gemm.fp8_paged_mqa_logits(q, *rest),
+        deep_gemm.fp8_fp4_paged_mqa_logits((q, None), *rest),
+        vllm.fp8_fp4_paged_mqa_logits((q, None), *rest, torch.float32, ints(device, 0, 1)),
+        deep_gemm.fp8_fp4_paged_mqa_logits(q, *rest, True),
+    ]
+    for row, length in enumerate(lengths.flatten().tolist()):
+        own = (x[rows[row // 2]].flatten(0, 1)[:length] for x in (keys.double(), scales))
+        expected = formula(q.flatten(0, 1)[row, None], *own, weights[row, None])[0]
+        for logits in results:
+            assert logits.shape == (4, 192) and logits.stride(0) % 256 == 0
+            assert_row(logits[row, :length], expected)
+        assert (results[-1][row, length:] == -math.inf).all()
+
+
+def case_ragged(device):
+    q, weights = random(device, 3, 32, 128, dtype=FP8), random(device, 3, 32).float()
+    kv = random(device, 100, 128, dtype=FP8), torch.rand(100).to(device)
+    spans = [(0, 40), (41, 100), (7, 7)]
+    rest, expected = (kv, weights, *ints(device, *spans).T.contiguous()), formula(q, *kv, weights)
+    whole = deep_gemm.fp8_mqa_logits(q, *rest), deep_gemm.fp8_fp4_mqa_logits((q, None), *rest)
+    shifted = [
+        deep_gemm.fp8_fp4_mqa_logits((q, None), *rest, False, 60),
+        vllm.fp8_fp4_mqa_logits((q, None), *rest, 60),
+    ]
+    for row, (start, end) in enumerate(spans):
+        for logits in shifted:
+            assert logits.shape == (3, 60) and logits.stride(0) % 256 == 0
+            assert_row(logits[row, : end - start], expected[row, start:end])
+        for logits in whole:
+            assert logits.shape == (3, 100) and logits.stride(0) % 256 == 0
+            assert_row(logits[row, start:end], expected[row, start:end])
+            assert (logits[row] == -math.inf).sum() == 100 - (end - start)
+
+
+CASES, _ = cases_in(globals())
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_against_the_formula(device, case):
+    torch.manual_seed(0)
+    case(device)
+
+
+def test_fp4_bare_keys_and_vllms_order_raise():
+    x = torch.zeros(2)
+    with pytest.raises(NotImplementedError, match=r"q must be FP8, as \(values, None\)"):
+        deep_gemm.fp8_fp4_mqa_logits((x, x), (x, x), x, x, x)
+    with pytest.raises(TypeError, match=r"kv must be a \(keys, scales\) pair, got Tensor"):
+        deep_gemm.fp8_mqa_logits(x, x, x, x, x)
+    with pytest.raises(TypeError, match="clean_logits must be a bool, got 60"):
+        deep_gemm.fp8_fp4_mqa_logits((x, None), (x, x), x, x, x, 60)
