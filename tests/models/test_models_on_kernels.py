@@ -9,6 +9,7 @@ from transformers import DynamicCache
 
 import cute_attention
 import cute_core
+import triton_paged_metadata
 from cute_attention import _eager, _mla_eager
 from cute_attention._cli import main
 from cute_core import CompileError, cache
@@ -150,8 +151,8 @@ def test_decode_does_not_wait_for_the_gpu(target, family):
     assert logits.isfinite().all()
 
 
-def losses(model, steps):
-    ids = make_prompts([256] * 4, model.device)["input_ids"]
+def losses(model, steps, lengths):
+    ids = make_prompts(lengths, model.device)["input_ids"]
     optimizer, found = torch.optim.AdamW(model.train().parameters(), lr=1e-3), []
     for _ in range(steps):
         with torch.autocast(model.device.type, torch.bfloat16):
@@ -163,13 +164,26 @@ def losses(model, steps):
     return torch.tensor(found)
 
 
+def check_training(device, steps, lengths):
+    models = make_models("llama", device)
+    models[1].set_attn_implementation("sdpa")
+    result, expected = (losses(model, steps, lengths) for model in models)
+    assert expected[-1] < 0.7 * expected[0]
+    assert (result - expected).abs().max() < 0.01 * expected[0]
+
+
 @pytest.mark.gpu
 def test_training_follows_sdpa(target):
-    ours, other = make_models("llama", target.torch_device)
-    other.set_attn_implementation("sdpa")
-    result, expected = losses(ours, 50), losses(other, 50)
-    assert expected[-1] < 0.7 * expected[0]
-    assert (result - expected).abs().max() < 0.02 * expected[0]
+    check_training(target.torch_device, 50, [256] * 4)
+
+
+@pytest.mark.full
+def test_short_training_follows_sdpa(target):
+    check_training(target.torch_device, 4, [24])
+
+
+def test_training_follows_sdpa_on_the_reference():
+    check_training("cpu", 8, [24] * 2)
 
 
 def use_in_every_way(model, device):
@@ -194,6 +208,7 @@ def forgetful(monkeypatch):
 def test_precompile_names_every_kernel_that_is_launched(family, arch, monkeypatch, forgetful):
     asked, launched = set(), set()
     monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.update(specs) or 0)
+    monkeypatch.setattr(triton_paged_metadata, "precompile", lambda *_, **__: 0)  # it has its own
     cute_attention.precompile(config=make_config(family), architectures=[arch])
     recorder = types.SimpleNamespace(
         device=Device(-1, "recorder", arch, 132, 50 << 20),

@@ -1,4 +1,4 @@
-"""What `precompile` makes of a `config.json`. Nothing is compiled."""
+"""What `precompile` makes of a `config.json`. By default nothing is compiled."""
 
 import json
 import types
@@ -8,7 +8,9 @@ import torch
 
 import cute_attention
 import cute_core
-from cute_attention import SoftCap, _mla_eager
+import cute_mla_decode
+import triton_paged_metadata
+from cute_attention import SoftCap, _mla_eager, _sparse_eager
 from cute_attention._cli import main
 from cute_core.device import Device
 from cute_core.launch import _hooked
@@ -26,6 +28,7 @@ DEEPSEEK = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
+SPARSE = DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 1024}
 BF16, FP16 = [torch.bfloat16], [torch.float16]
 
 
@@ -35,6 +38,21 @@ def asked(monkeypatch):
     specs = set()
     monkeypatch.setattr(cute_core, "precompile", lambda x, **_: specs.clear() or specs.update(x))
     return specs
+
+
+@pytest.fixture
+def indexers(monkeypatch):
+    """What triton-paged-metadata was asked to compile."""
+    calls = []
+    monkeypatch.setattr(triton_paged_metadata, "precompile", lambda x, **y: calls.append((x, y)))
+    return calls
+
+
+def launches_of(run, arch):
+    launched, device = set(), Device(-1, "recorder", arch, 2, 50 << 20)
+    with _hooked(types.SimpleNamespace(device=device, run=lambda x, _: launched.add(x.spec))):
+        run()
+    return launched
 
 
 def specs_for(asked, arch="sm_90a", **options):
@@ -60,17 +78,53 @@ def test_a_config_stands_for_its_shapes(asked, config, shapes):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize("gpus", [1, 2, 4, 8, 16])
 def test_tensor_parallel_size_chooses_the_latent_kernels(asked, monkeypatch, arch, gpus):
-    specs, launched = specs_for(asked, arch, config=DEEPSEEK, tensor_parallel=gpus), set()
+    specs = specs_for(asked, arch, config=DEEPSEEK, tensor_parallel=gpus)
     monkeypatch.setattr(_mla_eager._plans, "_known", {})
-    device = Device(-1, "recorder", arch, 2, 50 << 20)
     table, lengths = torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
-    with _hooked(types.SimpleNamespace(device=device, run=lambda x, _: launched.add(x.spec))):
+
+    def run():
         for tokens in (1, 2, 3, 8, 16):
             for page in (1, 64):
                 q, keys = torch.empty(1, tokens, 128 // gpus, 576), torch.empty(1, page, 576)
                 cute_attention.mla_decode(q.bfloat16(), keys.bfloat16(), table, lengths)
+
+    launched = launches_of(run, arch)
     assert launched <= specs
     assert {spec for spec in specs if isinstance(spec, MlaSpec)} <= launched
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("gpus", [1, 2, 4, 8, 16])
+def test_an_indexer_brings_sparse_attention(asked, indexers, monkeypatch, arch, gpus):
+    dense = specs_for(asked, arch, config=DEEPSEEK, tensor_parallel=gpus)
+    specs = specs_for(asked, arch, config=SPARSE, tensor_parallel=gpus)
+    assert indexers == [(arch, {"heads": 32, "dim": 128, "k": 1024, "dtypes": BF16})]
+    monkeypatch.setattr(_sparse_eager._plans, "_known", {})
+
+    def run():
+        for heads in (n for n in (8, 16, 32, 64, 128) if n >= 128 // gpus):  # engines pad them
+            q, indices = torch.empty(1, heads, 576).bfloat16(), torch.zeros(1, 1024).int()
+            for cache in (q.new_empty(4, 576), q.new_empty((4, 656), dtype=torch.uint8)):
+                cute_attention.sparse_mla(q, cache, indices)
+
+    launched = launches_of(run, arch)
+    assert launched | dense <= specs
+    assert {spec for spec in specs - dense if isinstance(spec, MlaSpec)} <= launched
+
+
+def test_sparse_attention_without_a_model(asked, indexers):
+    assert main(["precompile", "--sparse-mla", "fp16", "--arch", "sm_90a"]) == 0
+    kinds = ({"dtype": "float16", "packed": packed} for packed in (False, True))
+    assert asked == {x for y in kinds for x in cute_mla_decode.sparse_kernel_specs("sm_90a", **y)}
+    assert not indexers
+
+
+@pytest.mark.full
+def test_a_models_indexer_goes_to_tritons_cache(asked, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    specs_for(asked, config=SPARSE)
+    count = len(list(tmp_path.glob("*/*.cubin")))
+    assert count and f"indexer's {count} kernels for sm_90a" in capsys.readouterr().err
 
 
 def test_the_command_adds_its_flags_to_the_config(asked, tmp_path):
@@ -95,6 +149,7 @@ def test_the_command_adds_its_flags_to_the_config(asked, tmp_path):
         ('{"n_head": [4]}', 1, "n_head must be a positive int"),
         (json.dumps(LLAMA), 3, "must divide the model's 32 heads, got 3"),
         (json.dumps(LLAMA), 0, "tensor_parallel must be a positive int"),
+        (json.dumps(DEEPSEEK | {"index_topk": 8}), 1, "must have index_n_heads"),
         (json.dumps(LLAMA | {"head_dim": 100}), 1, "multiple of 8"),
     ],
 )

@@ -72,15 +72,17 @@ def _selftest(options: argparse.Namespace) -> None:
 
 
 def _precompile(options: argparse.Namespace) -> None:
+    others = options.mla or options.sparse_mla or options.merge
     built = precompile(
         config=options.config,
         tensor_parallel=options.tensor_parallel,
-        head_dims=options.head_dim or ([] if options.mla or options.merge else None),
+        head_dims=options.head_dim or ([] if others else None),
         dtypes=options.dtype and [_DTYPES[name] for name in options.dtype],
         kv_dtypes=[_KV_DTYPES[name] for name in options.kv_dtype or ()],
         variants=[_VARIANTS[name]() for name in options.variant or ["none"]],
         backward=options.backward,
         mla_dtypes=[_MLA_DTYPES[name] for name in options.mla or ()],
+        sparse_mla_dtypes=[_HALVES[name] for name in options.sparse_mla or ()],
         merge_dtypes=[_MERGE_DTYPES[name] for name in options.merge or ()],
         architectures=options.arch,
         jobs=options.jobs,
@@ -133,7 +135,7 @@ def _parser() -> argparse.ArgumentParser:
         "--head-dim",
         type=head_dim,
         metavar="K[/V]",
-        help="such as 64 or 192/128; default 128, unless --config, --mla or --merge is given",
+        help="such as 64 or 192/128; default 128, unless a model or another operation is given",
         **several,
     )
     command.add_argument(
@@ -147,6 +149,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--backward", action="store_true", help="attention's backward pass too")
     command.add_argument("--mla", choices=list(_MLA_DTYPES), help="for mla_decode", **several)
+    command.add_argument("--sparse-mla", choices=list(_HALVES), help="for sparse_mla", **several)
     command.add_argument("--merge", choices=list(_MERGE_DTYPES), help="for merge_states", **several)
     command.add_argument("--arch", help="default: the GPUs present, else all", **several)
     command.add_argument("--jobs", type=int, help="processes; default: one per core")

@@ -17,6 +17,14 @@ _HEADS = "num_attention_heads", "n_head", "num_heads", "n_heads", "attention_hea
 _WIDTHS = "hidden_size", "n_embd", "d_model", "dim"
 
 
+class Indexer(NamedTuple):
+    """Every GPU has all its heads."""
+
+    heads: int
+    dim: int
+    k: int
+
+
 class Layers(NamedTuple):
     """The attention layers of a model, or of one of its parts, on one GPU."""
 
@@ -24,7 +32,7 @@ class Layers(NamedTuple):
     head_dims: list[tuple[int, int]]
     softcap: float | None
     latent: bool  # it can decode with `mla_decode`
-    indexer: tuple[int, int] | None  # its heads and their dim
+    indexer: Indexer | None  # it chooses the keys that a token sees
     patterned: bool  # it has masks that no band can say
 
 
@@ -104,8 +112,8 @@ def _layers(config: Mapping[str, Any], tensor_parallel: int, has_images: bool) -
         dims = [(dim, config.get("v_head_dim") or dim)]
         dims += [(x, x) for x in map(config.get, ("global_head_dim", "swa_head_dim")) if x]
     indexer = None
-    if config.get("index_topk"):
-        indexer = _size(config, "index_n_heads"), _size(config, "index_head_dim")
+    if k := _size(config, "index_topk", needed=False):
+        indexer = Indexer(_size(config, "index_n_heads"), _size(config, "index_head_dim"), k)
     patterned = has_images or bool(indexer or config.get("attention_chunk_size"))
     latent, cap = (rank, rotary) == (LATENT, ROTARY), config.get("attn_logit_softcapping")
     return Layers(heads // tensor_parallel, dims, cap, latent, indexer, patterned)

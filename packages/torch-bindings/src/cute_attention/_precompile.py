@@ -1,5 +1,6 @@
 """Fills the kernel cache for a model's shapes."""
 
+import sys
 from collections.abc import Iterable
 from itertools import product
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import torch
 
 import cute_core
 import cute_mla_decode
+import triton_paged_metadata
 from cute_core import SoftCap, UnsupportedDeviceError
 from cute_core.checks import expect
 from cute_core.combine import DTYPES as MERGE_DTYPES
@@ -19,10 +21,11 @@ from cute_core.variants import Variants
 from cute_core.variants.binding import programs_of
 from cute_fmha_prefill import ARCHITECTURES, backward_kernel_specs, kernel_specs
 from cute_mla_decode import plan as latent_plan
+from cute_mla_decode.sparse.plan import sparse_spec
 
 from ._arguments import dtype_name
-from ._model_config import Config, Layers, dtype_of, layers_of, read_config
-from .integrations._tables import any_bool_mask
+from ._model_config import Config, Indexer, Layers, dtype_of, layers_of, read_config
+from .integrations._tables import any_added_mask, any_bool_mask
 
 HeadDim = int | tuple[int, int]
 
@@ -68,14 +71,33 @@ def merge_specs(arch: str, dtypes: list[str]) -> list[Spec]:
     return [Combine(arch, part, name) for name in dtypes for part in (name, "float32")]
 
 
-def latent_specs(arch: str, dtype: str, variant: Any, heads: int) -> list[Spec]:
+def row_classes(heads: int) -> list[int]:
     """A request has at least `heads` rows, so the kernels for fewer are left out."""
-    classes = latent_plan.ROW_CLASSES
-    sizes = [size for size in classes if size >= min(heads, classes[-1])]
-    choices = product(sizes, (False, True), programs_of(variant))
+    return [size for size in latent_plan.ROW_CLASSES if size >= latent_plan.row_class(heads)]
+
+
+def latent_specs(arch: str, dtype: str, variant: Any, heads: int) -> list[Spec]:
+    choices = product(row_classes(heads), (False, True), programs_of(variant))
     reached = {latent_plan.kernel_spec(arch, dtype, *choice) for choice in choices}
     every = cute_mla_decode.kernel_specs(arch, dtype=dtype, variant=variant)
     return [spec for spec in every if spec in reached or isinstance(spec, Combine)]
+
+
+def sparse_specs(arch: str, dtype: str, heads: int = 1) -> list[Spec]:
+    """For both kinds of cache: an engine's choice is not in the model's configuration."""
+    specs: list[Spec] = []
+    for packed in (False, True):
+        reached = {sparse_spec(arch, dtype, size, packed) for size in row_classes(heads)}
+        every = cute_mla_decode.sparse_kernel_specs(arch, dtype=dtype, packed=packed)
+        specs += [spec for spec in every if spec in reached or isinstance(spec, Combine)]
+    return specs
+
+
+def precompile_indexer(arch: str, indexer: Indexer, dtypes: list[str], progress: bool) -> None:
+    shape: dict[str, Any] = indexer._asdict() | {"dtypes": [getattr(torch, x) for x in dtypes]}
+    count = triton_paged_metadata.precompile(arch, **shape)
+    if progress:
+        print(f"The indexer's {count} kernels for {arch} are in Triton's cache.", file=sys.stderr)
 
 
 def model_specs(arch: str, layers: Layers, calls: Calls, variants: list[Any]) -> list[Spec]:
@@ -88,9 +110,14 @@ def model_specs(arch: str, layers: Layers, calls: Calls, variants: list[Any]) ->
         specs += prefill_specs(arch, layers.head_dims, calls, variant)
         for name in calls.dtypes if layers.latent else ():
             specs += latent_specs(arch, name, variant, layers.heads)
-    if layers.patterned:
-        plain = calls._replace(dtypes=calls.halves, kv_dtypes=[])
-        specs += prefill_specs(arch, layers.head_dims, plain, [*own, any_bool_mask()])
+    for name in calls.halves if layers.latent and layers.indexer else ():
+        specs += sparse_specs(arch, name, layers.heads)
+    for name in calls.halves if layers.patterned else ():
+        plain, masks = calls._replace(dtypes=[name], kv_dtypes=[]), [any_bool_mask()]
+        if layers.indexer:  # later versions of transformers turn its choice into a bias
+            masks.append(any_added_mask(getattr(torch, name)))
+        for mask in masks:
+            specs += prefill_specs(arch, layers.head_dims, plain, [*own, mask])
     return specs
 
 
@@ -104,6 +131,7 @@ def precompile(
     variants: Iterable[Variants | None] = (None,),
     backward: bool = False,
     mla_dtypes: Iterable[torch.dtype] = (),
+    sparse_mla_dtypes: Iterable[torch.dtype] = (),
     merge_dtypes: Iterable[torch.dtype] = (),
     architectures: Iterable[str] | None = None,
     jobs: int | None = None,
@@ -123,6 +151,7 @@ def precompile(
             their tensors, only the dtype and the number of axes matter.
         backward: Also the backward pass of `attention`, for its 16-bit dtypes.
         mla_dtypes: Those of `mla_decode`'s queries; any heads and page sizes are then covered.
+        sparse_mla_dtypes: Those of `sparse_mla`'s queries; any heads and caches are then covered.
         merge_dtypes: Those of `merge_states`' results.
         architectures: Such as `["sm_90a"]`. By default those of the GPUs present; without a GPU,
             all that have kernels.
@@ -130,7 +159,8 @@ def precompile(
         progress: Show a progress bar on standard error.
 
     Returns:
-        How many kernels were not in the cache yet.
+        How many kernels were not in the cache yet. Those of a model's indexer go to Triton's cache,
+        and are not counted.
     """
     expect(
         config is not None or tensor_parallel == 1,
@@ -143,16 +173,22 @@ def precompile(
     dims = list(head_dims) if head_dims is not None else [] if parts else [128]
     dtypes = [getattr(torch, dtype_of(model or {}))] if dtypes is None else dtypes
     chosen, specs = list(variants), []
-    prefill, caches, latent, merged = (
-        list(map(dtype_name, x)) for x in (dtypes, kv_dtypes, mla_dtypes, merge_dtypes)
-    )
+    every_kind = dtypes, kv_dtypes, mla_dtypes, sparse_mla_dtypes, merge_dtypes
+    prefill, caches, latent, sparse, merged = (list(map(dtype_name, x)) for x in every_kind)
     calls = Calls(prefill, caches, backward)
-    for arch in default_architectures() if architectures is None else architectures:
+    targets = default_architectures() if architectures is None else list(architectures)
+    for arch in targets:
         specs += merge_specs(arch, merged)
+        for name in sparse:
+            specs += sparse_specs(arch, name)
         for layers in parts:
             specs += model_specs(arch, layers, calls, chosen)
         for variant in chosen:
             specs += prefill_specs(arch, dims, calls, variant)
             for name in latent:
                 specs += cute_mla_decode.kernel_specs(arch, dtype=name, variant=variant)
-    return cute_core.precompile(specs, jobs=jobs, progress=progress)
+    built = cute_core.precompile(specs, jobs=jobs, progress=progress)
+    for arch, layers in product(targets, parts):
+        if layers.indexer:
+            precompile_indexer(arch, layers.indexer, calls.halves or ["bfloat16"], progress)
+    return built

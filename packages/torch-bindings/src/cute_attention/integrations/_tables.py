@@ -33,6 +33,10 @@ def any_bool_mask() -> Variant:
     return Visible(torch.ones(1, 1, 1, 1, dtype=torch.bool))
 
 
+def any_added_mask(dtype: torch.dtype) -> Variant:
+    return Added(torch.ones(1, 1, 1, 1, dtype=dtype))
+
+
 def table_variant(mask: Any, q: Tensor, keys: int, indices: Tensor | None) -> Variant:
     """`indices`, `(batch, queries, any)`, are the only keys that a query may see."""
     expect(isinstance(mask, Tensor), "attention_mask", "be a tensor", type(mask), TypeError)
