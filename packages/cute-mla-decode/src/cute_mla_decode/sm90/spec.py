@@ -47,7 +47,8 @@ class MlaSm90(MlaSpec):
 
     def for_chosen_keys(self, packed: bool) -> MlaSpec:
         if packed and self.few_scores:  # there are registers for more warps to dequantise
-            return replace(self, sparse=True, packed=True, loaders=11, registers=(40, 104, 128))
+            registers = (48, 96, 120) if self.tile_rows == 16 else (32, 96, 144)
+            return replace(self, sparse=True, packed=True, loaders=11, registers=registers)
         return super().for_chosen_keys(packed)
 
     @property
