@@ -1,4 +1,4 @@
-"""Latent attention cases. The library has no sparse kernels: there, only peers run."""
+"""Latent attention cases, dense and sparse."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attention import mla_decode, reference
+from cute_attention import mla_decode, reference, sparse_mla
 
 from .case import FP8, Call, Case, error_share, int32, randn, size
 
@@ -71,6 +71,15 @@ def mla(
     return case
 
 
+def _with_sparse(case: Case, q: Tensor, kv: Tensor, indices: Tensor) -> Case:
+    def check(out: Tensor) -> float:
+        exact = reference.sparse_mla(q.double(), kv if kv.itemsize == 1 else kv.double(), indices)
+        return error_share(out, exact, q.dtype)
+
+    case.ours, case.check = partial(sparse_mla, q, kv, indices), check
+    return case
+
+
 def sparse_decode(batch: int, heads: int, tokens: int = 1) -> Case:
     slots = batch * CONTEXT
     scales = torch.ones(slots, 4, device="cuda")
@@ -87,7 +96,8 @@ def sparse_decode(batch: int, heads: int, tokens: int = 1) -> Case:
         )
 
     rows, row_bytes = batch * tokens, TOP_K * records.shape[1] + heads * _SCORE_FLOPS
-    return Case(rows * heads * TOP_K * _SCORE_FLOPS, rows * row_bytes, _peer("flashmla", make))
+    case = Case(rows * heads * TOP_K * _SCORE_FLOPS, rows * row_bytes, _peer("flashmla", make))
+    return _with_sparse(case, q[..., :heads, :].contiguous(), pages, indices)
 
 
 def sparse_prefill(tokens: int, heads: int) -> Case:
@@ -95,4 +105,5 @@ def sparse_prefill(tokens: int, heads: int) -> Case:
     arguments = q, keys, _chosen_keys(tokens)[:, None], KEY**-0.5
     peers = _peer("flashmla", lambda peer: partial(peer.flash_mla_sparse_fwd, *arguments))
     row_flops = heads * _SCORE_FLOPS
-    return Case(tokens * TOP_K * row_flops, size(keys) + tokens * row_flops, peers)
+    case = Case(tokens * TOP_K * row_flops, size(keys) + tokens * row_flops, peers)
+    return _with_sparse(case, q[:, :heads].contiguous(), keys, arguments[2][:, 0])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cute_core import UnsupportedDeviceError
-from cute_mla_decode import kernel_specs, mla_decode, workspace_bytes
+from cute_mla_decode import kernel_specs, mla_decode, sparse_mla, workspace_bytes
 
 
 @pytest.mark.one_arch
@@ -26,6 +26,24 @@ def test_paged_call(target):
     expected = weights @ keys[:, :512] / weights.sum(-1, keepdims=True)
     assert np.linalg.norm(out.numpy()[0, 0] - expected) < 1e-3 * np.linalg.norm(expected)
     np.testing.assert_allclose(lse.numpy()[0, 0], np.log(weights.sum(-1)), atol=1e-3)
+
+
+@pytest.mark.full
+@pytest.mark.one_arch
+def test_sparse_call(target):
+    rng = np.random.default_rng(0)
+    q, kv = (rng.normal(size=s).astype(np.float16) for s in [(1, 5, 576), (400, 576)])
+    indices = rng.integers(-50, 400, (1, 300), np.int32)
+    out = target.array(np.full((1, 5, 512), np.nan, np.float16))
+    top = target.array(np.full((1, 5), -np.inf, np.float32))
+    workspace = target.array(np.full(workspace_bytes(batch=1, heads=5), 255, np.uint8))
+    sparse_mla(*map(target.array, (q, kv, indices)), out=out, max_score=top, workspace=workspace)
+
+    keys = kv[indices[indices >= 0]].astype(float)
+    scores = q[0] @ keys.T / 24
+    expected = np.exp(scores) @ keys[:, :512] / np.exp(scores).sum(-1, keepdims=True)
+    assert np.linalg.norm(out.numpy()[0] - expected) < 1e-3 * np.linalg.norm(expected)
+    np.testing.assert_allclose(top.numpy()[0], scores.max(-1), atol=1e-3)
 
 
 def test_host_tensors_and_other_gpus_are_refused():

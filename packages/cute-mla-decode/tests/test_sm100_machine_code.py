@@ -1,11 +1,12 @@
 """What the assembler made of the Blackwell kernels; a spill would cost speed in silence."""
 
 from collections import Counter
+from itertools import product
 
 import pytest
 
 from cute_core.compiler import build
-from cute_mla_decode import kernel_specs
+from cute_mla_decode import kernel_specs, sparse_kernel_specs
 from cute_mla_decode.sizes import DTYPES
 from cute_mla_decode.sm100 import MlaSm100
 from support import sass
@@ -22,6 +23,10 @@ def every_kernel():
             usual = spec.dtype == "bfloat16" and not spec.gathers
             name = f"sm_100a-{spec.dtype}-{spec.ctas=}-{spec.gathers=}"
             yield pytest.param(spec, id=name, marks=() if usual else pytest.mark.full)
+    for dtype, packed in product(DTYPES[:2], (False, True)):
+        for spec in sparse_kernel_specs("sm_100a", dtype=dtype, packed=packed)[:-1]:
+            name = f"sm_100a-sparse-{dtype}-{spec.ctas=}-{packed=}"
+            yield pytest.param(spec, id=name, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize("spec", list(every_kernel()))

@@ -1,9 +1,11 @@
 """What the assembler made of the Hopper kernels; either fault here would cost speed in silence."""
 
+from itertools import product
+
 import pytest
 
 from cute_core.compiler import build
-from cute_mla_decode import kernel_specs
+from cute_mla_decode import kernel_specs, sparse_kernel_specs
 from cute_mla_decode.sizes import DTYPES
 from support import sass
 
@@ -18,6 +20,10 @@ def every_kernel():
             tight = spec.tile_rows == 64 and dtype != "float16" and not spec.gathers
             name = f"{dtype}-{spec.tile_rows}-{spec.gathers=}"
             yield pytest.param(spec, id=name, marks=() if tight else pytest.mark.full)
+    for dtype, packed in product(DTYPES[:2], (False, True)):
+        for spec in sparse_kernel_specs("sm_90a", dtype=dtype, packed=packed)[:-1]:
+            name = f"sparse-{dtype}-{spec.tile_rows}-{packed=}"
+            yield pytest.param(spec, id=name, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize("spec", list(every_kernel()))

@@ -1,14 +1,15 @@
 import sys
+from itertools import product
 
 import pytest
 import torch
 
 import cute_mla_decode
-from cute_attention import _selftest_cases
+from cute_attention import _selftest, _selftest_cases
 from cute_attention._cli import main
 from cute_attention._precompile import merge_specs
 from cute_attention._selftest import SelftestError, supervise
-from cute_attention._selftest_cases import BF16, Latent, Merge, Paged, Prefill, cases
+from cute_attention._selftest_cases import BF16, Latent, Merge, Paged, Prefill, Sparse, cases
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
 
 WORKER = """
@@ -51,6 +52,8 @@ def test_cases_reach_every_kernel_but_for_rare_fp8_ones(arch):
     }
     dtypes = "bfloat16", "float16", "float8_e4m3fn"
     latent = {spec for dtype in dtypes for spec in cute_mla_decode.kernel_specs(arch, dtype=dtype)}
+    for dtype, packed in product(dtypes[:2], (False, True)):
+        latent |= set(cute_mla_decode.sparse_kernel_specs(arch, dtype=dtype, packed=packed))
     merges = set(merge_specs(arch, ["bfloat16", "float16", "float32"]))
     reached = {spec for case in cases(arch, quick=False) for spec in case.specs(arch)}
     assert reached >= prefill | latent | merges
@@ -64,10 +67,12 @@ def test_cases_reach_every_kernel_but_for_rare_fp8_ones(arch):
         (Prefill(BF16, (128, 128), True, True), "attention"),
         (Paged(BF16, (128, 128), 64), "attention"),
         (Latent(BF16, 16, 64), "mla_decode"),
+        (Sparse(BF16, 16, True), "sparse_mla"),
         (Merge(torch.float32, BF16), "merge_states"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
+@pytest.mark.one_arch
 def test_verdict_tells_right_from_wrong(target, monkeypatch, case, name):
     right = getattr(_selftest_cases, name)
     assert case.verdict(target.torch_device, tokens=20).startswith("ok")
@@ -82,6 +87,7 @@ def test_without_a_gpu(capsys, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu(capsys):
+def test_on_a_gpu(target, capsys):
     assert main(["selftest", "--quick"]) == 0
-    assert capsys.readouterr().out.endswith("89 passed, 0 failed\n")
+    count = len(_selftest.cases(target.arch, quick=True))
+    assert capsys.readouterr().out.endswith(f"{count} passed, 0 failed\n")

@@ -12,12 +12,14 @@ from cute_core.spec import Spec
 from cute_core.variants.binding import programs_of
 from cute_fmha_prefill.kernels import HEAD_DIMS, WIDEST, combine_spec, kernel_spec, serving_spec
 from cute_mla_decode import plan as latent
+from cute_mla_decode.sparse.plan import sparse_spec
 
 from . import reference
 from ._arguments import dtype_name
 from ._attention import attention
 from ._merge import merge_states
 from ._mla import mla_decode
+from ._sparse import sparse_mla
 from .reference._attention import result_dtype
 
 BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
@@ -168,6 +170,36 @@ class Latent(NamedTuple):
         return _judge(mla_decode(q, pages, *rest, **options), exact, self.dtype)
 
 
+class Sparse(NamedTuple):
+    dtype: torch.dtype
+    heads: int
+    packed: bool
+
+    def __str__(self) -> str:
+        cache = "FP8 records" if self.packed else "16 bits"
+        return f"sparse_mla {dtype_name(self.dtype)} over {cache}, {self.heads} heads:"
+
+    def specs(self, arch: str) -> list[Spec]:
+        name = dtype_name(self.dtype)
+        return [sparse_spec(arch, name, self.heads, self.packed), latent.combine_spec(arch, name)]
+
+    def verdict(self, device: str, tokens: int = 1500) -> str:
+        torch.manual_seed(0)
+        keys = torch.randn(tokens, 576, device=device)
+        keys *= torch.linspace(4, 0.5, tokens, device=device)[:, None]
+        keys[0] = torch.nan
+        kv = keys.to(self.dtype)
+        if self.packed:  # with these scales, a record's values are exact in 16 bits
+            kv, slots = kv.new_empty((tokens, 656), dtype=torch.uint8), torch.arange(tokens)
+            reference.append_mla_cache(kv, keys, slots.to(device), power_of_two_scales=True)
+        q = torch.randn(tokens // 9, self.heads, 576, device=device).to(self.dtype)
+        indices = torch.randint(-tokens // 8, tokens, (len(q), tokens), device=device).int()
+        indices = indices.masked_fill(indices == 0, tokens)
+        exact_kv = kv if self.packed else kv.double()
+        exact = reference.sparse_mla(q.double(), exact_kv, indices, return_lse=True)
+        return _judge(sparse_mla(q, kv, indices, return_lse=True), exact, self.dtype)
+
+
 class Merge(NamedTuple):
     part_dtype: torch.dtype
     dtype: torch.dtype
@@ -187,7 +219,7 @@ class Merge(NamedTuple):
         return _judge(merge_states(outs, lses, out=out, return_lse=True), exact, self.dtype)
 
 
-def cases(arch: str, quick: bool) -> list[Prefill | Paged | LongRow | Latent | Merge]:
+def cases(arch: str, quick: bool) -> list[Prefill | Paged | LongRow | Latent | Sparse | Merge]:
     """FP8 attention has too many kernels for all, so it gets the usual head dims at most."""
     dtypes, e5m2 = [BF16] if quick else [BF16, FP16], torch.float8_e5m2
     dims = [*(_USUAL_DIMS if quick else product(HEAD_DIMS, HEAD_DIMS)), (WIDEST, WIDEST)]
@@ -202,5 +234,6 @@ def cases(arch: str, quick: bool) -> list[Prefill | Paged | LongRow | Latent | M
         LongRow(BF16),
         LongRow(FP8),
         *(Latent(*case) for case in product([*dtypes, FP8], latent.ROW_CLASSES, (64, 1))),
+        *(Sparse(*case) for case in product(dtypes, latent.ROW_CLASSES, flags)),
         *(Merge(*case) for case in merges + [(FP32, FP32)] * (not quick)),
     ]

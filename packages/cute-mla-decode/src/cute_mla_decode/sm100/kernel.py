@@ -15,6 +15,9 @@
 
 In a lone CTA the latent stages are also the values. In a pair, each CTA loads half of the keys, and
 half of the channels of all values; the first CTA multiplies for both.
+
+In a sparse kernel the scheduling warp also sends picks to the loading and softmax warps, and the
+last two roles have four warps each, or eight for a lone CTA's FP8 records.
 """
 
 from typing import Any

@@ -64,27 +64,30 @@ class Scores(TensorWorker):
         for part in range(spec.parts):
             item = self.latent_item(number + 1, step, part)
             self.take(self.latent, item, spec.gathers)
-            self.multiply_part(result, self.latent.buffer(item), part)
+            self.multiply_part(result, self.latent.buffer(item), part, step)
             if spec.ctas > 1:
                 cores.signal(self.latent.free(item))
         self.take(self.rotary, step, spec.gathers)
-        q, keys = self._shared_queries(spec.latent_bytes), self.rotary.buffer(step)
+        q, keys = self._shared_queries(spec.latent_bytes, step), self.rotary.buffer(step)
         cores.times_transposed(result, q, keys, spec.block_keys, spec.rotary_bytes // 2, adds=True)
         cores.signal(self.rotary.free(step))
 
-    def multiply_part(self, result: Value, keys: Value, part: int) -> None:
+    def multiply_part(self, result: Value, keys: Value, part: int, step: Value) -> None:
         cores, rows = self.cores(), self.spec.block_keys
         start, held = part * PART_BYTES, self._held(part)
         if held:
             q = self.column("queries") + start // 4
             cores.held_times_transposed(result, q, keys, rows, held // 2, adds=start > 0)
         if rest := PART_BYTES - held:
-            q, keys = self._shared_queries(start + held), keys + chunks(held) * CHUNK_BYTES
+            q, keys = self._shared_queries(start + held, step), keys + chunks(held) * CHUNK_BYTES
             cores.times_transposed(result, q, keys, rows, rest // 2, adds=start + held > 0)
 
     def _held(self, part: int) -> int:
         """The part's bytes whose queries are in tensor memory."""
         return min(max(self.spec.held_bytes - part * PART_BYTES, 0), PART_BYTES)
 
-    def _shared_queries(self, byte: int) -> Value:
-        return self.q.buffer(0) + (byte - self.spec.held_bytes) // ROW_BYTES * CHUNK_BYTES
+    def _shared_queries(self, byte: int, step: Value) -> Value:
+        start = self.q.buffer(0) + (byte - self.spec.held_bytes) // ROW_BYTES * CHUNK_BYTES
+        # The assembler would keep every descriptor in registers, of which a sparse kernel's many
+        # warps leave too few. It cannot know that this term is zero.
+        return start + (step >> 31) if self.spec.sparse else start

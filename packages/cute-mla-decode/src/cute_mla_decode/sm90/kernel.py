@@ -13,6 +13,9 @@
 
 A block of keys is loaded once. Its latent channels then serve as its values, and its weights take
 the place of its rotary ones.
+
+In a sparse kernel the scheduling warp also sends picks to the loading and score warps. For up to 32
+rows over FP8 records there are 11 loading warps, and the later roles move up by eight.
 """
 
 from typing import Any

@@ -1,16 +1,13 @@
 """From a sparse problem to its launches, and to a function that waits only for addresses."""
 
 import math
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from cute_core import Sequences, checks
-from cute_core.checks import ALIGN_BYTES
+from cute_core import Sequences
 from cute_core.combine import State
 from cute_core.device import Device
 from cute_core.fast_math import LOG2_E, Divisor
-from cute_core.launch import launcher
 from cute_core.mask import UNBOUNDED, Mask
 from cute_core.numbers import Numbers
 from cute_core.pages import Pages
@@ -20,7 +17,7 @@ from cute_core.tensors import TensorInfo
 from cute_core.workspace import JOBS, LSE, OUT, SLOTS, Workspace
 
 from ..plan import ROW_CLASSES, Plan, combine_spec, kernel_spec, row_class
-from ..prepared import Prepared
+from ..prepared import Prepared, bind
 from ..problem import Options
 from ..sizes import KEY, LATENT, ROTARY_AT
 from ..spec import MlaSpec
@@ -142,23 +139,5 @@ def plan(problem: Problem, device: Device) -> Plan:
 
 def prepare(problem: Problem, device: Device) -> Prepared:
     """Its `run` takes the addresses of `Tensors`, 0 for those that are absent."""
-    t, (attend, combine, workspace) = problem.tensors, plan(problem, device)
-    if t.workspace is not None:
-        workspace.check(t.workspace)
-    launch, (lse_offset, jobs_offset) = launcher(attend, device, combine), workspace.offsets
-    q_offset, kv_offset = 2 * LATENT, ROTARY_AT if problem.packed else 2 * LATENT
-
-    def run(addresses: Sequence[int], stream: int) -> None:
-        q, q_rotary, kv, kv_rotary, *others, out, lse, parts = addresses
-        if (q | q_rotary | kv | kv_rotary | out | parts) % ALIGN_BYTES:
-            for i in (0, 1, 2, 3, -3, -1):
-                checks.check_address(NAMES[i], addresses[i])
-        if out and out in (q, kv):
-            raise ValueError("out must not overlap q or kv, got the same address")
-        lses, jobs = parts + lse_offset, parts + jobs_offset
-        q_rotary, kv_rotary = q_rotary or q + q_offset, kv_rotary or kv + kv_offset
-        launch(
-            (parts, lses, parts, lses, out, lse, jobs, q, q_rotary, kv, kv_rotary, *others), stream
-        )
-
-    return Prepared(run, workspace.bytes)
+    offsets = 2 * LATENT, ROTARY_AT if problem.packed else 2 * LATENT
+    return bind(plan(problem, device), device, problem.tensors.workspace, NAMES, offsets)
