@@ -41,9 +41,17 @@ def test_schedule(device, batch, parts, idle):
     assert torch.equal(result.cpu(), reference.get_paged_mqa_logits_metadata(lengths, 64, parts))
 
 
-def test_more_segments_than_an_int32_counts(device):
-    result = get_paged_mqa_logits_metadata(int32([MOST] * 601, device), 64, 2)
-    assert result.tolist() == [[0, 0], [300, 2**22], [601, 0]]
+@pytest.mark.parametrize("batch", [256, 601, 4099])
+def test_more_segments_than_an_int32_counts(device, batch):
+    result = get_paged_mqa_logits_metadata(int32([MOST] * batch, device), 64, 2)
+    assert result.tolist() == [[0, 0], [batch // 2, batch % 2 << 22], [batch, 0]]
+
+
+@pytest.mark.parametrize("busy", [[], [0], [255, 256], [4095, 4096, 8191], [8199]])
+def test_parts_without_work_in_a_large_batch(device, busy):
+    lengths = [1 if i in busy else -1 for i in range(8200)]
+    result = get_paged_mqa_logits_metadata(int32(lengths, device), 64, 3)
+    assert result.tolist() == [[i, 0] for i in [*busy, *[8200] * 4][:4]]
 
 
 def test_the_last_column_counts_with_any_strides(device):

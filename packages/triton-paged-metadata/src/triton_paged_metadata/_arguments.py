@@ -31,6 +31,7 @@ def check_schedule(context_lens: Any, block_size: Any, num_sms: Any, out: Any) -
     check_tensor("context_lens", context_lens, INT32, ("batch",), ("batch", "tokens"))
     shape = tuple(context_lens.shape)
     expect(len(shape) == 1 or shape[1] > 0, "context_lens", "have a last column", shape)
+    check_count("context_lens' length", shape[0])
     check_count("block_size", block_size, 1)
     check_count("num_sms", num_sms, 1)
     return _result(out, (num_sms + 1, 2), INT32, context_lens)

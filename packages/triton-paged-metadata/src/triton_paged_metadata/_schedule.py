@@ -12,33 +12,73 @@ from ._checks import strides
 from ._launch import Launch, Spec, output, planned, runs_kernel
 
 SEGMENT = tl.constexpr(_formats.SEGMENT)
+RUN = tl.constexpr(256)  # requests; their segments can always be summed in 32 bits
+RUNS = tl.constexpr(16)  # that are read at once
+LANES = tl.constexpr(16)
 
 
 @triton.jit
-def _segments(
-    lens: tl.tensor, request: tl.tensor, batch: tl.tensor, stride: tl.tensor
-) -> tl.tensor:
-    length = tl.load(lens + request.to(tl.int64) * stride, request < batch, other=0)
-    return tl.where(length > 0, (length - 1) // SEGMENT + 1, 0).to(tl.int64)
+def _segments(entries: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    length = tl.maximum(tl.load(entries, exists, other=0), 0).to(tl.uint32)
+    return (length + (SEGMENT - 1)) // SEGMENT
 
 
 @triton.jit
-def _skip(
-    lens: tl.tensor,
+def _run_sums(lens: tl.tensor, first: tl.tensor, batch: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """The segments of each run from request `first` on. Half a warp reads a run."""
+    thread = first + tl.arange(0, LANES)[:, None, None] + tl.arange(0, RUNS)[None, :, None] * RUN
+    offset = tl.arange(0, RUN // LANES)[None, None, :] * LANES
+    entries = lens + thread.to(tl.int64) * stride + offset.to(tl.int64) * stride
+    return tl.sum(tl.sum(_segments(entries, offset < batch - thread), 2), 0).to(tl.int64)
+
+
+@triton.jit
+def _share(parts: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """How many segments come before this program's part."""
+    part, parts = tl.program_id(0).to(total.dtype), parts.to(total.dtype)
+    return part * (total // parts) + tl.minimum(part, total % parts)
+
+
+@triton.jit
+def _write(
+    row: tl.tensor,
     first: tl.tensor,
+    counts: tl.tensor,
     entry: tl.tensor,
+    idle: tl.tensor,
     batch: tl.tensor,
-    stride: tl.tensor,
-    STEP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Passes runs of requests that end before `entry`, which counts from request `first`."""
-    going = first + STEP < batch
-    while going:
-        count = tl.sum(_segments(lens, first + tl.arange(0, STEP), batch, stride))
-        passed = count <= entry
-        first, entry = tl.where(passed, first + STEP, first), tl.where(passed, entry - count, entry)
-        going = passed & (first + STEP < batch)
-    return first, entry
+) -> None:
+    """The thread whose request holds `entry`, which counts from request `first`, writes it."""
+    thread = tl.arange(0, RUN)
+    segment = entry - (tl.cumsum(counts, 0) - counts)  # wraps for later requests
+    holds = tl.where(idle, thread == 0, segment < counts)
+    row += tl.zeros_like(thread)
+    tl.store(row, tl.where(idle, batch, first + thread), holds)
+    tl.store(row + 1, tl.where(idle, 0, segment.to(tl.int32)), holds)
+
+
+@triton.jit
+def _among_many(
+    lens: tl.tensor, row: tl.tensor, batch: tl.tensor, parts: tl.tensor, stride: tl.tensor
+) -> None:
+    """Finds the run that holds the part's first segment, then the request."""
+    sums = _run_sums(lens, 0, batch, stride)
+    count = tl.sum(sums)
+    total = count
+    for later in range(RUNS * RUN, batch, RUNS * RUN):
+        total += tl.sum(_run_sums(lens, later, batch, stride))
+    entry, first = _share(parts, total), 0
+    idle = entry == total
+    while (count <= entry) & (entry < total):
+        first, entry, total = first + RUNS * RUN, entry - count, total - count
+        sums = _run_sums(lens, first, batch, stride)
+        count = tl.sum(sums)
+    ends = tl.cumsum(sums, 0)
+    first += RUN * tl.sum((ends <= entry).to(tl.int32))
+    entry -= tl.max(tl.where(ends <= entry, ends, 0))
+    request = first + tl.arange(0, RUN)
+    counts = _segments(lens + request.to(tl.int64) * stride, request < batch)
+    _write(row, first, counts, entry.to(tl.uint32), idle, batch)
 
 
 @triton.jit
@@ -50,33 +90,20 @@ def schedule(
     last_column: tl.int64,
     stride: tl.int64,
     out_stride: tl.int64,
-    WIDE: tl.constexpr,
-    NARROW: tl.constexpr,
 ) -> None:
-    part, lens = tl.program_id(0).to(tl.int64), lens + last_column
-    counts = _segments(lens, tl.arange(0, NARROW), batch, stride)
-    total = tl.sum(counts)
-    for first in range(NARROW, batch, WIDE):
-        total += tl.sum(_segments(lens, first + tl.arange(0, WIDE), batch, stride))
-    entry = part * (total // parts) + tl.minimum(part, total % parts)
-    request, idle = tl.arange(0, NARROW), entry == total
-    if batch > NARROW:
-        begin, entry = _skip(lens, tl.full((), 0, tl.int32), entry, batch, stride, WIDE)
-        begin, entry = _skip(lens, begin, entry, batch, stride, NARROW)
-        request += begin
-        counts = _segments(lens, request, batch, stride)
-    # The one thread whose request holds the entry writes it.
-    segment = entry - (tl.cumsum(counts, 0) - counts)
-    holds = (segment >= 0) & (segment < counts)
-    row = out + part * out_stride + tl.zeros_like(request)
-    tl.store(row, request, holds)
-    tl.store(row + 1, segment.to(tl.int32), holds)
-    if idle:
-        tl.store(out + part * out_stride, batch)
-        tl.store(out + part * out_stride + 1, 0)
+    """Fetching cold code takes longer than running it, so a usual batch has a short path."""
+    lens, row = lens + last_column, out + tl.program_id(0).to(tl.int64) * out_stride
+    if batch <= RUN:
+        request = tl.arange(0, RUN)
+        counts = _segments(lens + request.to(tl.int64) * stride, request < batch)
+        total = tl.sum(counts)
+        entry = _share(parts, total)
+        _write(row, 0, counts, entry, entry == total, batch)
+    else:
+        _among_many(lens, row, batch, parts, stride)
 
 
-SPEC = Spec(schedule, (torch.int32, torch.int32), (4096, 256), 8)
+SPEC = Spec(schedule, (torch.int32, torch.int32), (), RUN.value // 32)
 
 
 @planned
