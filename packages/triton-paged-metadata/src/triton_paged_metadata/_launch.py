@@ -66,7 +66,7 @@ class Spec(NamedTuple):
         types.update(zip(names, map(_POINTERS.__getitem__, self.pointers), strict=False))
         hints = {(names.index(name),): [["tt.divisibility", ALIGN_BYTES]] for name in self.aligned}
         source = ASTSource(self.kernel, types, dict(zip(fixed, self.constants, strict=True)), hints)
-        options = {"num_warps": self.warps, "maxnreg": self.registers}
+        options = {"num_warps": self.warps, "maxnreg": self.registers, "enable_fp_fusion": True}
         return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 

@@ -240,7 +240,7 @@ def _select(
         if count > ROOM:
             _select_from_memory(row, out, length, floor, high, k, paging, THREADS)
     if count <= ROOM:
-        column = tl.load(scratch + entry, (entry < count) & (length > ROOM), other=entry)
+        column = tl.load(scratch + entry, entry < tl.where(length > ROOM, count, 0), other=entry)
         ranks = _load_ranks(row, column, entry < count)
         least = tl.min(tl.where(entry < count, ranks, NAN))
         kth = _search(ranks, count, least, tl.max(ranks), k, 0)
