@@ -1,5 +1,6 @@
 """What the compiler makes of the kernels. None of this needs a GPU."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -15,15 +16,19 @@ import triton_paged_metadata as indexer
 from support import sass
 from support.indexer import check_logits, int32, padded, paged_inputs, ragged_inputs, rare
 from support.interpreter import kernel_device
-from triton_paged_metadata import _csr, _launch, _logits, _tiles
+from triton_paged_metadata import _append, _csr, _launch, _logits, _schedule, _tiles, _topk
 
 SHARED_BYTES = 228 << 10  # of an SM; a program takes 1 KiB more than it asks for
 
 
+def machine_code(spec, capability, folder):
+    (cubin := folder / "kernel.cubin").write_bytes(spec.compile(capability).asm["cubin"])
+    return sass.read(cubin)
+
+
 def check_main_loop(choice, capability, folder):
-    kernel = choice.spec.compile(capability)
-    (cubin := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    code, product = sass.read(cubin), "QGMMA" if capability == 90 else "UTCQMMA"
+    kernel, product = choice.spec.compile(capability), "QGMMA" if capability == 90 else "UTCQMMA"
+    code = machine_code(choice.spec, capability, folder)
     loops = (Counter(code[i].opcode for i in loop) for loop in sass.loops(code))
     opcodes = next(loop for loop in loops if sass.count(loop, product))
     assert choice.tile.resident * (kernel.metadata.shared + 1024) <= SHARED_BYTES
@@ -48,6 +53,38 @@ def test_paged_loop(tmp_path, capability, tokens, heads, page):
 @pytest.mark.parametrize("heads", [rare(8), rare(32), 64])
 def test_ragged_loop(tmp_path, capability, heads):
     check_main_loop(_logits.choose_ragged(capability, heads, 128), capability, tmp_path)
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+def test_topk_keeps_its_loads_in_flight(tmp_path, capability):
+    code = machine_code(_topk.topk_spec(capability, 2048), capability, tmp_path)
+    loops = [Counter(code[i].opcode for i in loop) for loop in sass.loops(code)]
+    passes = [loop for loop in loops if sass.count(loop, "LDG") == _tiles.TOPK[capability].loads]
+    assert len(passes) == 2 and not any(sass.count(loop, "LDL", "STL") for loop in passes)
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+def test_a_usual_schedule_is_a_short_path(tmp_path, capability):
+    code = machine_code(_schedule.SPEC, capability, tmp_path)
+    end = next(i for i, x in enumerate(code) if x.opcode == "EXIT" and not x.conditional)
+    assert end < 200 and sum(x.opcode.startswith("LDG") for x in code[:end]) == 1
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+def test_quantising_rounds_once(capability):
+    """Through fp16, or with an approximate division, some bits would differ from PyTorch's."""
+    types = torch.bfloat16, torch.int64
+    for spec in (_append.indexer_spec(*types, 128), _append.mla_spec(torch.uint8, *types)):
+        ptx = spec.compile(capability).asm["ptx"]
+        assert set(re.findall(r"cvt\S*e4m3\S*", ptx)) == {"cvt.rn.satfinite.e4m3x2.f32"}
+        assert set(re.findall(r"\b(?:div|rcp)\S*f32", ptx)) == {"div.rn.f32"}
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+def test_small_kernels_stay_in_registers(tmp_path, capability):
+    for spec in (_csr.SPEC, _logits.CLEAN_PAGED, _logits.CLEAN_RAGGED):
+        opcodes = Counter(x.opcode for x in machine_code(spec, capability, tmp_path))
+        assert sass.count(opcodes, "STG") and not sass.count(opcodes, "STL", "STS", "BAR")
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])

@@ -1,4 +1,4 @@
-"""What needs a real GPU: graphs, streams, several devices, and sizes that fill it."""
+"""What needs a real GPU: rounding, graphs, streams, several devices, and sizes that fill it."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,6 +37,49 @@ def test_a_graph_follows_its_lengths():
         assert (logits - exact)[seen].norm() <= 1e-3 * exact[seen].norm()
         wanted = reference.topk_indices(logits, lengths, 2048, page_table=table, page_size=64)
         assert torch.equal(slots, wanted)
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_value_is_quantised_as_on_the_cpu(dtype, rounded):
+    """In order, the values meet every tie. Shuffled, they reach the subnormal codes."""
+    torch.manual_seed(0)
+    every = torch.arange(-(2**15), 2**15).short().view(dtype).nan_to_num(0, 0, 0)
+    values = torch.cat([every, every[torch.randperm(2**16)]]).repeat(9)
+    for name, width, row in (("append_indexer_cache", 128, 132), ("append_mla_cache", 576, 656)):
+        new = values.view(-1, width)
+        wanted, slots = torch.zeros(len(new) // 64, 64, row).byte(), torch.arange(len(new))
+        cache = wanted.cuda()
+        getattr(reference, name)(wanted, new, slots, power_of_two_scales=rounded)
+        getattr(indexer, name)(cache, new.cuda(), slots.cuda(), power_of_two_scales=rounded)
+        assert torch.equal(cache.cpu(), wanted)
+
+
+def test_a_graph_of_prefill_follows_its_inputs():
+    q, k, scales, weights, starts, ends = ragged_inputs([0] * 9, [9000] * 9, 9000, device="cuda")
+    new, slots = torch.randn(9, 576, device="cuda"), torch.arange(9, device="cuda")
+    caches = [torch.zeros(2, 64, row, device="cuda").byte() for row in (132, 656, 132, 656)]
+
+    def prefill(module, keys, latent):
+        module.append_indexer_cache(keys, new[:, :128], slots)
+        module.append_mla_cache(latent, new, slots)
+        table = module.page_table_from_csr(starts, ends, 4)
+        return table, module.mqa_logits(q, k, scales, weights, starts, ends, clean=True)
+
+    prefill(indexer, *(x.clone() for x in caches[:2]))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        table, logits = prefill(indexer, *caches[:2])
+        chosen = indexer.topk_indices(logits, ends - starts, 512, starts=starts)
+    for first, length in ((0, 100), (3, 8000)):
+        starts.copy_(first + torch.arange(9)), ends.copy_(starts + length)
+        new.normal_(), slots.add_(50)
+        graph.replay()
+        wanted, exact = prefill(reference, *caches[2:])
+        assert torch.equal(table, wanted) and all(map(torch.equal, caches[:2], caches[2:]))
+        assert torch.equal(seen := logits.isfinite(), exact.isfinite())
+        assert (logits - exact)[seen].norm() <= 1e-3 * exact[seen].norm()
+        wanted = reference.topk_indices(logits, ends - starts, 512, starts=starts)
+        assert torch.equal(chosen, wanted)
 
 
 def test_no_call_waits_for_the_gpu():
