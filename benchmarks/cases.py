@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from . import held_out
 from .attention_cases import dense, ragged, train, variant
 from .case import Case, randn, serving_lengths, size
 from .indexer_cases import indexer_metadata, paged_logits, ragged_logits, top_k
@@ -99,4 +100,13 @@ CASES: dict[str, Callable[[], Case]] = {
     "indexer/paged-b64-32k-q2": lambda: paged_logits([32768] * 64, tokens=2),
     "indexer/ragged-4k-of-32k": lambda: ragged_logits(4096),
     "indexer/topk-b64-32k": lambda: top_k(64),
+    # Ten times the context or batch of a case above. TFLOPS and GB/s should not fall.
+    "tenfold/gqa-1k": lambda: dense(160, 1024, 1024, (32, 8)),
+    "tenfold/chunk-512-of-320k": lambda: dense(1, 512, 327680, (32, 8)),
+    "tenfold/decode-b640-4k": lambda: decode(640, 4096),
+    "tenfold/decode-b1-640k": lambda: decode(1, 655360),
+    "tenfold/mla-h16-b1280-4k": lambda: mla([4096] * 1280, 16),
+    "tenfold/mla-h16-b1-640k": lambda: mla([655360], 16),
+    "tenfold/sparse-prefill-h16": lambda: sparse_prefill(40960, 16),
+    **held_out.cases(),
 }

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from .case import MISSING, OURS
 
@@ -48,15 +48,29 @@ def row(result: Result) -> str:
     return f"| {' | '.join([result.case, *cells, ', '.join(peers), ratio])} |"
 
 
+def _over_the_floor(results: list[Result]) -> list[tuple[float, str]]:
+    """Slowest first, if the run measured the ceilings: FLOPs or bytes at their rate set a floor."""
+    named = {result.case: result for result in results}
+    if not (matmul := named.get("ceiling/matmul")) or not (read := named.get("ceiling/read")):
+        return []
+    per_flop, per_byte = matmul.us["torch"] / matmul.flops, read.us["torch"] / read.bytes
+    ours = (result for result in results if OURS in result.us)
+    ranked = ((x.us[OURS] / max(x.flops * per_flop, x.bytes * per_byte), x.case) for x in ours)
+    return sorted(ranked, reverse=True)
+
+
 def summary(results: list[Result]) -> str:
     groups: dict[str, list[float]] = {}
     for result in results:
         if result.ratio:
             groups.setdefault(result.case.split("/")[0], []).append(result.ratio)
     lines = [
-        f"- `{group}/*`: geometric mean {geometric_mean(ratios):.2f}, worst {min(ratios):.2f}"
+        f"- `{group}/*`: geometric mean {geometric_mean(ratios):.2f}, "
+        f"median {median(ratios):.2f}, worst {min(ratios):.2f}"
         for group, ratios in groups.items()
     ]
+    if ranked := ", ".join(f"{case} {excess:.2f}" for excess, case in _over_the_floor(results)):
+        lines.append(f"- Our time over the floor: {ranked}")
     missing = sorted({name for r in results for name, why in r.absent.items() if why == MISSING})
     return "\n".join(lines + [f"- Not installed: {', '.join(missing)}"] * bool(missing))
 
