@@ -16,7 +16,7 @@ import triton_paged_metadata as indexer
 from support import sass
 from support.indexer import check_logits, int32, padded, paged_inputs, ragged_inputs, rare
 from support.interpreter import kernel_device
-from triton_paged_metadata import _append, _csr, _launch, _logits, _schedule, _tiles, _topk
+from triton_paged_metadata import _append, _cache, _csr, _launch, _logits, _schedule, _tiles, _topk
 
 SHARED_BYTES = 228 << 10  # of an SM; a program takes 1 KiB more than it asks for
 
@@ -156,15 +156,24 @@ def test_precompile_refuses_what_has_no_kernel():
         indexer.precompile("sm_80")
 
 
-def test_a_cache_that_is_damaged_or_cannot_be_written(tmp_path, monkeypatch):
+def test_a_truncated_entry_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     wanted = _csr.SPEC.compile(90).asm["cubin"]
-    (entry := next(tmp_path.glob("*/page_table.json"))).write_text("{")
-    for folder in (tmp_path, entry):  # nothing can be made under a file
-        monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
-        with pytest.warns(UserWarning, match="without Triton's cache"):
-            assert _launch.despite_the_cache(lambda: _csr.SPEC.compile(90)).asm["cubin"] == wanted
-        assert triton.knobs.cache.dir == str(folder)
+    for name, kept in (("json", 9), ("cubin", -1), ("cubin", 0)):
+        whole = (entry := next(tmp_path.glob(f"*/page_table.{name}"))).read_bytes()
+        entry.write_bytes(whole[:kept])
+        assert _csr.SPEC.compile(90).asm["cubin"] == wanted and entry.read_bytes() == whole
+    inode = entry.stat().st_ino
+    _csr.SPEC.compile(90)
+    assert entry.stat().st_ino == inode  # a whole entry is left alone
+
+
+def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
+    (folder := tmp_path / "file").touch()  # nothing can be made under it
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
+    with pytest.warns(UserWarning, match="without Triton's cache"):
+        assert _cache.despite_the_cache(lambda: _csr.SPEC.compile(90)).name == "page_table"
+    assert triton.knobs.cache.dir == str(folder)
 
 
 def test_a_copy_works_under_another_name(tmp_path, monkeypatch):

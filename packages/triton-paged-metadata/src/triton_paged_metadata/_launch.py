@@ -6,21 +6,17 @@ static. The same spec compiles without a GPU, to the same entry of Triton's cach
 """
 
 import inspect
-import threading
-import warnings
 from collections.abc import Callable
 from functools import cache, wraps
-from json import JSONDecodeError
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from ._cache import compile_or_repair, despite_the_cache
 from ._checks import ALIGN_BYTES, expect
 
 P = TypeVar("P")
@@ -37,7 +33,6 @@ _POINTERS = {
 }
 _SCALARS = {tl.int32: "i32", tl.int64: "i64"}
 _plans: dict[tuple[Any, ...], Any] = {}
-_cache_lock = threading.Lock()
 
 #: Tests set this to run kernels on CPU tensors. It has a `gpu`, and `run(spec, grid, arguments)`.
 stand_in: Any = None
@@ -67,7 +62,7 @@ class Spec(NamedTuple):
         hints = {(names.index(name),): [["tt.divisibility", ALIGN_BYTES]] for name in self.aligned}
         source = ASTSource(self.kernel, types, dict(zip(fixed, self.constants, strict=True)), hints)
         options = {"num_warps": self.warps, "maxnreg": self.registers, "enable_fp_fusion": True}
-        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        return compile_or_repair(source, GPUTarget("cuda", capability, 32), options)
 
 
 def runs_kernel(name: str, x: Any) -> bool:
@@ -90,17 +85,6 @@ def gpu_of(device: torch.device) -> Gpu:
     found = torch.cuda.get_device_properties(device)
     check_capability(capability := 10 * found.major + found.minor)
     return Gpu(capability, found.multi_processor_count)
-
-
-def despite_the_cache(build: Callable[[], P]) -> P:
-    """If Triton's cache is read-only, full or damaged, `build` runs again with a temporary one."""
-    try:
-        return build()
-    except (OSError, JSONDecodeError) as error:
-        warnings.warn(f"compiling without Triton's cache, which failed: {error!r}", stacklevel=1)
-    with _cache_lock, TemporaryDirectory() as folder, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = folder
-        return build()
 
 
 @cache

@@ -1,0 +1,47 @@
+"""Keeps calls working when Triton's cache is damaged or cannot be written."""
+
+import struct
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from json import JSONDecodeError
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import triton
+
+P = TypeVar("P")
+
+_knobs_lock = threading.RLock()
+#: Of an ELF header: where its two tables start; then each one's entry size and count.
+_ELF_TABLES = struct.Struct("<32xQQ6xHHHH2x")
+
+
+def _is_whole(cubin: bytes) -> bool:
+    """The driver is not told a cubin's size, and would read past a truncated one."""
+    if len(cubin) < _ELF_TABLES.size or not cubin.startswith(b"\x7fELF"):
+        return False
+    programs, sections, *sizes = _ELF_TABLES.unpack_from(cubin)
+    return max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]) <= len(cubin)
+
+
+def compile_or_repair(*arguments: Any) -> Any:
+    """`triton.compile`, which here replaces a truncated entry."""
+    with suppress(JSONDecodeError):
+        if _is_whole((kernel := triton.compile(*arguments)).asm["cubin"]):
+            return kernel
+    with _knobs_lock, triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        return triton.compile(*arguments)
+
+
+def despite_the_cache(build: Callable[[], P]) -> P:
+    """If the cache is read-only, full or past repair, `build` runs again with a temporary one."""
+    try:
+        return build()
+    except (OSError, JSONDecodeError) as error:
+        warnings.warn(f"compiling without Triton's cache, which failed: {error!r}", stacklevel=1)
+    with _knobs_lock, TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        return build()
