@@ -8,6 +8,7 @@ import torch
 from cute_attention.compat import deep_gemm, vllm
 from support.attention import FP8
 from support.formulas import cases_in, indexer_cache, ints, random
+from support.interpreter import kernel_device
 
 
 def formula(q, keys, scales, weights):
@@ -73,10 +74,26 @@ CASES, _ = cases_in(globals())
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_against_the_formula(device, case):
+def test_on_the_reference(case):
     torch.manual_seed(0)
-    case(device)
+    case("cpu")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", CASES)
+def test_on_kernels(case):
+    torch.manual_seed(0)
+    with kernel_device() as device:
+        case(device)
+
+
+@pytest.mark.full
+def test_logits_keep_their_stride_when_compiled():
+    q, weights = random("cpu", 2, 32, 128, dtype=FP8), random("cpu", 2, 32).float()
+    kv = random("cpu", 9, 128, dtype=FP8), torch.rand(9)
+    inputs = q, kv, weights, ints("cpu", 0, 2), ints("cpu", 5, 9)
+    logits = torch.compile(deep_gemm.fp8_mqa_logits, fullgraph=True, backend="aot_eager")(*inputs)
+    assert logits.equal(deep_gemm.fp8_mqa_logits(*inputs)) and logits.stride() == (256, 1)
 
 
 def test_fp4_bare_keys_and_vllms_order_raise():
