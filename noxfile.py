@@ -4,7 +4,6 @@ nox -s test -- cute-schedulers -k ragged
 """
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 import nox
@@ -30,12 +29,17 @@ def install(
     package: str | None,
     *groups: str,
     exact: bool = True,
-    pins: Sequence[str] = (),
+    bytecode: bool = True,
+    pins: tuple[str, ...] = (),
 ) -> None:
-    """With `exact`, what an earlier run installed for another package is removed."""
+    """With `exact`, what an earlier run installed for another package is removed.
+
+    Compiling all the `bytecode` pays only if several processes will import it.
+    """
     folders = [f"--editable=packages/{name}" for name in ([package] if package else PACKAGES)]
     options = [f"--group={group}" for group in groups] + (["--exact"] if exact else [])
-    session.install("--quiet", *options, *folders, *pins)
+    options += [] if bytecode else ["--no-compile-bytecode"]  # which the variable would contradict
+    session.install("--quiet", *options, *folders, *pins, env={"UV_COMPILE_BYTECODE": None})
 
 
 @nox.session
@@ -51,7 +55,8 @@ def test(session: nox.Session) -> None:
 @nox.session
 def models(session: nox.Session) -> None:
     """Test the transformers integration; `-- --full` adds models on simulated kernels."""
-    install(session, None, "test", "models", pins=["transformers==5.17.*"])  # `newest` has none
+    oldest = ("transformers==5.17.*",)  # `newest` has the latest
+    install(session, None, "test", "models", bytecode=False, pins=oldest)
     session.run("pytest", "tests/models", *session.posargs, env=ONE_THREAD)
 
 
@@ -85,7 +90,7 @@ def calibrate(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and which package imports which."""
-    install(session, None, "lint", "bench", "dev")
+    install(session, None, "lint", "bench", "dev", bytecode=False)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")

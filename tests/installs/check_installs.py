@@ -6,6 +6,7 @@ This takes uv and a package index, so only `nox -s installs` collects it.
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -72,13 +73,14 @@ def place(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def repository(place):
-    """The working tree, committed."""
+    """The working tree, committed. Its HEAD is detached, as in most clones that CI makes."""
     folder = place.folder / "repository"
     shutil.copytree(ROOT / "packages", folder / "packages", ignore=shutil.ignore_patterns("__p*"))
     shutil.copy(ROOT / "pyproject.toml", folder)
     author = "-c", "user.name=Test", "-c", "user.email=test@example.com"
     for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Packages"]):
         place.run("git", "-C", folder, *command)
+    place.run("git", "-C", folder, "checkout", "--detach")
     return folder
 
 
@@ -135,6 +137,22 @@ def test_installs_alone_and_runs_its_example(place, repository, dist, name, sour
     (site,) = place.folder.glob("env/lib/*/site-packages")
     assert (site / PACKAGES[name].source.name / "py.typed").exists()
     assert list(site.glob(f"{name.replace('-', '_')}-*.dist-info/licenses/LICENSE"))
+
+
+def test_the_readmes_command_finds_the_siblings_in_a_clone(place, repository):
+    command = re.search(r"`(uv pip install .*?)`", (ROOT / "README.md").read_text())[1]
+    place.renew(*PINS)
+    place.run(*command.split(), "--directory", repository)
+    assert_only_what_it_needs(place, "torch-bindings", repository)
+
+
+def test_no_documented_command_asks_an_index_for_our_names():
+    pages = *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")
+    text = "\n".join(page.read_text() for page in pages).replace("\\\n", " ")
+    commands = re.findall(r"(?:pip install|uv add) ([^`\n]*)", text)
+    words = [word for command in commands for word in shlex.split(command, comments=True)]
+    names = {re.split(r"[^\w-]", x)[0].replace("_", "-") for x in words if "@" not in x}
+    assert commands and not names & {*PACKAGES, "cute-attention"}
 
 
 def test_compiling_needs_nothing_more_and_the_cupy_example_runs(place, dist):
