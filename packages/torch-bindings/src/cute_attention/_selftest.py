@@ -12,7 +12,7 @@ import torch
 import cute_core
 from cute_core.device import get_device
 
-from . import _selftest_cases, _selftest_indexer
+from . import _selftest_cases, _selftest_gradients, _selftest_indexer
 
 _START_SECONDS = 120  # for a worker to import PyTorch and reach the GPU
 _MARK = "selftest: "
@@ -23,7 +23,11 @@ class SelftestError(RuntimeError):
 
 
 def cases(arch: str, quick: bool) -> list[Any]:
-    return [*_selftest_cases.cases(arch, quick), *_selftest_indexer.cases(quick)]
+    return [
+        *_selftest_cases.cases(arch, quick),
+        *_selftest_gradients.cases(arch, quick),
+        *_selftest_indexer.cases(quick),
+    ]
 
 
 def _work(quick: str, ordinal: str, first: str) -> None:

@@ -44,6 +44,11 @@ def kernel_spec(
     return replace(spec, variant=variant)
 
 
+def head_dims(arch: str) -> list[tuple[int, int]]:
+    """Those of the keys and of the values, for each main kernel."""
+    return [(spec.qk_dim, spec.v_dim) for spec in _CHIPS[arch]("bfloat16", False)]
+
+
 def with_ends(spec: BackwardSpec) -> list[Spec]:
     return [BeforeBackward(spec.arch, spec.dtype), spec, AfterBackward(spec.arch, spec.dtype)]
 
