@@ -1,6 +1,7 @@
 """The backward kernels, through their DLPack entry point, against float64 autograd."""
 
 import math
+import random
 from itertools import product
 
 import pytest
@@ -103,6 +104,20 @@ def test_ragged_on_one_side_only(target):
     check_gradients(q, k, v, cu_seqlens_q=offsets([30, 70], q), deterministic=True)
     q, k, v = make_qkv(target, (2, 50), (160,))
     check_gradients(q, k, v, cu_seqlens_k=offsets([150, 10], q), causal=True)
+
+
+@full
+@pytest.mark.sms(2)
+@pytest.mark.parametrize("seed", range(8))
+def test_turns_come_round_in_random_calls(target, seed):
+    """A miscounted turn, or one for a tile that no CTA has drawn, would hang a GPU."""
+    pick = random.Random(seed).choice
+    queries, keys = ([pick([0, 1, 79, 81, 200, 390]) for _ in range(3)] for _ in "qk")
+    keys[seed % 3] = pick([641, 768])  # more key blocks than the CTAs hold at a time
+    q, k, v = make_qkv(target, (sum(queries) + 1,), (sum(keys),), heads=(pick([1, 2]), 1))
+    options = {"cu_seqlens_q": offsets(queries, q), "cu_seqlens_k": offsets(keys, q)}
+    options["window"] = pick([None, 5, 128, 300]), pick([None, 0, 0, 47, 256])
+    check_gradients(q, k, v, deterministic=True, **options)
 
 
 @full
