@@ -11,7 +11,9 @@ from cute_core.roles import LIMITS
 from ptxsim.hook import SimulatedGpu
 from support.target import Target
 
-pytest.register_assert_rewrite("support.attention", "support.latent", "support.sparse")
+pytest.register_assert_rewrite(
+    *(f"support.{name}" for name in ("attention", "gradients", "indexer", "latent", "sparse"))
+)
 
 GPU = get_device(0) if device_count() and get_device(0).arch in LIMITS else None
 SIMULATED = ["sm_90a", "sm_100a"]

@@ -58,7 +58,6 @@ def test_deterministic_runs_give_the_same_bits(target, dim, options):
         (40, 500, (16, 4), {"causal": True}),  # a tile goes through a whole group of heads
         (40, 500, (12, 1), {"deterministic": True}),  # or through a part of one
     ],
-    ids=str,
 )
 def test_large_shapes(target, batch, tokens, heads, options):
     qkv = spread_qkv(target, (batch, tokens), (batch, tokens + 64), heads)

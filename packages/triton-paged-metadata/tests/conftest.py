@@ -3,8 +3,6 @@ import torch
 
 from support.interpreter import kernel_device
 
-pytest.register_assert_rewrite("support.indexer")
-
 SIMULATED = [] if torch.cuda.is_available() else [pytest.param("sm_90a", marks=pytest.mark.full)]
 
 

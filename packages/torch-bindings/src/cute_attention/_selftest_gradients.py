@@ -40,7 +40,7 @@ def _judge(found: Named, exact: Named, limit: float) -> str:
 
 def _run_kernels(inputs: Named, others: dict[str, Any]) -> Named:
     found = {name: torch.full_like(x, torch.nan) for name, x in inputs.items()}
-    targets = {f"grad_{name}": x for name, x in found.items()}
+    targets: Named = {f"grad_{name}": x for name, x in found.items()}
     call = partial(attention_backward, **inputs, **targets, **others)
     call(workspace=inputs["q"].new_full((call(workspace=None),), 0xFF, dtype=torch.uint8))
     return found
