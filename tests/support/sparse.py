@@ -20,6 +20,16 @@ def pack(keys):
     return torch.cat([field.contiguous().view(torch.uint8) for field in fields], dim=-1)
 
 
+def unpack(records):
+    """In float32."""
+    fields = records.view(torch.uint8).split([512, 16, 128], dim=-1)
+    dtypes = FP8, torch.float32, torch.bfloat16
+    codes, scales, rotary = (
+        x.contiguous().view(dtype).float() for x, dtype in zip(fields, dtypes, strict=True)
+    )
+    return torch.cat([codes * scales.repeat_interleave(128, dim=-1), rotary], dim=-1)
+
+
 def store(keys, dtype, packed):
     return pack(keys) if packed else keys.to(dtype)
 
@@ -50,12 +60,14 @@ def assert_right(results, q, kv, indices, **options):
     out, lse, top = results
     wanted = {"return_lse": True, "return_max_score": True}
     exact = reference.sparse_mla(_exact(q), _exact(kv), indices, **wanted, **options)
-    packed = not isinstance(kv, tuple) and kv.shape[-1] == 656
-    # Dequantised keys are rounded to 16 bits, which moves a score in proportion to its size.
-    eps = torch.finfo(out.dtype).eps
-    limits = (FP8_CACHE_LIMIT, {"atol": eps, "rtol": eps}) if packed else (None, LSE_LIMIT)
-    assert_close(out, lse, *exact[:2], *limits)
-    torch.testing.assert_close(top.double(), exact[2], **limits[1])
+    limit = None
+    if not isinstance(kv, tuple) and kv.shape[-1] == 656:
+        # The kernels round dequantised keys to 16 bits, and the scores are those keys'.
+        rounded = unpack(kv).to(out.dtype).double()
+        scores = reference.sparse_mla(_exact(q), rounded, indices, **wanted, **options)[1:]
+        exact, limit = (exact[0], *scores), FP8_CACHE_LIMIT
+    assert_close(out, lse, *exact[:2], limit, LSE_LIMIT)
+    torch.testing.assert_close(top.double(), exact[2], **LSE_LIMIT)
 
 
 def check(q, kv, indices, out=None, **options):
