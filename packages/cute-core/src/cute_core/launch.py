@@ -95,8 +95,8 @@ def _run_on_gpu(launches: tuple[Launch, ...], device: Device) -> Run:
 @functools.cache
 def _warn_once(arch: str) -> None:
     warnings.warn(
-        f"the {arch} kernels are simulated only: their authors have never run them on this kind of "
-        "GPU. Check them with `cute-attention selftest`.",
+        f"this call's {arch} kernels are simulated only: their authors have never run them on this "
+        "kind of GPU. Check them with `cute-attention selftest`.",
         stacklevel=2,
     )
 

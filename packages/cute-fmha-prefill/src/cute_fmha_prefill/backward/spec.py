@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import cute_schedulers
 from cute_core import Record
@@ -21,9 +21,7 @@ from .scratch import ADDERS, STATISTICS_BYTES, SUMS_BYTES
 class AnyBackward(Spec):
     dtype: str
 
-    @property
-    def proven(self) -> bool:  # type: ignore[override]
-        return self.arch == "sm_90a"
+    proven: ClassVar[bool] = False
 
     @classmethod
     def sources(cls) -> tuple[Path, ...]:

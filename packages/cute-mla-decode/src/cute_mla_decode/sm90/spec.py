@@ -52,6 +52,10 @@ class MlaSm90(MlaSpec):
         return super().for_chosen_keys(packed)
 
     @property
+    def proven(self) -> bool:  # type: ignore[override]
+        return not self.sparse
+
+    @property
     def few_scores(self) -> bool:
         """Whether the scores are transposed, as the output is without `own_channels`."""
         return self.tile_rows < ROWS and not self.fp8
