@@ -12,12 +12,16 @@ import cute_core
 import triton_paged_metadata
 from cute_attention import _eager, _mla_eager
 from cute_attention._cli import main
+from cute_attention.integrations._tables import Added
 from cute_core import CompileError, cache
 from cute_core.device import Device
 from cute_core.launch import _hooked
 from ptxsim import hook
+from support.attention import make_qkv
+from support.gradients import check_gradients
 from support.models import (
     FAMILIES,
+    WINDOW,
     generate,
     logits_along,
     make_config,
@@ -31,14 +35,18 @@ CACHES = ["dynamic", "static"]
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-def models_for(target, family, **changes):
+def models_for(target, family, window=WINDOW):
+    """Only where the layers have a window: another model's cache would slide all the same."""
+    changes = {"sliding_window": window} if family in ("gemma2", "gpt_oss") else {}
     return make_models(family, target.torch_device, torch.bfloat16, **changes)
 
 
 def assert_as_good_as_eager(result, eager, run):
     """Both are held to float32. The other layers' rounding is most of either's error."""
+    in_bf16 = copy.deepcopy(eager).bfloat16()
+    in_bf16.model.rotary_emb = eager.model.rotary_emb  # its frequencies are float32, as are ours
     with torch.no_grad():
-        exact, rounded = run(eager), run(copy.deepcopy(eager).bfloat16())
+        exact, rounded = run(eager), run(in_bf16)
     assert worst_error(result, exact) <= 2 * worst_error(rounded, exact) < 0.5
 
 
@@ -98,6 +106,16 @@ def test_masks_that_are_tensors(target):
 
 @pytest.mark.full
 @pytest.mark.arch("sm_90a")
+def test_gradients_where_a_4d_mask_hides_whole_rows(target):
+    qkv = make_qkv(target, (1, 40), (1, 40))
+    hidden = torch.ones(40, 40, dtype=torch.bool).triu(-4)  # the first five rows see nothing
+    bias = (hidden * torch.finfo(torch.bfloat16).min).to(qkv[0])[None, None]
+    found = check_gradients(*qkv, through=cute_attention.attention, variant=Added(bias))
+    assert not found["q"][:, :5].any()
+
+
+@pytest.mark.full
+@pytest.mark.arch("sm_90a")
 @every_family
 def test_short_training_step(target, family):
     ours, eager = models_for(target, family)
@@ -113,10 +131,8 @@ def test_short_training_step(target, family):
     assert_as_good_as_eager(run(ours), eager, run)
 
 
-@pytest.mark.gpu
-@every_family
-def test_long_prompts(target, family):
-    models = models_for(target, family, sliding_window=200)
+def check_long_prompts(target, family):
+    models = models_for(target, family, window=200)
     for lengths in ([700, 700], [700, 333, 1]):
         prompts = make_prompts(lengths, target.torch_device)
         check_logits(models, prompts)
@@ -126,12 +142,23 @@ def test_long_prompts(target, family):
 
 
 @pytest.mark.gpu
+@every_family
+def test_long_prompts(target, family):
+    check_long_prompts(target, family)
+
+
+@every_family
+def test_long_prompts_on_the_reference(family):
+    check_long_prompts(types.SimpleNamespace(torch_device="cpu"), family)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_generate_with_cuda_graphs(target, family):
     """With a static cache, `generate` compiles its decode step."""
     torch._dynamo.reset()
     prompts = make_prompts([600, 33], target.torch_device)
-    models = models_for(target, family, sliding_window=1024)
+    models = models_for(target, family, window=1024)
     check_generate(models, prompts, 8, cache_implementation="static")
 
 

@@ -124,6 +124,15 @@ def test_a_users_4d_mask(shape):
     assert worst_error(ours(ids, attention_mask=~hidden).logits, expected) < LIMIT
 
 
+def test_the_lowest_float_hides_a_key_as_false_does():
+    ours, ids = make_models("llama")[0], make_prompts([9])["input_ids"]
+    hidden = torch.ones(1, 1, 9, 9, dtype=torch.bool).triu(-2)  # the first rows see nothing
+    expected = ours(ids, attention_mask=~hidden).logits
+    for dtype in (torch.float16, torch.float32):
+        result = ours(ids, attention_mask=hidden * torch.finfo(dtype).min).logits
+        assert worst_error(result, expected) < LIMIT
+
+
 @pytest.mark.parametrize(
     "addition",
     [

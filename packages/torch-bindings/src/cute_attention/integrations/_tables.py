@@ -8,6 +8,8 @@ from torch import Tensor
 from cute_core import Variant
 from cute_core.checks import expect
 
+_HIDDEN = torch.finfo(torch.float16).min
+
 
 class _Table(Variant):
     def __init__(self, table: Tensor) -> None:
@@ -26,6 +28,10 @@ class Visible(_Table):
 class Added(_Table):
     def score(self, score: Any, at: Any) -> Any:
         return score + self.entry(at)
+
+    def mask(self, at: Any) -> Any:
+        """A row of `finfo.min` would have an LSE too large to recover its weights from."""
+        return self.entry(at) > _HIDDEN
 
 
 def any_bool_mask() -> Variant:
