@@ -79,6 +79,8 @@ def case_ragged(device):
     expected, lse = each(qs, ks, vs, causal=True, scale=0.2)
     assert_matches(*wrapper.forward_return_lse(*qkv, True, sm_scale=0.2), expected, lse / LN_2)
     assert_matches(wrapper.forward(*qkv, window_left=2), None, each(qs, ks, vs, window=(2, -1))[0])
+    wrapper._sinks = sink = random(device, 4).float() + 2
+    assert_matches(wrapper.forward(*qkv), None, each(qs, ks, vs, sink=sink)[0])
 
 
 def case_ragged_head_major_with_used_lengths(device):
@@ -237,8 +239,10 @@ def case_latent_in_one_call(device):
     assert_matches(*trtllm(q, *rest, **options, return_lse_base="basee"), expected, flat)
     assert_matches(*trtllm(q, *rest, **options, backend="cute-dsl"), expected, lse)
     assert_matches(trtllm(q, *rest, **options, lse=buffer)[0], buffer, expected, lse / LN_2)
-    result = trtllm(torch.cat(qs), *rest, **options, cum_seq_lens_q=indptr([2] * 4).to(device))
-    assert_matches(*result, expected.flatten(0, 1), flat / LN_2)
+    options["cum_seq_lens_q"] = indptr([2] * 4).to(device)
+    for backend, own in (("auto", flat), ("trtllm-gen", flat / LN_2)):
+        result = trtllm(torch.cat(qs), *rest, **options, backend=backend)
+        assert_matches(*result, expected.flatten(0, 1), own)
 
 
 def case_sparse_in_one_call(device):

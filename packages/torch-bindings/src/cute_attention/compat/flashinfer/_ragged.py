@@ -41,6 +41,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         )
         self._layout, self._batch_invariant = kv_layout, batch_invariant
         self._plan: Plan | None = None
+        self._sinks: Tensor | None = None  # callers set it, as FlashInfer's `run` takes none
 
     def plan(
         self,
@@ -128,8 +129,8 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         refuse(args=args, kv_cache_sf=kv_cache_sf)
         if self._layout == "HND":
             k, v = k.transpose(0, 1), v.transpose(0, 1)
-        results = out, lse, return_lse, lse_base, lse_layout
-        return _prefill.run(planned(self._plan), q, k, v, *results, (q_scale, k_scale, v_scale))
+        results, scales = (out, lse, return_lse, lse_base, lse_layout), (q_scale, k_scale, v_scale)
+        return _prefill.run(planned(self._plan), q, k, v, *results, scales, sink=self._sinks)
 
     def forward(
         self,

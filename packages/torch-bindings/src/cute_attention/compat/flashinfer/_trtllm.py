@@ -60,7 +60,8 @@ def trtllm_batch_decode_with_kv_cache_mla(
     """Causal decode; or with `sparse_mla_top_k`, attention over the slots in `block_tables`.
 
     The LSE is `(queries, heads)` in base 2. With `backend="cute-dsl"` it is shaped like the output
-    without its last axis, and in natural logs. `return_lse_base` and `lse` override these.
+    without its last axis, and in natural logs; `"auto"` means that backend with `cum_seq_lens_q`.
+    `return_lse_base` and `lse` override these.
     """
     require("kv_lora_rank", kv_lora_rank, 512)
     require("qk_rope_head_dim", qk_rope_head_dim, 64)
@@ -91,8 +92,9 @@ def trtllm_batch_decode_with_kv_cache_mla(
         options |= {"causal": True, "cu_seqlens_q": cum_seq_lens_q}
         out, found = attend(mla_decode, *inputs, seq_lens, **options)
     if found is not None:
-        shape = (nested if backend == "cute-dsl" else flat) if lse is None else lse.shape
-        natural = return_lse_base == "basee" if return_lse_base else backend == "cute-dsl"
+        like_dsl = backend == "cute-dsl" or (backend == "auto" and cum_seq_lens_q is not None)
+        shape = (nested if like_dsl else flat) if lse is None else lse.shape
+        natural = return_lse_base == "basee" if return_lse_base else like_dsl
         lse = converted(found.view(shape), lse, natural)
     return (out, lse) if return_lse else out
 
