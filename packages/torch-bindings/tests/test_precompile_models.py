@@ -68,6 +68,7 @@ def specs_for(asked, arch="sm_90a", **options):
         (GPT2, {"head_dims": [64], "dtypes": FP16, "merge_dtypes": FP16}),
         (DEEPSEEK | {"kv_lora_rank": 256}, {"head_dims": [(192, 128)]}),
         (DEEPSEEK | {"num_attention_heads": 16}, {"head_dims": [(192, 128)], "mla_dtypes": BF16}),
+        (LLAMA | {"per_layer_config": {"05": {"head_dim": 512}}}, {"head_dims": [128, 512]}),
         ({"text_config": LLAMA, "audio_config": GPT2}, {"head_dims": [128, 64]}),
     ],
 )

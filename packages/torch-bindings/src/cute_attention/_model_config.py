@@ -83,7 +83,7 @@ def layers_of(config: Mapping[str, Any], tensor_parallel: int) -> list[Layers]:
 
 def _parts(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     for name, part in config.items():
-        if name.endswith("_config") and isinstance(part, Mapping):
+        if name.endswith("_config") and name != "per_layer_config" and isinstance(part, Mapping):
             yield part
             yield from _parts(part)
 
@@ -99,18 +99,23 @@ def _size(config: Mapping[str, Any], *names: str, needed: bool = True) -> int:
     return 0
 
 
+def _head_dims(config: Mapping[str, Any], heads: int) -> list[tuple[int, int]]:
+    if config.get("kv_lora_rank"):
+        rotary = config.get("qk_rope_head_dim") or 0
+        return [(_size(config, "qk_nope_head_dim") + rotary, _size(config, "v_head_dim"))]
+    dim = _size(config, "head_dim", "d_kv", needed=False)
+    dim = dim or (_size(config, "embed_dim", needed=False) or _size(config, *_WIDTHS)) // heads
+    others = filter(None, map(config.get, ("global_head_dim", "swa_head_dim")))
+    return [(dim, config.get("v_head_dim") or dim), *((x, x) for x in others)]
+
+
 def _layers(config: Mapping[str, Any], tensor_parallel: int, has_images: bool) -> Layers:
     heads = _size(config, *_HEADS, "decoder_attention_heads")
     wanted = f"divide the model's {heads} heads"
     expect(heads % tensor_parallel == 0, "tensor_parallel", wanted, tensor_parallel)
+    changes = {}, *(config.get("per_layer_config") or {}).values()
+    dims = sorted({x for own in changes for x in _head_dims({**config, **own}, heads)})
     rank, rotary = config.get("kv_lora_rank"), config.get("qk_rope_head_dim")
-    if rank:
-        dims = [(_size(config, "qk_nope_head_dim") + (rotary or 0), _size(config, "v_head_dim"))]
-    else:
-        dim = _size(config, "head_dim", "d_kv", needed=False)
-        dim = dim or (_size(config, "embed_dim", needed=False) or _size(config, *_WIDTHS)) // heads
-        dims = [(dim, config.get("v_head_dim") or dim)]
-        dims += [(x, x) for x in map(config.get, ("global_head_dim", "swa_head_dim")) if x]
     indexer = None
     if k := _size(config, "index_topk", needed=False):
         indexer = Indexer(_size(config, "index_n_heads"), _size(config, "index_head_dim"), k)
