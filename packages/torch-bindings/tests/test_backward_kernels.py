@@ -153,15 +153,28 @@ def test_scores_far_below_zero_in_slices_of_a_fused_tensor(target):
         assert error <= 1e-2 * x.float().norm()
 
 
-@pytest.mark.parametrize("runs", [2, pytest.param(6, marks=full)])
-def test_deterministic_runs_give_the_same_bits(target, runs):
+def distinct_runs(target, runs, deterministic):
     """The outer key blocks cancel, so what is left of the middle one depends on the order."""
     q, k, v = make_qkv(target, (1, 16), (1, 384), heads=(1, 1))
     q[..., 0], k[:, 256:], v[:, 256:] = 0, k[:, :128], v[:, :128]
     k[:, :128, :, 0], k[:, 256:, :, 0] = 2.0**20, -(2.0**20)
-    first, *others = (run_kernels(q, k, v, upstream(q, v), deterministic=True) for _ in range(runs))
-    for other in others:
-        assert all(torch.equal(first[name], other[name]) for name in first)
+    found = (run_kernels(q, k, v, upstream(q, v), deterministic=deterministic) for _ in range(runs))
+    return len(
+        {torch.cat([*x.values()], dim=1).view(torch.int16).cpu().numpy().tobytes() for x in found}
+    )
+
+
+@pytest.mark.parametrize("runs", [3, pytest.param(6, marks=full)])
+def test_deterministic_runs_give_the_same_bits(target, runs):
+    assert distinct_runs(target, runs, deterministic=True) == 1
+
+
+@full
+def test_the_simulator_reorders_runs_that_are_not_deterministic(target):
+    """Without that, the test above would show nothing."""
+    if target.torch_device != "cpu":
+        pytest.skip("a GPU need not change the order")
+    assert distinct_runs(target, 3, deterministic=False) > 1
 
 
 class Custom(Variant):
