@@ -114,12 +114,15 @@ def vendor(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time the library beside its peers, or run one package's own benchmarks."""
+    """Time the library beside its peers; or `-- PACKAGE [SCRIPT]`, a package's own benchmarks."""
     package, arguments = chosen(session)
     groups = ["bench", "models"] if package == "torch-bindings" else ["bench"]
     install(session, package, *groups, exact=False)  # peers that were installed by hand stay
     if package is None:
         session.run("python", "-m", "benchmarks", *arguments)
         return
-    for script in sorted(Path("packages", package, "benchmarks").glob("*.py")):
+    scripts = {x.stem: x for x in sorted(Path("packages", package, "benchmarks").glob("*.py"))}
+    if arguments and arguments[0] in scripts:
+        scripts, arguments = {"": scripts[arguments[0]]}, arguments[1:]
+    for script in scripts.values():
         session.run("python", str(script), *arguments, env={"PYTHONPATH": ".:tests"})
