@@ -113,8 +113,8 @@ def _layers(config: Mapping[str, Any], tensor_parallel: int, has_images: bool) -
     heads = _size(config, *_HEADS, "decoder_attention_heads")
     wanted = f"divide the model's {heads} heads"
     expect(heads % tensor_parallel == 0, "tensor_parallel", wanted, tensor_parallel)
-    changes = {}, *(config.get("per_layer_config") or {}).values()
-    dims = sorted({x for own in changes for x in _head_dims({**config, **own}, heads)})
+    special = ({**config, **own} for own in (config.get("per_layer_config") or {}).values())
+    dims = sorted({x for layer in (config, *special) for x in _head_dims(layer, heads)})
     rank, rotary = config.get("kv_lora_rank"), config.get("qk_rope_head_dim")
     indexer = None
     if k := _size(config, "index_topk", needed=False):
