@@ -59,10 +59,12 @@ def test_compiles_once_for_all_sizes(target):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("inductor" if target.is_gpu else "aot_eager")
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    counts = []  # the first call counts twice: Dynamo restarts to specialise a float argument
     for tokens, k in [(2, 70), (5, 9)]:
         inputs = make_sparse(target, (tokens,), 13, k, packed=True)
         assert all(map(torch.equal, compiled(*inputs), layer(*inputs)))
-    assert counter.frame_count == 1
+        counts.append(counter.frame_count)
+    assert counts[1] == counts[0] > 0
 
 
 def test_meta_tensors():
