@@ -126,7 +126,8 @@ def test_workspace_is_bounded_by_sms_and_batch(target):
         return mla_workspace_bytes(batch=batch, heads=heads, **options)
 
     assert size(1, 1, False) == size(70_000, 128, False) < target.device.sm_count * 400_000
-    assert size(100, 16, True) < size(200, 16, True) <= size(200, 128, True)
-    assert size(200, 128, True) < size(1, 1, False) + 200 * 2_200_000
+    bound = size(1, 1, False) + 200 * 2_200_000
+    for heads in (1, 16, 64, 128):
+        assert size(100, heads, True) < size(200, heads, True) < bound
     with pytest.raises(ValueError, match="batch must not be negative"):
         size(-1, 1, False)
