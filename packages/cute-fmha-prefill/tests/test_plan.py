@@ -83,3 +83,17 @@ def test_keys_are_split_for_decode_steps_and_for_few_tiles(batch, tokens, keys, 
     # Whichever runs first, the other kernel is made ready too.
     assert any(getattr(spec, "serves", None) is not splits for spec in planned.others)
     assert {128, 192} <= {getattr(spec, "slab_rows", None) for spec in planned.others}
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_the_gangs_on_the_line_lie_evenly_among_the_others(tokens):
+    q, k = (TensorInfo.contiguous((1, *n, 128), "bfloat16") for n in ((tokens, 32), (32768, 8)))
+    line = plan(Problem(Tensors(q, k, k, q), True, None, None), H100).attend.params.scheduler.line
+    gang = line.gang.value
+    for taken in range(1, line.all_gangs + 1):
+        numbers = [line._spread(worker, taken) for worker in range(line.workers)]
+        assert sorted(numbers) == list(range(line.workers))
+        assert all(number % gang == worker % gang for worker, number in enumerate(numbers))
+        places = [i for i, number in enumerate(numbers[::gang]) if number < taken]
+        gaps = {b - a for a, b in itertools.pairwise(places)}
+        assert gaps <= {line.all_gangs // taken, -(-line.all_gangs // taken)}

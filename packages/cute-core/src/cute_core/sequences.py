@@ -49,6 +49,15 @@ class Sequences(Record):
     def is_ragged(self) -> Any:
         return isinstance(self.cu_seqlens, Sequence) or self.cu_seqlens != 0
 
+    def prefetch(self, request: Any) -> None:
+        """In a kernel: start to fetch what `read` needs for this request and those near it."""
+        from .ptx import TYPES, asm
+
+        for array in (self.cu_seqlens, self.seqused):
+            if not on_host(array):
+                address, exists = array + TYPES["i64"](request) * 4, request < self.batch
+                asm("prefetch.global.L1 [$0];", address, when=(array != 0) & exists)
+
     def read(self, request: Any, covered: Any = 0) -> Span:
         """Read a request's span from memory: do it once a tile.
 

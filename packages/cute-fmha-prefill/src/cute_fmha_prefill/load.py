@@ -21,7 +21,7 @@ from .worker import Worker
 class Loader(Worker):
     """Each CTA of a pair loads half the keys, and half the channels of the values."""
 
-    wanted: Any  # a ring, if it `schedules_apart`: a tile's keys are on their way
+    wanted: Any  # a ring, if it `schedules_apart`: a tile's keys are nearly all on their way
 
     @classmethod
     def of(cls: Any, spec: PrefillSpec, params: Params, rings: dict[str, Ring]) -> Any:
@@ -46,12 +46,13 @@ class Loader(Worker):
         self.tiles.send(number, tile)
         return tile, rest
 
-    def load_keys(self, tile: Tile, step: Value) -> Value:
+    def load_keys(self, tile: Tile, step: Value, number: Value = 0) -> Value:
         spec = self.spec
         rows = spec.block_keys // spec.ctas
         dim = self.params.scheduler.key_dim if spec.serves else 0
         part = self._part(self.params.k, self.k, rows, spec.qk_dim, dim)
-        return self._load_blocks(tile, part.replace(first_key=self.rank() * rows), step)
+        part = part.replace(first_key=self.rank() * rows)
+        return self._load_blocks(tile, part, step, self.wanted, number)
 
     def load_values(self, tile: Tile, step: Value) -> Value:
         spec, params = self.spec, self.params
@@ -80,8 +81,7 @@ class Loader(Worker):
             if const_expr(queries):
                 self._load_queries(tile, number)
             if const_expr(keys):
-                step = self.load_keys(tile, step)
-                self.wanted.publish(number)
+                step = self.load_keys(tile, step, number)
             if const_expr(values):
                 step = self.load_values(tile, step)
             number += 1
@@ -99,9 +99,12 @@ class Loader(Worker):
         for slab, corner in enumerate(corners):
             transfers.load(q, corner, channels, self.q, number * spec.slabs + slab)
 
-    def _load_blocks(self, tile: Tile, part: Part, step: Value) -> Value:
+    def _load_blocks(
+        self, tile: Tile, part: Part, step: Value, wanted: Ring | None = None, number: Value = 0
+    ) -> Value:
         if self.spec.serves:
-            return PagedLoader(self.spec, self.params.scheduler.pages, tile, part).run(step)
+            loader = PagedLoader(self.spec, self.params.scheduler.pages, tile, part)
+            return loader.run(step, wanted, number)
         return self._load_whole_blocks(tile, part, step)
 
     @cute.jit

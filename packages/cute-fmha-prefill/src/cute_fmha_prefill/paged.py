@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Int32, const_expr, cute
 
 from cute_core import Record, Static, gather, transfers
-from cute_core.fast_math import WARP_SIZE, clamp, maximum, select
+from cute_core.fast_math import WARP_SIZE, clamp, maximum, minimum, select
 from cute_core.pages import Pages
 from cute_core.pipeline import Ring
 from cute_core.ptx import Value
@@ -14,6 +14,9 @@ from cute_core.tma import ELEMENT_BYTES, ROW_BYTES, tile_bytes
 
 from .params import Tile
 from .spec import PrefillSpec
+
+#: In key blocks: about as long as finding the next tile takes.
+_NOTICE = 3
 
 
 class Part(Record):
@@ -36,7 +39,8 @@ class PagedLoader(Record):
     part: Part
 
     @cute.jit
-    def run(self, step: Value) -> Value:
+    def run(self, step: Value, wanted: Ring | None, number: Value) -> Value:
+        """Shortly before the end of tile `number`, it asks for the next through `wanted`."""
         blocks = self.tile.blocks
         pages = self.find_pages(blocks.last)
         for block in cutlass.range(blocks.last, blocks.first - 1, -1, unroll=1):
@@ -45,6 +49,9 @@ class PagedLoader(Record):
                 self.gather_rows(block, now, step)
             else:
                 self.load_runs(self.own_keys(block)[0], now[0], step)
+            if const_expr(wanted is not None):  # noqa: SIM102 (only this test is static)
+                if block == minimum(blocks.first + _NOTICE, blocks.last):
+                    wanted.publish(number)
             step += 1
         return step
 

@@ -59,8 +59,18 @@ class Line(Balanced):
         line = self.replace(most=select(takes_all, _ANY, self.most))
         total, passes, longest = line._survey(False)
         gangs = self._share(total, select(has_counter & ~takes_all, waiting, 0), tiles)
-        line = line.replace(gangs=Divisor.of(clamp(gangs, 1, self.all_gangs)))
-        return line, line._before(worker, total, passes, longest)
+        gangs = clamp(gangs, 1, self.all_gangs)
+        line = line.replace(gangs=Divisor.of(gangs))
+        return line, line._before(self._spread(worker, gangs), total, passes, longest)
+
+    def _spread(self, worker: Any, taken: Any) -> Any:
+        """Renumber the workers, so that the first `taken` gangs lie evenly among the others.
+
+        Consecutive CTAs often share a group of SMs, whose link to L2 the line's would saturate.
+        """
+        gang, member = self.gang.divide(worker)
+        before, after = (self.gangs.divide(n * taken)[0] for n in (gang, gang + 1))
+        return select(after > before, before, taken + gang - before) * self.gang.value + member
 
     def _share(self, total: Any, waiting: Any, tiles: Any) -> Any:
         """How many gangs take the line. The others get whole rounds of the queue's tiles."""

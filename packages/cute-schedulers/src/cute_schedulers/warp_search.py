@@ -46,6 +46,8 @@ def survey(line: Any) -> tuple[Value, Value, Value]:
 
     The length is -1 if it is too great for 32 bits; then there are no pieces at all.
     """
+    line.queries.prefetch(cute.arch.lane_idx() * WARP_SIZE)  # or every step would wait for DRAM
+    line.keys.prefetch(cute.arch.lane_idx() * WARP_SIZE)
     rough = Float32(0.0)
     total, passes, longest, covered = Int32(0), Int32(0), Int32(0), Int32(0)
     for first in cutlass.range(0, line.requests, WARP_SIZE, unroll=1):
