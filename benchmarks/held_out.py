@@ -20,7 +20,7 @@ def _odd(rng: random.Random, low: int, high: int) -> int:
 
 def _draw(rng: random.Random, kind: str) -> tuple[str, Callable[[], Case]]:
     kv_heads, dim = rng.choice((1, 2, 4, 8)), rng.choice((64, 128, 128, 256))
-    heads, batch = (kv_heads * rng.choice(_GROUPS), kv_heads), round(512 ** rng.random())
+    heads, batch = (kv_heads * rng.choice(_GROUPS), kv_heads), int(513 ** rng.random())
     keys = _odd(rng, 512, min(_MOST_KEYS // batch, 65536))
     latent_heads, tokens = rng.choice((8, 16, 20, 32, 64, 128)), rng.choice((1, 1, 2, 3))
     lengths = [_odd(rng, keys // 4, keys) for _ in range(batch)]

@@ -97,3 +97,20 @@ def test_the_gangs_on_the_line_lie_evenly_among_the_others(tokens):
         places = [i for i, number in enumerate(numbers[::gang]) if number < taken]
         gaps = {b - a for a, b in itertools.pairwise(places)}
         assert gaps <= {line.all_gangs // taken, -(-line.all_gangs // taken)}
+
+
+@pytest.mark.parametrize(
+    ("device", "dims", "in_all", "each"),
+    [
+        (H100, [128], 18e6, 2.2e6),
+        (H100, [*HEAD_DIMS, 512], 35e6, 4.3e6),
+        (H100._replace(arch="sm_100a", sm_count=148), [*HEAD_DIMS, 512], 40e6, 8.5e6),
+    ],
+)
+def test_the_workspace_is_as_documented_at_any_size(device, dims, in_all, each):
+    for qk, v, (batch, keys) in itertools.product(dims, dims, [(3, 1 << 20), (5000, 4096)]):
+        shapes = (1, 32, qk), (keys, 8, qk), (keys, 8, min(v, 256)), (1, 32, min(v, 256))
+        tensors = Tensors(*(TensorInfo.contiguous((batch, *x), "bfloat16") for x in shapes))
+        for invariant, bound in ((False, in_all), (True, batch * each)):
+            problem = Problem(tensors, True, None, None, invariant)
+            assert 0 < plan(problem, device).workspace.bytes <= bound

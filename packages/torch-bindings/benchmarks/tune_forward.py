@@ -35,8 +35,8 @@ def prompts(dims: tuple[int, int] = (128, 128), fp8: bool = False) -> Shapes:
     return [partial(dense, b, n, n, heads, dims, causal=c, fp8=fp8) for b, n, heads, c in shapes]
 
 
-def mixed(chunk: int, context: int, steps: int, median: int) -> Case:
-    return ragged([chunk] + [1] * steps, [context, *serving_lengths(steps, median, 65536)], page=64)
+def mixed(chunk: int, context: int, steps: int, median: int, page: int | None = 64) -> Case:
+    return ragged([chunk] + [1] * steps, [context, *serving_lengths(steps, median, 65536)], page)
 
 
 FEW_ROUNDS: Shapes = [
@@ -58,6 +58,11 @@ STEPS: Shapes = [
     partial(ragged, [1] * batch, serving_lengths(batch, median, 65536), page=64)
     for batch, median in ((6, 6000), (40, 1500), (200, 500))
 ]
+SHORT_STEPS: Shapes = [
+    partial(dense, batch, 1, keys, (32, 8), causal=False)
+    for batch in (2, 40)
+    for keys in (400, 900, 1800)
+]
 LATENT: Shapes = [
     partial(mla, serving_lengths(batch, median, 65536), heads, tokens)
     for batch, median in ((10, 6000), (100, 2000))
@@ -76,7 +81,7 @@ class Choice(NamedTuple):
     specs: list[Spec]
 
 
-def constant(module: ModuleType, name: str, shapes: Shapes, *values: float) -> Choice:
+def constant(module: ModuleType, name: str, shapes: Shapes, *values: Any) -> Choice:
     tried = {str(value): value for value in (getattr(module, name), *values)}
     return Choice(name, module, name, tried, shapes, [])
 
@@ -103,15 +108,23 @@ def tiles(dtype: str, dims: tuple[int, int], *sizes: tuple[int, int, int]) -> Ch
 
 def choices() -> Iterator[Choice]:
     yield tiles(BF16, (64, 64), (192, 128, 2), (192, 96, 3), (128, 128, 3))
+    yield tiles(BF16, (96, 96), (192, 80, 2), (128, 128, 2))
     yield tiles(BF16, (128, 128), (192, 80, 2), (192, 64, 3), (128, 128, 2))
     yield tiles(BF16, (192, 128), (128, 96, 2), (128, 80, 3))
+    yield tiles(BF16, (192, 192), (128, 80, 2), (128, 64, 3))
     yield tiles(BF16, (256, 256), (128, 64, 2))
+    yield tiles(FP8, (64, 64), (192, 96, 3), (128, 224, 2))
     yield tiles(FP8, (128, 128), (192, 96, 2), (192, 64, 3), (128, 128, 2))
     yield tiles(FP8, (256, 256), (128, 64, 2))
     yield constant(plan, "_TALL_COST", FEW_ROUNDS + prompts(), 0, 0.8, 1.0, math.inf)
     yield constant(plan, "_UNEVEN_TAIL", FEW_ROUNDS, 0, 0.6, 1)
+    yield constant(plan, "_DEALT_ROUNDS", FEW_ROUNDS, 1, 4)
+    yield constant(plan, "_FEW_KEYS", SHORT_STEPS, 256, 1024, 2048)
+    yield constant(plan, "_KEYS_PER_QUERY", [partial(x, page=None) for x in MIXED], 2, 64, 256)
     yield constant(layout, "_L2_SHARE", prompts(), 0.15, 0.6, 1)
     yield constant(layout, "_STEP_COST", MIXED, 0.6, 0.9, 1.15)
+    yield constant(layout, "_SAFE_STEP_COST", [partial(x, page=1) for x in MIXED], 0.8, 1.4)
+    yield constant(layout, "_GANGS", STEPS, (4, 2, 1), (2, 1), (1,))
     yield constant(layout, "_OVERHEAD", STEPS, 2, 4)
     yield constant(latent, "_ROWS_PER_LOAD", LATENT, 0, 100, 300)
     changes = {"overhead": 1}, {"overhead": 6}, {"head_start": 64}
