@@ -180,8 +180,9 @@ class HostFunction:
         self._rules = {**_RULES, **(rules or {})}
 
     def launch(self, arguments: Sequence[Any]) -> HostLaunch:
-        """The one launch that the function makes. `arguments` are all but the final stream."""
-        values = dict(zip(self.parameters, [*arguments, None], strict=True))
+        """The one launch that the function makes. `arguments` are all but the stream."""
+        names = [name for name, kind in self.parameters.items() if kind != "!cuda.stream"]
+        values = dict(zip(names, arguments, strict=True))
         launches: list[HostLaunch] = []
         self._run(self._body, values, launches)
         if len(launches) != 1:

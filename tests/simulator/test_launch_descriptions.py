@@ -79,7 +79,7 @@ def launches(tmp_path_factory):
 
 
 def host_arguments(description, addresses):
-    return [*addresses[: description.slots], *description.words()]
+    return [*description.words(), *addresses[: description.slots]]
 
 
 def as_parameter(value, kind):

@@ -35,8 +35,12 @@ def prompts(dims: tuple[int, int] = (128, 128), fp8: bool = False) -> Shapes:
     return [partial(dense, b, n, n, heads, dims, causal=c, fp8=fp8) for b, n, heads, c in shapes]
 
 
-def mixed(chunk: int, context: int, steps: int, median: int, page: int | None = 64) -> Case:
-    return ragged([chunk] + [1] * steps, [context, *serving_lengths(steps, median, 65536)], page)
+def mixed(page: int | None) -> Shapes:
+    def make(chunk: int, context: int, steps: int, median: int) -> Case:
+        keys = [context, *serving_lengths(steps, median, 65536)]
+        return ragged([chunk] + [1] * steps, keys, page)
+
+    return [partial(make, *shape) for shape in MIXED]
 
 
 FEW_ROUNDS: Shapes = [
@@ -44,16 +48,13 @@ FEW_ROUNDS: Shapes = [
     for tokens, keys, causal in ((1500, 1500, True), (3000, 3000, True), (700, 9000, False))
     for heads in (16, 28, 48)
 ]
-MIXED: Shapes = [
-    partial(mixed, *x)
-    for x in (
-        (1500, 6000, 48, 3000),
-        (3000, 3000, 100, 2000),
-        (700, 20000, 30, 6000),
-        (2300, 7000, 56, 5000),
-        (4000, 12000, 40, 3000),
-    )
-]
+MIXED = (
+    (1500, 6000, 48, 3000),
+    (3000, 3000, 100, 2000),
+    (700, 20000, 30, 6000),
+    (2300, 7000, 56, 5000),
+    (4000, 12000, 40, 3000),
+)
 STEPS: Shapes = [
     partial(ragged, [1] * batch, serving_lengths(batch, median, 65536), page=64)
     for batch, median in ((6, 6000), (40, 1500), (200, 500))
@@ -120,10 +121,10 @@ def choices() -> Iterator[Choice]:
     yield constant(plan, "_UNEVEN_TAIL", FEW_ROUNDS, 0, 0.6, 1)
     yield constant(plan, "_DEALT_ROUNDS", FEW_ROUNDS, 1, 4)
     yield constant(plan, "_FEW_KEYS", SHORT_STEPS, 256, 1024, 2048)
-    yield constant(plan, "_KEYS_PER_QUERY", [partial(x, page=None) for x in MIXED], 2, 64, 256)
+    yield constant(plan, "_KEYS_PER_QUERY", mixed(None), 2, 64, 256)
     yield constant(layout, "_L2_SHARE", prompts(), 0.15, 0.6, 1)
-    yield constant(layout, "_STEP_COST", MIXED, 0.6, 0.9, 1.15)
-    yield constant(layout, "_SAFE_STEP_COST", [partial(x, page=1) for x in MIXED], 0.8, 1.4)
+    yield constant(layout, "_STEP_COST", mixed(64), 0.6, 0.9, 1.15)
+    yield constant(layout, "_SAFE_STEP_COST", mixed(1), 0.8, 1.4)
     yield constant(layout, "_GANGS", STEPS, (4, 2, 1), (2, 1), (1,))
     yield constant(layout, "_OVERHEAD", STEPS, 2, 4)
     yield constant(latent, "_ROWS_PER_LOAD", LATENT, 0, 100, 300)

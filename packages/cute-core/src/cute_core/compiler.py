@@ -83,13 +83,13 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
         )
 
     @cute.jit
-    def host(addresses: tuple, words: tuple, stream: Any) -> None:
+    def host(words: tuple, stream: Any, *addresses: Any) -> None:  # a tuple is slower to pass
         unpack_and_launch(addresses, iter(words), stream)
 
     launch = Launch(spec, 0, example, ())
     slots, words = launch.slots, launch.words()
     fake_words = tuple(Float32(0) if isinstance(word, float) else Int64(0) for word in words)
-    return host, ((Int64(0),) * slots, fake_words, cute.runtime.make_fake_stream())
+    return host, (fake_words, cute.runtime.make_fake_stream(), *[Int64(0)] * slots)
 
 
 def _aim_at_any_cpu(module: Any) -> None:

@@ -77,17 +77,17 @@ def _run_on_gpu(launches: tuple[Launch, ...], device: Device) -> Run:
     require_driver()
     if not launches[0].spec.proven:
         _warn_once(device.arch)
-    calls = [(cache.load(x.spec), x.slots, tvm_ffi.convert(x.words())) for x in launches]
+    calls = [(cache.load(x.spec), tvm_ffi.convert(x.words()), x.slots) for x in launches]
     ordinal = device.ordinal
 
     def run(addresses: tuple[int, ...], stream: int) -> None:
         if is_current(ordinal):
-            for kernel, slots, words in calls:
-                kernel(addresses[:slots], words, stream)
+            for kernel, words, slots in calls:
+                kernel(words, stream, *addresses[:slots])
         else:
             with made_current(ordinal):
-                for kernel, slots, words in calls:
-                    kernel(addresses[:slots], words, stream)
+                for kernel, words, slots in calls:
+                    kernel(words, stream, *addresses[:slots])
 
     return run
 

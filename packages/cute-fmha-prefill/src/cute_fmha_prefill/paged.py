@@ -39,8 +39,8 @@ class PagedLoader(Record):
     part: Part
 
     @cute.jit
-    def run(self, step: Value, wanted: Ring | None, number: Value) -> Value:
-        """Shortly before the end of tile `number`, it asks for the next through `wanted`."""
+    def run(self, step: Value, wanted: Any, number: Value) -> Value:
+        """Near the end of tile `number`, ask for the next, if there is a ring `wanted`."""
         blocks = self.tile.blocks
         pages = self.find_pages(blocks.last)
         for block in cutlass.range(blocks.last, blocks.first - 1, -1, unroll=1):

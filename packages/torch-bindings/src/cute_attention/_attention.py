@@ -4,6 +4,7 @@ from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from typing_extensions import Unpack
 
 from cute_core.checks import check_flag
@@ -130,8 +131,8 @@ def attention(
     )  # fmt: skip
     window = tuple(window) if type(window) is list else window
     options = causal, window, scale, batch_invariant, return_lse
-    traced = torch.compiler.is_compiling() or is_traced(q, k, v)
-    if validate or (traced and not torch.compiler.is_compiling() and q.is_meta):
+    traced = is_compiling() or is_traced(q, k, v)
+    if validate or (traced and not is_compiling() and q.is_meta):
         describe(Tensors(*tensors), *options[:-1], bound)
     if validate:
         check_values(Tensors(*tensors))

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from cute_core.variants.binding import Bound
@@ -34,7 +34,7 @@ def needs_gradient(tensors: tuple[Any, ...], variant: Bound) -> bool:
     if forward_ad._current_level >= 0:
         refuse_tangents("attention", Tensors._fields, tensors)
         refuse_tangents("attention", [VARIANT_TENSOR] * len(variant.tensors), variant.tensors)
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for x in tensors + variant.tensors:
             if x is not None and getattr(x, "requires_grad", False):
                 _check(Tensors(*tensors), variant)

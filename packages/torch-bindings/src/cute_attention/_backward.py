@@ -13,7 +13,7 @@ from cute_fmha_prefill.backward.plan import Prepared, prepare
 from cute_fmha_prefill.backward.problem import REQUIRED, Problem, Tensors
 
 from ._arguments import VARIANT_TENSOR, infos_of
-from ._plans import Plans, gpu_of, is_current, run_with_workspace
+from ._plans import Plans, gpu_of, run_with_workspace, stream_of
 from ._routes import VARIANT_SCHEMA, from_op, register, runs_kernel
 from .reference._attention import attend
 
@@ -53,8 +53,8 @@ def _launch(t: Tensors, options: tuple[Any, ...], variant: Bound) -> None:
     tensors = tuple(t._replace(grad_out=_usable(t.grad_out), grad_sink=grad_sink))
     (run, size), gpu = _plans.get(tensors, (*options, gpu_of(t.q)), variant), t.q.get_device()
     addresses = [0 if x is None else x.data_ptr() for x in (*tensors, *variant.tensors, None)]
-    stream = 0 if gpu < 0 else torch._C._cuda_getCurrentRawStream(gpu)
-    run_with_workspace(run, addresses, stream, size, t.q.device, is_current(gpu))
+    stream, current = stream_of(gpu)
+    run_with_workspace(run, addresses, stream, size, t.q.device, current)
 
 
 def _differentiate_reference(t: Tensors, options: tuple[Any, ...], variant: Bound) -> None:

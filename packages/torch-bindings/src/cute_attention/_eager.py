@@ -14,7 +14,7 @@ from cute_fmha_prefill.problem import Tensors
 from cute_fmha_prefill.spec import out_dtype
 
 from ._arguments import describe
-from ._plans import Layout, Plans, allocate, gpu_of, is_current, run_with_workspace
+from ._plans import Layout, Plans, allocate, gpu_of, mark_written, run_with_workspace, stream_of
 
 _COUNTER = TensorInfo.contiguous((1,), "int32")
 
@@ -55,18 +55,17 @@ def attention(
 ) -> tuple[Tensor, Tensor | None]:
     """`tensors` end with the descales, and have no LSE; `options` end with `return_lse`."""
     call, out_layout, lse_layout, dtype, device, gpu = _plans.get(tensors, options, variant)
-    out, lse, current = tensors[3], None, is_current(gpu)
+    out, lse, (stream, current) = tensors[3], None, stream_of(gpu)
     addresses = [0 if x is None else x.data_ptr() for x in tensors + variant.tensors]
     addresses += 0, 0
     if out is None:
         out = allocate(out_layout, dtype, device, current)
         addresses[3] = out.data_ptr()
     else:
-        torch._C._increment_version((out,))
+        mark_written((out,))
     if options[-1]:
         lse = allocate(lse_layout, torch.float32, device, current)
         addresses[4] = lse.data_ptr()
-    stream = 0 if gpu < 0 else torch._C._cuda_getCurrentRawStream(gpu)
     if call.wants_counter:
         # A stream's launches run in turn and share a counter. A graph may be replayed on any
         # stream, so each captured call has its own, from the graph's memory.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 import cute_mla_decode
 from cute_core.launch import runs_host_tensors
@@ -83,8 +84,8 @@ def mla_decode(
     )  # fmt: skip
     options = causal, scale, out_scale, batch_invariant, return_lse
     lse: Tensor | None
-    traced = torch.compiler.is_compiling() or is_traced(q, kv, kv)
-    if validate or (traced and not torch.compiler.is_compiling() and q.is_meta):
+    traced = is_compiling() or is_traced(q, kv, kv)
+    if validate or (traced and not is_compiling() and q.is_meta):
         describe_latent(tensors, options[:-1], bound)
     if validate:
         check_latent_values(Tensors(*tensors))

@@ -13,7 +13,7 @@ from cute_mla_decode.prepared import prepare
 from cute_mla_decode.sizes import out_dtype
 
 from ._arguments import describe_latent
-from ._plans import Layout, Plans, allocate, gpu_of, is_current, run_with_workspace
+from ._plans import Layout, Plans, allocate, gpu_of, mark_written, run_with_workspace, stream_of
 
 
 class _Plan(NamedTuple):
@@ -44,22 +44,21 @@ def mla_decode(
     tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound
 ) -> tuple[Tensor, Tensor | None]:
     """In the order of `Tensors`, without an LSE, and of `Options`, followed by `return_lse`."""
-    plan, out, lse = _plans.get(tensors, options, variant), tensors[-3], None
-    device, addresses = plan.device, [0 if x is None else x.data_ptr() for x in tensors]
+    run, out_layout, lse_layout, dtype, device, gpu, size = _plans.get(tensors, options, variant)
+    out, lse, (stream, current) = tensors[-3], None, stream_of(gpu)
+    addresses = [0 if x is None else x.data_ptr() for x in tensors]
     if variant.tensors:
         addresses[-3:-3] = [x.data_ptr() for x in variant.tensors]
-    current = is_current(plan.gpu)
     if out is None:
-        out = allocate(plan.out, plan.dtype, device, current)
+        out = allocate(out_layout, dtype, device, current)
         addresses[-3] = out.data_ptr()
     else:
-        torch._C._increment_version((out,))
+        mark_written((out,))
     if options[-1]:
-        lse = allocate(plan.lse, torch.float32, device, current)
+        lse = allocate(lse_layout, torch.float32, device, current)
         addresses[-2] = lse.data_ptr()
-    stream = 0 if plan.gpu < 0 else torch._C._cuda_getCurrentRawStream(plan.gpu)
     if tensors[-1] is None:
-        run_with_workspace(plan.run, addresses, stream, plan.workspace_bytes, device, current)
+        run_with_workspace(run, addresses, stream, size, device, current)
     else:
-        plan.run(addresses, stream)
+        run(addresses, stream)
     return out, lse

@@ -22,6 +22,14 @@ Check = Callable[[tuple[Any, ...]], bool]
 
 _MAX_PLANS = 1024
 
+# Looking these up would add a microsecond to every call. A build without CUDA lacks them.
+_C: Any = vars(torch._C)
+_current_gpu, _current_stream = _C.get("_cuda_getDevice"), _C.get("_cuda_getCurrentRawStream")
+_take = _C.get("_cuda_cudaCachingAllocator_raw_alloc")
+_give_back = _C.get("_cuda_cudaCachingAllocator_raw_delete")
+_empty = _C["_dynamo"].guards._empty_strided_cuda
+mark_written = _C["_increment_version"]
+
 
 def gpu_of(x: Tensor) -> Device:
     return device_of(CUDA if x.is_cuda else CPU, x.get_device())
@@ -30,15 +38,15 @@ def gpu_of(x: Tensor) -> Device:
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
 
 
-def is_current(gpu: int) -> bool:
-    """`gpu` is -1 for the CPU."""
-    return gpu >= 0 and gpu == torch._C._cuda_getDevice()
+def stream_of(gpu: int) -> tuple[int, bool]:
+    """Its current stream, and whether it is the current GPU. `gpu` is -1 for the CPU."""
+    return (0, False) if gpu < 0 else (_current_stream(gpu), gpu == _current_gpu())
 
 
 def allocate(layout: Layout, dtype: torch.dtype, device: torch.device, current: bool) -> Tensor:
     """On the current GPU, by the short cut that Inductor's code takes: it halves the time."""
     if current:
-        return torch._C._dynamo.guards._empty_strided_cuda(*layout, dtype)  # type: ignore
+        return _empty(layout[0], layout[1], dtype)
     return torch.empty_strided(*layout, dtype=dtype, device=device)
 
 
@@ -55,11 +63,11 @@ def run_with_workspace(
         workspace = torch.empty(size, dtype=torch.uint8, device=device)
         return run([*addresses[:-1], workspace.data_ptr()], stream)
     # The allocator itself, as making a tensor would be a tenth of the call.
-    addresses[-1] = torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+    addresses[-1] = _take(size, stream)
     try:
         run(addresses, stream)
     finally:
-        torch._C._cuda_cudaCachingAllocator_raw_delete(addresses[-1])
+        _give_back(addresses[-1])
 
 
 def _check_like(tensors: tuple[Any, ...]) -> Check:

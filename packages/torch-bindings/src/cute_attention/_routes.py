@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
 from cute_core.launch import runs_host_tensors
@@ -29,7 +30,7 @@ library = torch.library.Library("cute_attention", "FRAGMENT")
 def is_traced(a: Any, b: Any, c: Any) -> bool:
     """Whether a call must go through the dispatcher: fake or meta tensors, or a tracing mode."""
     if type(a) is type(b) is type(c) is Tensor:
-        return a.is_meta or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+        return a.is_meta or _len_torch_dispatch_stack() > 0 or _is_tracing()
     return all(isinstance(x, Tensor) for x in (a, b, c)) and not all(
         type(x) in (Tensor, torch.nn.Parameter) for x in (a, b, c)
     )
@@ -57,7 +58,7 @@ def refuse_gradients(
         refuse_gradients(function, [VARIANT_TENSOR] * len(variant.tensors), variant.tensors)
     if forward_ad._current_level >= 0:
         refuse_tangents(function, names, tensors)
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for x in tensors:
             if x is not None and getattr(x, "requires_grad", False):
                 name = next(n for n, y in zip(names, tensors, strict=False) if y is x)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from cute_mla_decode.problem import parts
 from cute_mla_decode.sparse.problem import NAMES, Tensors
@@ -79,8 +79,8 @@ def sparse_mla(
     )  # fmt: skip
     options = causal, scale, out_scale, batch_invariant, return_lse, return_max_score
     results: Sequence[Any]
-    traced = torch.compiler.is_compiling() or is_traced(q, kv, indices)
-    if validate or (traced and not torch.compiler.is_compiling() and q.is_meta):
+    traced = is_compiling() or is_traced(q, kv, indices)
+    if validate or (traced and not is_compiling() and q.is_meta):
         describe_sparse(tensors, options[:-2])
     if validate:
         check_sparse_values(Tensors(*tensors))

@@ -12,7 +12,7 @@ from cute_core.variants.binding import Bound
 from cute_mla_decode.sparse.plan import prepare
 
 from ._arguments import describe_sparse
-from ._plans import Layout, Plans, allocate, gpu_of, is_current, run_with_workspace
+from ._plans import Layout, Plans, allocate, gpu_of, mark_written, run_with_workspace, stream_of
 
 
 class _Plan(NamedTuple):
@@ -44,19 +44,18 @@ def sparse_mla(
     """In the order of `Tensors`, and of `Options` followed by the two `return_` flags."""
     plan, out, lse, top = _plans.get(tensors, options), tensors[-3], None, None
     device, addresses = plan.device, [0 if x is None else x.data_ptr() for x in tensors]
-    current = is_current(plan.gpu)
+    stream, current = stream_of(plan.gpu)
     if out is None:
         out = allocate(plan.out, plan.dtype, device, current)
         addresses[-3] = out.data_ptr()
     else:
-        torch._C._increment_version((out,))
+        mark_written((out,))
     if options[-2]:
         lse = allocate(plan.rows, torch.float32, device, current)
         addresses[-2] = lse.data_ptr()
     if options[-1]:
         top = allocate(plan.rows, torch.float32, device, current).fill_(-math.inf)
         addresses[-4] = top.data_ptr()
-    stream = 0 if plan.gpu < 0 else torch._C._cuda_getCurrentRawStream(plan.gpu)
     if tensors[-1] is None and plan.workspace_bytes:
         run_with_workspace(plan.run, addresses, stream, plan.workspace_bytes, device, current)
     else:
