@@ -58,9 +58,10 @@ def check_logits(function, q, *rest, clean=False, out=None, **options):
     exact = getattr(reference, function.__name__)(q.double(), *rest, **options)
     if out is None:
         out = torch.empty_like(exact, dtype=torch.float32)
-    assert function(q, *rest, clean=clean, out=out.fill_(torch.nan), **options) is out
-    seen = exact != -torch.inf
-    assert (out[~seen] == -torch.inf).all() if clean else out[~seen].isnan().all()
+    assert function(q, *rest, clean=clean, out=out.fill_(torch.inf), **options) is out
+    assert (out[exact == -torch.inf] == (-torch.inf if clean else torch.inf)).all()
+    assert torch.equal(out.isnan(), exact.isnan())
+    seen = exact.isfinite()
     error, exact = (out - exact).where(seen, 0), exact.where(seen, 0)
     assert error.norm() <= 1e-3 * exact.norm()
     # A row of a few keys can cancel to nearly nothing, so it is measured by a usual logit too.

@@ -80,6 +80,30 @@ def test_paged_values_out_of_range(device):
     assert not out[0].any() and not out[4].any() and not out[:, 290:].any()
 
 
+@pytest.mark.parametrize(("tokens", "page"), [(1, 64), (3, 16), rare(2, 256)])
+def test_a_missing_key_has_a_logit_of_nan(device, tokens, page):
+    """A page of -1, a page past the cache, a length past the table, a whole request, padding."""
+    lengths = [700, 700, 1000, 768, 0]
+    q, cache, *rest, table, schedule, n = paged_inputs(lengths, tokens, page=page, device=device)
+    whole = paged_mqa_logits(q, cache, *rest, table, schedule, n, clean=True)
+    table[0, 0], table[1, 699 // page], table[4] = -1, len(cache), -1
+    missing = torch.zeros(5, tokens, n, dtype=torch.bool, device=device)
+    missing[0, :, :page] = missing[1, :, 699 // page * page :] = missing[2, :, 768:] = True
+    wanted = whole.masked_fill(missing.flatten(0, 1) & whole.isfinite(), torch.nan)
+    inputs = q, cache, *rest, table[:, : 768 // page], schedule, n
+    out = paged_mqa_logits(*inputs, out=torch.full_like(whole, -torch.inf))
+    torch.testing.assert_close(out, wanted, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(reference.paged_mqa_logits(*inputs).isnan(), wanted.isnan())
+
+
+def test_a_missing_page_after_many_tiles(device):
+    inputs = paged_inputs([64 * 300], heads=16, dim=32, parts=2, device=device)
+    inputs[5] = int32([[0, 0], [1, 0], [1, 0]], device)  # one part has them all
+    inputs[4][0, 290] = -1
+    nan = paged_mqa_logits(*inputs, clean=True).isnan().nonzero()[:, 1]
+    assert nan.tolist() == list(range(290 * 64, 291 * 64))
+
+
 def test_paged_strides(device):
     q, cache, weights, lengths, table, schedule, n = paged_inputs(
         [[299, 300], [64, 65]], 2, device=device
@@ -130,6 +154,16 @@ def test_ragged_values_out_of_range(device, max_keys):
     starts, ends = [-5, -MOST - 1, 250, MOST, 20, 0], [50, MOST, 999, MOST, -MOST - 1, 300]
     inputs = ragged_inputs(starts, ends, 300, device=device)
     check_logits(mqa_logits, *inputs, max_keys=max_keys, clean=True)
+
+
+@pytest.mark.parametrize("max_keys", [None, 80])
+def test_a_range_that_leaves_the_keys_is_nan(device, max_keys):
+    inputs = ragged_inputs([-5, 10, 90, 200, 0], [50, 60, 120, 200, -1], 100, device=device)
+    counts = [55, 0, 30, 0, 0] if max_keys else [50, 0, 10, 0, 0]
+    for function in (mqa_logits, reference.mqa_logits):
+        logits = function(*inputs, max_keys=max_keys, clean=True)
+        assert logits.isnan().sum(1).tolist() == counts
+        assert logits.isfinite().sum(1).tolist() == [0, 50, 0, 0, 0]
 
 
 def test_ragged_strides(device):

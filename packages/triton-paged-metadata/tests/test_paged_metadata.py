@@ -71,6 +71,12 @@ def test_page_table(device):
         assert (function(indptr, indices[:0], 3) == -1).all()
 
 
+def test_a_list_outside_the_indices_names_no_other_pages(device):
+    indptr, indices = int32([-1, 2, 5, 9], device), int32([9, 4, 5, 8], device)
+    for function in (page_table_from_csr, reference.page_table_from_csr):
+        assert function(indptr, indices, 3).tolist() == [[-1] * 3, [5, 8, -1], [-1] * 3]
+
+
 def test_page_table_with_strides_and_offsets_out_of_range(device):
     indptr = int32([-MOST - 1, 1500, 20, 2990, MOST, MOST, -4], device).repeat_interleave(2)[::2]
     indices = torch.randperm(6000, device=device).int()[::2]

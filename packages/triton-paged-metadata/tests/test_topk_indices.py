@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.indexer import int32, padded, rare
-from triton_paged_metadata import reference, topk_indices
+from triton_paged_metadata import MISSING_INDEX, reference, topk_indices
 
 MOST, INF, NAN = 2**31 - 1, math.inf, math.nan
 
@@ -21,7 +21,8 @@ def test_order_of_values(device):
     row = torch.tensor([[-0.0, 1.0, -INF, 0.0, NAN, INF, 1.0, -NAN, -1e-45, 1e-45]], device=device)
     ranking = [4, 7, 5, 1, 6, 9, 0, 3, 8, 2]
     for k in range(1, 12):
-        assert check(row, [10], k)[0].tolist() == [*sorted(ranking[:k]), -1][:k]
+        wanted = [MISSING_INDEX if i in (4, 7) and k < 10 else i for i in sorted(ranking[:k])]
+        assert check(row, [10], k)[0].tolist() == [*wanted, -1][:k]
 
 
 @pytest.mark.parametrize("k", [rare(1), rare(100), rare(512), 2048, rare(3000), rare(8192)])
@@ -65,9 +66,12 @@ def test_kinds_of_row(device, kind):
 def test_starts(device):
     starts = int32([1, 3000, 4990, -4, MOST, 77, 5000], device)
     logits = padded(torch.randn(7, 5000, device=device), 1)
-    check(
-        logits, [4000, MOST, 100, 2000, 5, -MOST - 1, 9], 64, starts=padded(starts[:, None])[:, 0]
-    )
+    starts = padded(starts[:, None])[:, 0]
+    chosen = check(logits, [4000, MOST, 11, 2000, 5, -MOST - 1, 9], 64, starts=starts)
+    assert (chosen[0] >= 0).all() and (chosen[5] == -1).all()
+    assert (chosen[[1, 2, 3, 4, 6]] == MISSING_INDEX).all()  # their ranges leave the logits
+    chosen = check(logits, [4999, 2000, 10, 0, 0, 4923, 0], 64, starts=starts)
+    assert (chosen >= 0).sum(1).tolist() == [64, 64, 10, 0, 0, 64, 0] and chosen.min() == -1
 
 
 @pytest.mark.parametrize("page", [rare(1), 48, rare(64)])
@@ -84,8 +88,17 @@ def test_slots(device, page):
 def test_positions_without_a_slot(device):
     logits, table = torch.zeros(1, 12, device=device), int32([[3, -1, 2**30, 2**30 - 1]], device)
     slots = check(logits, [12], 10, page_table=table, page_size=2)
-    assert slots.tolist() == [[6, 7, -1, -1, -1, -1, MOST - 1, MOST, -1, -1]]
-    assert (check(logits, [12], 10, page_table=table[:, :0], page_size=2) == -1).all()
+    assert slots.tolist() == [[6, 7, *[MISSING_INDEX] * 4, MOST - 1, MOST, *[MISSING_INDEX] * 2]]
+    assert (check(logits, [12], 10, page_table=table[:, :0], page_size=2) == MISSING_INDEX).all()
+
+
+@pytest.mark.parametrize("length", [40, 900, 3000])
+def test_a_nan_never_becomes_a_slot(device, length):
+    """In a row that is kept whole, one that fits the registers, and a longer one."""
+    logits, table = torch.randn(2, 3000, device=device), int32([range(50)], device)
+    logits[0, 33] = NAN
+    slots = check(logits, [length] * 2, 64, page_table=table, page_size=64)
+    assert (slots == MISSING_INDEX).sum(1).tolist() == [1, 0] and 33 not in slots[0]
 
 
 @pytest.mark.full  # 8 GiB of addresses
@@ -97,4 +110,4 @@ def test_rows_past_32_bit_offsets(device):
 def test_empty_calls(device):
     assert check(torch.zeros(0, 9, device=device), [], 4).shape == (0, 4)
     assert check(torch.zeros(2, 9, device=device), [9, 9], 0).shape == (2, 0)
-    assert (check(torch.zeros(2, 0, device=device), [9, 9], 4) == -1).all()
+    assert (check(torch.zeros(2, 0, device=device), [0, 0], 4) == -1).all()

@@ -11,6 +11,7 @@ from cute_core import (
     Variant,
     where,
 )
+from triton_paged_metadata import MISSING_INDEX
 
 from . import reference
 from ._attention import attention
@@ -29,6 +30,7 @@ from ._precompile import precompile
 from ._sparse import sparse_mla
 
 __all__ = [
+    "MISSING_INDEX",
     "Alibi",
     "CompileError",
     "RelativeBias",

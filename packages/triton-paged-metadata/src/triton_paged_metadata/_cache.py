@@ -1,5 +1,6 @@
 """Keeps calls working when Triton's cache is damaged or cannot be written, and keys stable."""
 
+import os
 import struct
 import threading
 import warnings
@@ -14,6 +15,11 @@ import triton
 P = TypeVar("P")
 
 _knobs_lock = threading.RLock()
+os.register_at_fork(  # else a child would keep the lock, and the changed settings, for good
+    before=_knobs_lock.acquire,
+    after_in_parent=_knobs_lock.release,
+    after_in_child=_knobs_lock.release,
+)
 #: Of an ELF header: where its two tables start; then each one's entry size and count.
 _ELF_TABLES = struct.Struct("<32xQQ6xHHHH2x")
 

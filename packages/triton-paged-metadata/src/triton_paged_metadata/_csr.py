@@ -29,8 +29,9 @@ def page_table(
     blocks = tl.cdiv(width, BLOCK)
     request = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    entry = tl.maximum(tl.load(indptr + request * indptr_stride), 0).to(tl.int64) + column
+    start = tl.load(indptr + request * indptr_stride)
     end = tl.minimum(tl.load(indptr + (request + 1) * indptr_stride), count)
+    entry = tl.where(start < 0, count, start).to(tl.int64) + column
     ids = tl.load(indices + entry * indices_stride, entry < end, other=-1)
     tl.store(out + request * out_stride + column, ids, column < width)
 
@@ -58,8 +59,10 @@ def page_table_from_csr(
 
     Args:
         indptr: int32 `(batch + 1,)`: where each request's list starts, then where the last ends.
-        indices: int32 `(pages,)`: the lists.
-        width: The table's. A longer list is cut, and a shorter one is padded with -1.
+        indices: int32 `(pages,)`: the lists. A page outside them is -1, as is a whole list that
+            starts outside.
+        width: The table's. A longer list is cut, and a shorter one is padded with -1. A request
+            whose length needs a page that the table lacks gets NaN from the kernels that read it.
         out: Written in place and returned.
         validate: Raise for a list that is out of range or too long. This waits for the GPU.
 

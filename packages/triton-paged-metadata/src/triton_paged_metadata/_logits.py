@@ -100,17 +100,17 @@ def _plan_paged(*arguments: Any) -> _Plan:
     spec, tile, grouped = choose_paged(gpu.capability, tokens, heads, dim, page)
     groups, parts = cdiv(tokens, grouped), len(schedule) - 1
     slots = tile.resident * max(1, gpu.sms // parts)
-    splits, room = max(1, slots // max(groups, 1)), min(columns, table.shape[1] * page)
+    splits, table_keys = max(1, slots // max(groups, 1)), min(columns, table.shape[1] * page)
     lens_layout = (*lens.stride(), 0) if lens.dim() == 2 else (lens.stride(0), 0, 1)
     out_stride = columns if out is None else strides("out", out)[0]
     score = Launch(
-        spec, q.device, parts * splits * groups if batch and room else 0,
-        batch, tokens, heads, min(pages, MOST), room, parts, splits,
+        spec, q.device, parts * splits * groups if batch and columns else 0,
+        batch, tokens, heads, min(pages, MOST), table_keys, columns, parts, splits,
         *strides("q", q, ALIGN_BYTES), *strides("kv_cache", cache.flatten(1), ALIGN_BYTES),
         *strides("weights", weights), *lens_layout, *strides("page_table", table),
         *strides("schedule", schedule), out_stride,
     )  # fmt: skip
-    clean = _cleaning(CLEAN_PAGED, q, gpu, shape, tokens, *lens_layout, room, columns, out_stride)
+    clean = _cleaning(CLEAN_PAGED, q, gpu, shape, tokens, *lens_layout, columns, out_stride)
     return _Plan(shape, score, clean)
 
 
@@ -136,7 +136,8 @@ def paged_mqa_logits(
         weights: float32 `(batch * tokens, heads)`, with `q`'s scales folded in.
         context_lens: int32 `(batch, tokens)`: how many keys each token sees. Or `(batch,)`: the
             last token sees that many, and each one before it one fewer.
-        page_table: int32 `(batch, pages a request)`.
+        page_table: int32 `(batch, pages a request)`. A key past the table, or in a page outside
+            the cache, has a logit of NaN.
         schedule: From `get_paged_mqa_logits_metadata`, for this batch.
         max_context_len: The result's width. Later keys are not scored.
         clean: Write `-inf` past each row's length. Otherwise nothing is written there.
@@ -173,7 +174,7 @@ def _plan_ragged(*arguments: Any) -> _Plan:
     spec, tile, grouped = choose_ragged(gpu.capability, heads, dim)
     groups = cdiv(tokens, grouped)
     wanted = cdiv(_WAVES * tile.resident * gpu.sms, max(groups, 1))
-    splits = min(wanted, cdiv(min(len(k), shape[1]), _FEWEST_TILES * tile.keys))
+    splits = min(wanted, cdiv(min(max(len(k), 1), shape[1]), _FEWEST_TILES * tile.keys))
     out_stride = shape[1] if out is None else strides("out", out)[0]
     spans = starts.stride(0), ends.stride(0), len(k), shape[1], max_keys is not None, out_stride
     score = Launch(
@@ -205,7 +206,7 @@ def mqa_logits(
         k_scale: float32 `(keys,)` or `(keys, 1)`.
         weights: float32 `(tokens, heads)`, with `q`'s scales folded in.
         starts: int32 `(tokens,)`: each token's first key.
-        ends: The same for the key after its last.
+        ends: The same for the key after its last. A range that leaves `k` has logits of NaN.
         clean: Write `-inf` outside each row's range. Otherwise nothing is written there.
         max_keys: Make the result this wide, with each row's first key in column 0.
         out: Written in place and returned.

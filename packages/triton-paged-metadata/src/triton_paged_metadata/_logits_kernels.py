@@ -12,8 +12,10 @@ from . import _formats
 from ._cache import hash_in_order
 
 SEGMENT = tl.constexpr(_formats.SEGMENT)
+CHECKED_TILES = tl.constexpr(32)  # one for each lane, so that warps need not meet
 LOOK_AHEAD = tl.constexpr(32)  # requests
 FILL = tl.constexpr(2048)  # columns
+NAN_FILL = tl.constexpr(32)  # columns; few, as this rare loop must cost its kernel no registers
 
 
 @triton.jit
@@ -76,12 +78,12 @@ def _context(
     request_stride: tl.tensor,
     token_stride: tl.tensor,
     step: tl.tensor,
-    room: tl.tensor,
+    columns: tl.tensor,
 ) -> tl.tensor:
     """How many keys a token sees. `step` is 1 if a request has one length, else 0."""
     entry = lens + request.to(tl.int64) * request_stride + token.to(tl.int64) * token_stride
     length = tl.maximum(tl.load(entry, exists, other=0), 0) - step * (tokens - 1 - token)
-    return tl.where(exists, tl.minimum(tl.maximum(length, 0), room), 0)
+    return tl.where(exists, tl.minimum(tl.maximum(length, 0), columns), 0)
 
 
 @triton.jit
@@ -107,7 +109,7 @@ def _load_pages(
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's keys and scales. A page that does not exist holds zeros."""
+    """A tile's keys and scales. A page that does not exist holds zeros, until `_mark_missing`."""
     row = tl.arange(0, KEYS)
     page = tl.full((KEYS,), 0, tl.int32) + tl.load(ids + first // PAGE)
     for i in tl.static_range(1, KEYS // PAGE):
@@ -118,6 +120,41 @@ def _load_pages(
     keys = (base + row * DIM).to(tl.pointer_type(tl.float8e4nv))[:, None] + tl.arange(0, DIM)
     scales = (base + PAGE * DIM).to(tl.pointer_type(tl.float32)) + row
     return tl.load(keys, exists[:, None], other=0.0), tl.load(scales, exists, other=0.0)
+
+
+@triton.jit
+def _is_missing(paging: tl.tuple, key: tl.tensor, end: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    ids, table_keys, pages = paging
+    page = tl.load(ids + key.to(tl.uint32) // PAGE, key < tl.minimum(end, table_keys), other=-1)
+    return (key < end) & ((page < 0) | (page >= pages))
+
+
+@triton.jit
+def _mark_missing(
+    rows: tl.tensor,
+    lengths: tl.tensor,
+    paging: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
+    step: tl.tensor,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    """Writes NaN for this program's keys that lie past the table or outside the cache.
+
+    A check in the main loop would lengthen it by 2%. After it, the page ids are still in L1.
+    """
+    missing = tl.zeros((CHECKED_TILES,), tl.int32)
+    for first in tl.range(begin, end, step * CHECKED_TILES, loop_unroll_factor=1):
+        for offset in tl.static_range(0, KEYS, PAGE):
+            key = first + offset + tl.arange(0, CHECKED_TILES) * step
+            missing |= _is_missing(paging, key, end, PAGE).to(tl.int32)
+    if tl.max(missing) > 0:
+        tl.debug_barrier()  # other threads may have written zeros there
+        for first in range(begin, end, step):
+            keys = first + tl.arange(0, KEYS)[:, None]
+            wanted = _is_missing(paging, keys, end, PAGE) & (keys < lengths[None, :])
+            tl.store(rows[None, :] + keys, float("nan"), wanted)
 
 
 @triton.jit
@@ -133,7 +170,8 @@ def paged_logits(
     tokens: tl.int32,
     heads: tl.int32,
     pages: tl.int32,
-    room: tl.int32,
+    table_keys: tl.int32,
+    columns: tl.int32,
     parts: tl.int32,
     splits: tl.int32,
     q_stride: tl.int64,
@@ -160,7 +198,7 @@ def paged_logits(
     part, split = program // groups // splits, program // groups % splits
     first_token = program % groups * TOKENS
     token = first_token + tl.arange(0, TOKENS)
-    layout = tokens, lens_stride, lens_token_stride, lens_step, room
+    layout = tokens, lens_stride, lens_token_stride, lens_step, columns
     request, begin = _bound(schedule, part, schedule_stride, parts, batch)
     last, last_end = _bound(schedule, part + 1, schedule_stride, parts, batch)
     while request < tl.minimum(last + 1, batch):
@@ -178,13 +216,16 @@ def paged_logits(
             )  # fmt: skip
             ids = table + request.to(tl.int64) * table_stride
             rows = out + (row + tl.arange(0, TOKENS)) * out_stride
-            for first in tl.range(begin, end, splits * KEYS, num_stages=STAGES):
-                tile = _load_pages(cache, ids, first, end, pages, page_stride, KEYS, PAGE, DIM)
+            stop = tl.minimum(end, table_keys)
+            for first in tl.range(begin, stop, splits * KEYS, num_stages=STAGES):
+                tile = _load_pages(cache, ids, first, stop, pages, page_stride, KEYS, PAGE, DIM)
                 key = first + tl.arange(0, KEYS)[:, None]
                 logits = _score(*tile, queries, factors, TOKENS, TMEM)
                 # Top-k reads them next, and writing them out now would interrupt DRAM's reads.
                 wanted = key < lengths[None, :]
                 tl.store(rows[None, :] + key, logits, wanted, eviction_policy="evict_last")
+            paging = ids, table_keys, pages
+            _mark_missing(rows, lengths, paging, begin, end, splits * KEYS, KEYS, PAGE)
         request, begin = request + 1, 0
         if longest == 0:  # padding comes in runs
             ahead = request + tl.arange(0, LOOK_AHEAD)[:, None]
@@ -202,12 +243,28 @@ def _span(
     starts_stride: tl.tensor,
     ends_stride: tl.tensor,
     keys: tl.tensor,
-    columns: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A row's first key, the key after its last, and whether its range leaves the keys."""
     start = tl.load(starts + row * starts_stride, exists, other=0)
-    start = tl.minimum(tl.maximum(start, 0), keys)
-    end = tl.maximum(tl.load(ends + row * ends_stride, exists, other=0), start)
-    return start, start + tl.minimum(tl.minimum(end, keys) - start, columns)
+    end = tl.load(ends + row * ends_stride, exists, other=0)
+    return start, end, (start < end) & ((start < 0) | (end > keys))
+
+
+@triton.jit
+def _columns(
+    start: tl.tensor, end: tl.tensor, columns: tl.tensor, from_start: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The part of the result's row that a range of keys covers."""
+    origin = start.to(tl.int64) * from_start
+    first = tl.minimum(tl.maximum(start - origin, 0), columns)
+    return first.to(tl.int32), tl.minimum(tl.maximum(end - origin, first), columns).to(tl.int32)
+
+
+@triton.jit
+def _fill_nan(row: tl.tensor, begin: tl.tensor, end: tl.tensor) -> None:
+    for first in range(begin, end, NAN_FILL):
+        column = first + tl.arange(0, NAN_FILL)
+        tl.store(row + column, float("nan"), column < end)
 
 
 @triton.jit
@@ -244,9 +301,18 @@ def ragged_logits(
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # causal rows: the longest first
     first_row = (program // splits * TOKENS).to(tl.int64)
     row = first_row + tl.arange(0, TOKENS)
-    start, end = _span(starts, ends, row, row < tokens, starts_stride, ends_stride, keys, columns)
-    begin = (tl.min(tl.where(start < end, start, keys)) // KEYS + program % splits) * KEYS
-    stop = tl.max(tl.where(start < end, end, 0))
+    start, end, outside = _span(starts, ends, row, row < tokens, starts_stride, ends_stride, keys)
+    if tl.max(outside.to(tl.int32)) > 0:
+        for i in range(program % splits, TOKENS, splits):
+            own = first_row + i
+            span = _span(starts, ends, own, own < tokens, starts_stride, ends_stride, keys)
+            if span[2]:
+                _fill_nan(out + own * out_stride, *_columns(span[0], span[1], columns, from_start))
+    scored = (start < end) & ~outside
+    start, end = tl.where(scored, start, 0), tl.where(scored, end, 0)
+    end = start + tl.minimum(end - start, columns)
+    begin = (tl.min(tl.where(scored, start, keys)) // KEYS + program % splits) * KEYS
+    stop = tl.max(end)
     if begin < stop:
         queries, factors = _load_queries(
             q + first_row * q_stride, weights + first_row * weights_stride,
@@ -284,12 +350,11 @@ def clean_paged(
     lens_stride: tl.int64,
     lens_token_stride: tl.int64,
     lens_step: tl.int32,
-    room: tl.int32,
     columns: tl.int32,
     out_stride: tl.int64,
 ) -> None:
     row, split = tl.program_id(0) // splits, tl.program_id(0) % splits
-    layout = tokens, lens_stride, lens_token_stride, lens_step, room
+    layout = tokens, lens_stride, lens_token_stride, lens_step, columns
     length = _context(lens, row // tokens, row % tokens, row >= 0, *layout)
     _fill(out + row.to(tl.int64) * out_stride, length, columns, split, splits)
 
@@ -308,9 +373,10 @@ def clean_ragged(
     out_stride: tl.int64,
 ) -> None:
     row, split = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
-    start, end = _span(starts, ends, row, row >= 0, starts_stride, ends_stride, keys, columns)
-    _fill(out + row * out_stride, 0, start - from_start * start, split, splits)
-    _fill(out + row * out_stride, end - from_start * start, columns, split, splits)
+    start, end, _ = _span(starts, ends, row, row >= 0, starts_stride, ends_stride, keys)
+    first, stop = _columns(start, end, columns, from_start)
+    _fill(out + row * out_stride, 0, first, split, splits)
+    _fill(out + row * out_stride, stop, columns, split, splits)
 
 
 hash_in_order(globals())

@@ -67,6 +67,10 @@ def topk_indices(
     Ties go to the lowest position. NaN is larger than infinity, `-inf` is a value like any other,
     and the two zeros are equal.
 
+    `MISSING_INDEX`, for which `sparse_mla` gives NaN, stands for a chosen position that has no slot
+    or whose logit is NaN, and fills a row whose range leaves `logits`. Without `page_table`, the
+    logits of a row that keeps all its positions are not read.
+
     Args:
         logits: float32 `(rows, columns)`. Outside a row's range they may hold anything.
         lengths: int32 `(rows,)`, or `(batch, tokens)` with an entry for each row: how many
@@ -74,7 +78,7 @@ def topk_indices(
         k: At most 8192. A row with fewer positions gives them all, then -1.
         starts: int32 `(rows,)`: the column of each row's position 0. By default column 0.
         page_table: int32 `(batch, pages a request)`, where `rows / batch` consecutive rows share a
-            request. Each position is then replaced by its slot, or by -1 if it has no page.
+            request. Each position is then replaced by its slot.
         page_size: Goes with `page_table`.
         out: Written in place and returned.
         validate: Raise for a start, length or page that is out of range. This waits for the GPU.

@@ -12,9 +12,12 @@ bisection reads the whole row at each of its steps.
 import triton
 import triton.language as tl
 
+from . import _formats
+
 NAN = tl.constexpr(0x7F800001)  # every NaN's rank: the one above infinity's
 ABSENT = tl.constexpr(-0x7F800001)  # below that of minus infinity
 GUESSES = tl.constexpr(12)
+MISSING_INDEX = tl.constexpr(_formats.MISSING_INDEX)
 
 
 @triton.jit
@@ -143,6 +146,7 @@ def _write(
     place: tl.tensor,
     column: tl.tensor,
     chosen: tl.tensor,
+    is_nan: tl.tensor,
     paging: tl.tuple,
 ) -> None:
     ids, width, page_size = paging
@@ -150,8 +154,8 @@ def _write(
         entry = column // page_size
         page = tl.load(ids + entry, chosen & (entry < width), other=-1)
         slot = page.to(tl.int64) * page_size + column % page_size
-        column = tl.where((slot >= 0) & (slot <= 0x7FFFFFFF), slot, -1).to(tl.int32)
-    tl.store(out + place, column, chosen)
+        column = tl.where((slot >= 0) & (slot <= 0x7FFFFFFF), slot, MISSING_INDEX).to(tl.int32)
+    tl.store(out + place, tl.where(is_nan, MISSING_INDEX, column), chosen)
 
 
 @triton.jit
@@ -170,7 +174,8 @@ def _write_winners(
     totals = tl.sum(both, 1)
     counts = (tl.cumsum(totals, 0) - totals)[:, None] + tl.cumsum(both, 1)
     place = (counts & 0xFFFF) + tl.minimum(counts >> 16, ties) - 1
-    _write(out, place, column, (above | (level & (counts >> 16 <= ties))) & (place < room), paging)
+    chosen = (above | (level & (counts >> 16 <= ties))) & (place < room)
+    _write(out, place, column, chosen, ranks == NAN, paging)
 
 
 @triton.jit
@@ -280,15 +285,18 @@ def topk(
         i = tl.cast(index, tl.int32)
         request, token, row = (i // tokens).to(tl.int64), (i % tokens).to(tl.int64), i.to(tl.int64)
         start = tl.load(starts + row * starts_stride, has_starts != 0, other=0)
-        start = tl.minimum(tl.maximum(start, 0), columns)
         length = tl.load(lengths + request * lengths_stride + token * lengths_token_stride)
-        length = tl.minimum(length, columns - start)
+        outside = (length > 0) & ((start < 0) | (length > columns - start))
+        length = tl.where(outside, 0, length)
         paging = table + (i // sharing).to(tl.int64) * table_stride, width, page_size
         own = out + row * out_stride
+        source = logits + row * logits_stride + start
         if length > k:
-            source = logits + row * logits_stride + start
             _select(source, own, scratch, length, k, paging, ROOM, LOADS, THREADS, WORDS)
         else:
             column = tl.arange(0, ROOM // 2)
-            _write(own, column, column, column < length, paging)
-            tl.store(own + column, -1, (column >= length) & (column < k))
+            # No logit changes the choice, but only a NaN shows that a slot is outside the cache.
+            x = tl.load(source + column, (column < length) & (page_size > 0), other=0.0)
+            _write(own, column, column, column < length, x != x, paging)
+            padding = tl.where(outside, MISSING_INDEX, -1)
+            tl.store(own + column, padding, (column >= length) & (column < k))

@@ -12,7 +12,16 @@ from torch import Tensor
 from . import _arguments
 from ._arguments import FP8
 from ._checks import refuse_gradients
-from ._formats import E4M3_MAX, LATENT, LEAST_PEAK, ROTARY, SCALE_BYTES, SCALED_CHANNELS, SEGMENT
+from ._formats import (
+    E4M3_MAX,
+    LATENT,
+    LEAST_PEAK,
+    MISSING_INDEX,
+    ROTARY,
+    SCALE_BYTES,
+    SCALED_CHANNELS,
+    SEGMENT,
+)
 
 __all__ = [
     "append_indexer_cache",
@@ -61,11 +70,13 @@ def _blank_logits(q: Tensor, shape: tuple[int, int], clean: bool, out: Tensor | 
     return q.new_full(shape, -math.inf, dtype=dtype)
 
 
-def _read_pages(cache: Tensor, ids: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Keys and scales. A page that does not exist holds zeros."""
+def _read_pages(cache: Tensor, ids: Tensor, length: int, dim: int) -> tuple[Tensor, Tensor]:
+    """At least `length` keys and scales. Those past the table or outside the cache are NaN."""
     pages, page = cache.shape[:2]
+    needed = -(-length // page)
+    ids = torch.cat([ids, ids.new_full((needed,), -1)])[:needed]
     exists = (ids >= 0) & (ids < pages)
-    found = cache.new_zeros((len(ids), page * (dim + SCALE_BYTES)), dtype=torch.uint8)
+    found = cache.new_full((len(ids), page * (dim + SCALE_BYTES)), 0xFF, dtype=torch.uint8)
     found[exists] = cache.view(torch.uint8).flatten(1)[ids[exists].long()]
     keys, scales = (x.flatten().clone() for x in found.split([page * dim, page * SCALE_BYTES], 1))
     return keys.view(FP8).view(len(ids) * page, dim), scales.view(torch.float32)
@@ -86,17 +97,12 @@ def paged_mqa_logits(
     """See `triton_paged_metadata.paged_mqa_logits`. The schedule has no bearing on the result."""
     tensors = q, kv_cache, weights, context_lens, page_table, schedule
     shape = _arguments.check_paged_logits(*tensors, max_context_len, clean, out)
-    result, (_, tokens, _, dim), page = (
-        _blank_logits(q, shape, clean, out),
-        q.shape,
-        kv_cache.shape[1],
-    )
+    result, (_, tokens, _, dim) = _blank_logits(q, shape, clean, out), q.shape
     if context_lens.dim() == 1:
         context_lens = context_lens[:, None] + torch.arange(1 - tokens, 1, device=q.device)
-    room = min(max_context_len, page_table.shape[1] * page)
-    for request, lengths in enumerate(context_lens.clamp(0, room).tolist()):
+    for request, lengths in enumerate(context_lens.clamp(0, max_context_len).tolist()):
         if longest := max(lengths, default=0):
-            keys, scales = _read_pages(kv_cache, page_table[request, : -(-longest // page)], dim)
+            keys, scales = _read_pages(kv_cache, page_table[request], longest, dim)
             for token, n in enumerate(lengths):
                 row = request * tokens + token
                 result[row, :n] = _scores(q[request, token], weights[row], keys[:n], scales[:n])
@@ -120,11 +126,14 @@ def mqa_logits(
     shape = _arguments.check_ragged_logits(*tensors, clean, max_keys, out)
     result, scales = _blank_logits(q, shape, clean, out), k_scale.flatten()
     for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        start = _clamp(start, 0, len(k))
-        end = _clamp(end, start, min(len(k), start + shape[1]))
-        first = start if max_keys is None else 0
-        scores = _scores(q[row], weights[row], k[start:end], scales[start:end])
-        result[row, first : first + end - start] = scores
+        origin = 0 if max_keys is None else start
+        first = _clamp(start - origin, 0, shape[1])
+        stop = _clamp(end - origin, first, shape[1])
+        if start < 0 or end > len(k):
+            result[row, first:stop] = math.nan
+        else:
+            own = slice(start, start + stop - first)
+            result[row, first:stop] = _scores(q[row], weights[row], k[own], scales[own])
     return result
 
 
@@ -134,7 +143,7 @@ def _slots(positions: Tensor, ids: Tensor, page_size: int) -> Tensor:
     slots = (
         ids[(positions // page_size).clamp(max=len(ids) - 1)] * page_size + positions % page_size
     )
-    return slots.where((slots >= 0) & (slots < 1 << 31), -1)
+    return slots.where((slots >= 0) & (slots < 1 << 31), MISSING_INDEX)
 
 
 def topk_indices(
@@ -150,15 +159,21 @@ def topk_indices(
     """See `triton_paged_metadata.topk_indices`."""
     shape = _arguments.check_topk(logits, lengths, k, starts, page_table, page_size, out)
     result, (rows, columns) = lengths.new_full(shape, -1), logits.shape
-    firsts = [0] * rows if starts is None else starts.clamp(0, columns).tolist()
+    firsts = [0] * rows if starts is None else starts.tolist()
     for row, (start, length) in enumerate(zip(firsts, lengths.flatten().tolist(), strict=True)):
-        values = logits[row, start : start + max(length, 0)].detach()
+        if length <= 0:
+            continue
+        if start < 0 or start + length > columns:
+            result[row] = MISSING_INDEX
+            continue
+        values = logits[row, start : start + length].detach()
         # Sorting on a GPU tells NaNs apart, and may tell zeros apart.
         values = values.where(values != 0, 0).where(values == values, math.nan)
         chosen = values.argsort(descending=True, stable=True)[:k].sort().values
+        is_nan = values[chosen].isnan() & (length > k or page_table is not None)
         if page_table is not None and page_size is not None:
             chosen = _slots(chosen, page_table[row // (rows // len(page_table))], page_size)
-        result[row, : len(chosen)] = chosen
+        result[row, : len(chosen)] = chosen.masked_fill(is_nan, MISSING_INDEX)
     return _deliver(result, out)
 
 
@@ -222,7 +237,7 @@ def page_table_from_csr(
 ) -> Tensor:
     """See `triton_paged_metadata.page_table_from_csr`."""
     _arguments.check_csr(indptr, indices, width, out)
-    bounds = indptr.long().clamp(0, len(indices))
-    entries = bounds[:-1, None] + torch.arange(width, device=indptr.device)
+    starts, ends = indptr[:-1, None].long(), indptr[1:, None].clamp(max=len(indices))
+    entries = starts + torch.arange(width, device=indptr.device)
     padded = torch.cat([indices, indices.new_full((1,), -1)])
-    return _deliver(padded[entries.where(entries < bounds[1:, None], len(indices))], out)
+    return _deliver(padded[entries.where((starts >= 0) & (entries < ends), len(indices))], out)
