@@ -9,7 +9,6 @@ import fcntl
 import hashlib
 import os
 import platform
-import threading
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,13 +18,15 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
+from . import sources
 from .errors import CompileError
+from .forks import fork_safe_lock
 from .spec import Spec
 from .toolchain import find_linker
 
 _SUFFIX = ".kernel"
 _LENGTH_BYTES, _DIGEST_BYTES = 4, 32
-_loading = threading.Lock()
+_building, _loading = fork_safe_lock(), fork_safe_lock()
 _loaded: dict[Spec, tuple[Callable[..., Any], Any]] = {}  # a function, and its module to keep
 
 
@@ -56,8 +57,7 @@ def require_writable() -> None:
         raise CompileError(f"cannot write to the kernel cache {folder()}; set CUTE_KERNEL_CACHE")
 
 
-@cache
-def dsl_version() -> str:
+def _installed_dsl_version() -> str:
     try:
         return metadata.version("nvidia-cutlass-dsl-libs-cu13")
     except metadata.PackageNotFoundError:
@@ -67,18 +67,25 @@ def dsl_version() -> str:
 
 
 @cache
-def _source_digest(root: Path) -> bytes:
-    """Hashes text and relative names only, so that a copy elsewhere has the same digest."""
-    digest = hashlib.sha256()
-    for file in sorted(root.rglob("*.py")) if root.is_dir() else [root]:
-        digest.update(f"{file.relative_to(root)}\0".encode() + file.read_bytes())
-    return digest.digest()
+def dsl_version() -> str:
+    return _installed_dsl_version()
+
+
+with suppress(CompileError):  # the version at import, like the sources' text
+    dsl_version()
+
+
+def require_unchanged(spec: Spec) -> None:
+    """Else a kernel that was built now would be stored under another version's key."""
+    sources.require_unchanged(spec.source_digests())
+    if _installed_dsl_version() != dsl_version():
+        raise sources.changed("CuTe DSL")
 
 
 def path(spec: Spec) -> Path:
     digest = hashlib.sha256(f"{spec!r} {dsl_version()} {platform.machine()}".encode())
-    for root in (Path(__file__).parent, *spec.sources()):
-        digest.update(_source_digest(root))
+    for _, source_digest in spec.source_digests():
+        digest.update(source_digest)
     return folder() / f"{type(spec).__name__}-{spec.arch}-{digest.hexdigest()[:32]}{_SUFFIX}"
 
 
@@ -111,6 +118,8 @@ def _locked(entry: Path) -> Iterator[None]:
         yield
     finally:
         if descriptor is not None:
+            with suppress(OSError):  # closing would not unlock it if a child had a copy
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
 
@@ -147,12 +156,16 @@ def fetch(spec: Spec, *, always_compile_misses: bool = False) -> bytes:
             "Add it with `cute-attention precompile`."
         )
     find_linker()  # fail now, not after the DSL has loaded and compiled
-    with _locked(entry):
+    with _building, _locked(entry):
         if content := _read(entry):
             return content
-        from .compiler import build
+        require_unchanged(spec)
+        try:
+            from .compiler import build
 
-        built = build(spec)
+            built = build(spec)
+        finally:  # this explains a failure too
+            require_unchanged(spec)
         text = zlib.compress(built.ptx)
         content = built.library + text + len(text).to_bytes(_LENGTH_BYTES, "little")
         _store(entry, content)

@@ -1,6 +1,8 @@
 """GPUs, asked through the CUDA driver so that no framework and no context is needed."""
 
 import ctypes
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
@@ -59,6 +61,17 @@ def get_device(ordinal: int = 0) -> Device:
     )
     arch = f"sm_{major}{minor}" + ("a" if major >= 9 else "")
     return Device(ordinal, name.value.decode(), arch, sm_count, l2_bytes)
+
+
+def architectures_present() -> list[str]:
+    """Those of the GPUs. Another process asks: after `cuInit`, a forked child cannot use CUDA."""
+    script = (
+        f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import device_count, get_device; "
+        "print('\\n', *(get_device(i).arch for i in range(device_count())))"
+    )
+    command = [sys.executable, "-c", script, *sys.path]
+    printed = subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True)
+    return list(dict.fromkeys(printed.splitlines()[-1].split()))
 
 
 def require_driver() -> None:

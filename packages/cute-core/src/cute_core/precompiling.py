@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import filterfalse
 from queue import SimpleQueue
 
 from . import cache
@@ -17,13 +18,15 @@ from .toolchain import find_linker
 _BAR_WIDTH = 30
 # Unlike a multiprocessing pool, this does not run the caller's script again.
 _SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _serve; _serve()"
+# Closing a worker's input would not end it while a forked child has a copy of the pipe.
+_STOP = b"\0"
 
 
 def _serve() -> None:
     """A worker: compiles each spec on standard input, and answers with None or what went wrong."""
     with open(0, "rb") as specs, open(os.dup(1), "wb") as answers:
         os.dup2(2, 1)  # what the compiler prints is no answer
-        while specs.peek(1):
+        while specs.peek(1)[:1] not in (b"", _STOP):
             failure = None
             try:
                 cache.fetch(pickle.load(specs), always_compile_misses=True)
@@ -68,7 +71,20 @@ def _compile_in_workers(specs: list[Spec], jobs: int) -> Iterable[None]:
     finally:
         pool.shutdown(cancel_futures=True)
         for worker in workers:
-            worker.communicate()
+            worker.communicate(_STOP)
+
+
+def _can_be_imported(spec: Spec) -> bool:
+    return type(spec).__module__ != "__main__" and "<locals>" not in type(spec).__qualname__
+
+
+def _compile(specs: list[Spec], jobs: int) -> Iterable[None]:
+    """Even one job is a worker's: the DSL starts the CUDA driver, which spoils later forks."""
+    if shared := list(filter(_can_be_imported, specs)):
+        yield from _compile_in_workers(shared, min(jobs, len(shared)))
+    for spec in filterfalse(_can_be_imported, specs):
+        cache.fetch(spec, always_compile_misses=True)
+        yield None
 
 
 def _show(done: int, total: int, seconds: float) -> None:
@@ -81,8 +97,9 @@ def _show(done: int, total: int, seconds: float) -> None:
 def precompile(specs: Iterable[Spec], *, jobs: int | None = None, progress: bool = True) -> int:
     """Compile the specs that the cache lacks, and return how many those were.
 
-    `jobs` processes share the work, one per core by default; they must be able to import the specs'
-    classes. This compiles under `CUTE_KERNEL_COMPILE=never` too.
+    `jobs` processes share the work, one per core by default, so this one does not start the CUDA
+    driver. Only classes that they cannot import, those of a script or a function, are compiled
+    here. This compiles under `CUTE_KERNEL_COMPILE=never` too.
     """
     if jobs is not None and jobs < 1:
         raise ValueError(f"jobs must be at least 1, got {jobs}")
@@ -91,18 +108,17 @@ def precompile(specs: Iterable[Spec], *, jobs: int | None = None, progress: bool
         return 0
     cache.require_writable()
     find_linker()
-    jobs = min(jobs or len(os.sched_getaffinity(0)), len(missing))
-    if jobs == 1 or any(type(spec).__module__ == "__main__" for spec in missing):
-        steps: Iterable[object] = (cache.fetch(s, always_compile_misses=True) for s in missing)
-    else:
-        steps = _compile_in_workers(missing, jobs)
+    for spec in {type(spec): spec for spec in missing}.values():
+        cache.require_unchanged(spec)  # the workers import what is on disk now
+    steps = _compile(missing, jobs or len(os.sched_getaffinity(0)))
     start = time.monotonic()
     if progress:
         _show(0, len(missing), 0)
     for done, _ in enumerate(steps, 1):
         if progress:
             _show(done, len(missing), time.monotonic() - start)
-    if not all(map(cache.contains, missing)):
+    for spec in filterfalse(cache.contains, missing):
+        cache.require_unchanged(spec)
         raise CompileError(
             f"the kernels could not be stored in {cache.folder()}; is the disk full?"
         )

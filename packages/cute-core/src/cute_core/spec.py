@@ -2,12 +2,14 @@
 
 import sys
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from .record import Record, leaves
+from .sources import CORE, as_imported, on_disk
 from .tensors import TensorInfo
 
 #: A zero fill touches memory at a map's origin, and on Blackwell up to 128 KiB after it. GPU memory
@@ -51,6 +53,16 @@ class Spec(ABC):
 
     #: Whether the kernel has been tested on a real GPU.
     proven: ClassVar[bool] = True
+    #: The digest of the class's own file, by its path. Unlike a package, it may be reloaded.
+    _own_digest: ClassVar[dict[Path, bytes]] = {}
+
+    def __init_subclass__(cls) -> None:
+        """Reads the sources now, as they are imported."""
+        super().__init_subclass__()
+        with suppress(Exception):  # they are read again for a key, which reports what is wrong
+            own = Path(sys.modules[cls.__module__].__file__ or "")
+            cls._own_digest = {own: on_disk(own)}
+            cls.source_digests()
 
     @property
     @abstractmethod
@@ -68,6 +80,12 @@ class Spec(ABC):
     def sources(cls) -> tuple[Path, ...]:
         """The files and folders besides cute-core whose text decides the kernel's code."""
         return (Path(sys.modules[cls.__module__].__file__ or ""),)
+
+    @classmethod
+    def source_digests(cls) -> list[tuple[Path, bytes]]:
+        """Of cute-core and the `sources`, as this process imported them."""
+        roots = CORE, *cls.sources()
+        return [(root, cls._own_digest.get(root) or as_imported(root)) for root in roots]
 
 
 def kernel_parameters(params: Record) -> list[tuple[str, Any]]:

@@ -1,5 +1,9 @@
 """Which CTA takes which tile, for CuTe DSL kernels. Importing this does not import the DSL."""
 
+from pathlib import Path
+
+from cute_core.sources import as_imported
+
 from .balanced import Balanced, Piece, balanced
 from .dispatch import Atomic, Dispatch, Single, Strided
 from .launch_control import LaunchControl
@@ -26,3 +30,5 @@ __all__ = [
     "longest_first",
     "ragged",
 ]
+
+as_imported(Path(__file__).parent)  # for the keys of kernels that use it

@@ -14,7 +14,7 @@ from cute_core import SoftCap, UnsupportedDeviceError
 from cute_core.checks import expect
 from cute_core.combine import DTYPES as MERGE_DTYPES
 from cute_core.combine import Combine
-from cute_core.device import device_count, get_device
+from cute_core.device import architectures_present
 from cute_core.spec import Spec
 from cute_core.tensors import FP8_DTYPES
 from cute_core.variants import Variants
@@ -32,8 +32,7 @@ HeadDim = int | tuple[int, int]
 
 def default_architectures() -> list[str]:
     """Those of the GPUs present; without a GPU, all that have kernels."""
-    present = dict.fromkeys(get_device(ordinal).arch for ordinal in range(device_count()))
-    return list(present or ARCHITECTURES)
+    return architectures_present() or list(ARCHITECTURES)
 
 
 class Calls(NamedTuple):
