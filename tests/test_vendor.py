@@ -42,13 +42,24 @@ def test_no_copy_names_an_original(tmp_path):
 def test_only_an_earlier_copy_is_replaced(tmp_path):
     (copy,) = vendor.vendor("cute-core", tmp_path, "a.b")
     assert copy == tmp_path / "a/b/cute_core"
-    (copy / "stale.py").touch()
+    (copy / "__pycache__").mkdir()
+    (stale := copy / "__pycache__/stale.pyc").touch()
+    (copy / "spec.py").write_bytes((copy / "spec.py").read_bytes().replace(b"\n", b"\r\n"))
     assert vendor.vendor("cute-core", tmp_path / "a/b", "a.b") == [copy]
-    assert not (copy / "stale.py").exists()
+    assert not stale.exists()
     (copy / vendor.NOTE).unlink()
     with pytest.raises(ValueError, match="exists"):
         vendor.vendor("cute-schedulers", tmp_path, "a.b")
     assert sorted(x.name for x in copy.parent.iterdir()) == ["__init__.py", "cute_core"]
+
+
+@pytest.mark.parametrize("name", ["ragged.py", "mine.py"])
+def test_edits_are_never_lost(tmp_path, name):
+    edited = vendor.vendor("cute-schedulers", tmp_path, "a")[0] / name
+    edited.write_text("# mine")
+    with pytest.raises(ValueError, match="cute_schedulers may have edits"):
+        vendor.vendor("cute-schedulers", tmp_path, "a")
+    assert edited.read_text() == "# mine"
 
 
 @pytest.mark.parametrize("parent", ["", "my-project", "a..b", "a/b", "class"])

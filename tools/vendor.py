@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import hashlib
 import keyword
 import re
 import shutil
@@ -87,21 +88,32 @@ def _make_parent(into: Path, parts: list[str]) -> Path:
     return into
 
 
+def _digest(copy: Path) -> str:
+    """Of a copy's files but its note. A checkout may have changed their line ends."""
+    digest = hashlib.sha256()
+    for file in sorted(filter(Path.is_file, copy.rglob("*"))):
+        name = file.relative_to(copy)
+        if name != Path(NOTE) and "__pycache__" not in name.parts:
+            digest.update(f"{name}\0".encode() + file.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()
+
+
 def _copy(package: Package, target: Path, modules: set[str], parent: str) -> None:
     if target.exists():
         shutil.rmtree(target)
     shutil.copytree(package.source, target, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(package.source.parents[1] / "LICENSE", target)
-    (target / NOTE).write_text(
-        f"A copy of {package.project['name']} {package.project['version']} under `{parent}`; "
-        "see LICENSE.\nVendoring it again replaces this folder.\n"
-    )
     for file in target.rglob("*.py"):
         file.write_text(rewrite(file.read_text("utf-8"), modules, parent), "utf-8")
+    (target / NOTE).write_text(
+        f"A copy of {package.project['name']} {package.project['version']} under `{parent}`; "
+        "see LICENSE.\nVendoring it again replaces this folder, if it still has this digest:\n"
+        f"{_digest(target)}\n"
+    )
 
 
 def vendor(name: str, into: Path, parent: str) -> list[Path]:
-    """Returns the copies' folders. Only an earlier copy is ever replaced."""
+    """Returns the copies' folders. Only an earlier copy without edits is ever replaced."""
     parts = parent.split(".")
     if not all(part.isidentifier() and not keyword.iskeyword(part) for part in parts):
         raise ValueError(f"--as must be a dotted name such as myproject._vendor, got {parent!r}")
@@ -110,6 +122,11 @@ def vendor(name: str, into: Path, parent: str) -> list[Path]:
     for target in copies:
         if target.exists() and not (target / NOTE).exists():
             raise ValueError(f"{target} exists, and has no {NOTE} to show that it is a copy")
+        if target.exists() and _digest(target).encode() not in (target / NOTE).read_bytes():
+            raise ValueError(
+                f"{target} may have edits, as it does not match its {NOTE}: "
+                "save any that you need, delete the folder, and run this again"
+            )
     for target, package in copies.items():
         _copy(package, target, {x.name for x in copies}, parent)
     return list(copies)
