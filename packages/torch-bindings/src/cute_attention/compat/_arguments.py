@@ -39,6 +39,12 @@ def excludes(reason: str, **arguments: Any) -> None:
             raise NotImplementedError(f"{name} is not implemented {reason}: leave it out")
 
 
+def beside(name: str, x: torch.Tensor, q: torch.Tensor) -> None:
+    """For a tensor that is applied to the output, when a refusal would come too late."""
+    if x.device != q.device:
+        raise ValueError(f"{name} must be on the query's device {q.device}, got {x.device}")
+
+
 def no_gradients(what: str, **arguments: Any) -> None:
     for name, value in arguments.items():
         if getattr(value, "requires_grad", False) and torch.is_grad_enabled():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import Alibi, SoftCap, Variant, attention, mla_decode, sparse_mla
+from .. import MISSING_INDEX, Alibi, SoftCap, Variant, attention, mla_decode, sparse_mla
 from ._arguments import excludes, needs
 from ._tokens import arange, batch_of, filled, visible_keys
 
@@ -145,8 +145,11 @@ def _gathered(
         lengths = cu_seqlens_k.diff() if lengths is None else lengths
         request, count = visible_keys(q[0], cu_seqlens_q, lengths, causal)
         seen = (indices >= 0) & (indices < count[..., None])
-        slots = torch.where(seen, indices + cu_seqlens_k[request][..., None], -1)
-        return sparse_mla(q, kv, slots, **shared)
+        start = cu_seqlens_k[request][..., None]
+        exists = (start >= 0) & (indices < len(kv[0]) - start)
+        slots = torch.where(seen & exists, indices + start, -1)
+        missing = (seen & ~exists) | (indices == MISSING_INDEX)
+        return sparse_mla(q, kv, slots.masked_fill(missing, MISSING_INDEX), **shared)
     if page_table is None:  # each request is one page
         batch, tokens = kv[0].shape[:2]
         page_table = arange(batch, indices)[:, None]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import mla_decode, sparse_mla
-from ._arguments import excludes, needs, no_gradients
+from ._arguments import beside, excludes, needs, no_gradients
 
 
 @dataclass
@@ -34,7 +34,12 @@ def _apply_sink(out: Tensor, lse: Tensor, sink: Tensor | None) -> None:
 
 
 def _check_sink(sink: Tensor | None, q: Tensor) -> None:
-    if sink is not None and sink.shape != q.shape[-2:-1]:
+    if sink is None:
+        return
+    beside("attn_sink", sink, q)
+    if not sink.is_floating_point():
+        raise TypeError(f"attn_sink must have a floating dtype, got {sink.dtype}")
+    if sink.shape != q.shape[-2:-1]:
         wanted, got = tuple(q.shape[-2:-1]), tuple(sink.shape)
         raise ValueError(f"attn_sink must have shape (heads,) = {wanted}, got {got}")
 

@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+#: A length that no table or cache has, so that attention gives its request NaN. New tokens can
+#: still be added to it in 32 bits.
+BEYOND_ANY_CACHE = 3 << 29
+
 
 def arange(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
@@ -24,7 +28,8 @@ def locate(x: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, Tensor | 
     if offsets is None:
         return arange(x.shape[0], x)[:, None], arange(x.shape[1], x), x.shape[1]
     token = arange(x.shape[0], x)
-    request = torch.searchsorted(offsets[1:-1], token, right=True)
+    ordered = offsets.cummax(0).values  # so that a bad offset misleads no other request's tokens
+    request = torch.searchsorted(ordered[1:-1], token, right=True)
     start = offsets[request]
     return request, token - start, offsets[request + 1] - start
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from ._arguments import LOG2_E, Hint, Refused, refuse, require
 from ._flash import Window, attend, unused_schedule
 from ._flash_mla import FlashMLASchedMeta, decode, sparse_prefill, unused_plan
-from ._kvcache import address
-from ._tokens import batch_of
+from ._kvcache import attend_to_cache
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -73,15 +72,12 @@ def flash_attn_with_kvcache(
         rotary_cos=rotary_cos, rotary_sin=rotary_sin, only_qv=only_qv, score_mod=score_mod,
         sfq=sfq, sfk=sfk, sfv=sfv, rel_bias=rel_bias, mask_mod=mask_mod,
     )  # fmt: skip
-    page_table, lengths = address(
-        batch_of(q, cu_seqlens_q), (k_cache, v_cache), (k, v), cu_seqlens_k_new, cache_seqlens,
-        cache_batch_idx, page_table,
-    )  # fmt: skip
-    result = attend(
-        q, k_cache, v_cache, qv=qv, scale=softmax_scale, causal=causal, window=window_size,
-        chunk=attention_chunk, softcap=softcap, descales=(q_descale, k_descale, v_descale),
-        cu_seqlens_q=cu_seqlens_q, seqused_k=lengths, seqstart_k=cache_leftpad,
-        page_table=page_table, sink=sinks, out=out, batch_invariant=num_splits == 1,
+    result = attend_to_cache(
+        q, (k_cache, v_cache), (k, v), new_offsets=cu_seqlens_k_new, lengths=cache_seqlens,
+        rows=cache_batch_idx, table=page_table, qv=qv, scale=softmax_scale, causal=causal,
+        window=window_size, chunk=attention_chunk, softcap=softcap, cu_seqlens_q=cu_seqlens_q,
+        descales=(q_descale, k_descale, v_descale), seqstart_k=cache_leftpad,
+        sink=sinks, out=out, batch_invariant=num_splits == 1,
         return_lse=return_softmax_lse, heads_last=qv is not None and ver == 4,
     )  # fmt: skip
     return result if return_softmax_lse else result[0]

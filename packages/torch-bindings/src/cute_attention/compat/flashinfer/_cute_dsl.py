@@ -12,7 +12,7 @@ from .._flash import bound
 from . import _prefill
 from ._latent import without_head_axis
 from ._planning import Buffers, check_choice, check_out_dtype, planned
-from ._prefill import Cache, Plan, paged_lengths, unpack
+from ._prefill import Cache, Plan, paged_lengths, ragged_lengths, unpack
 
 Variants = Variant | Sequence[Variant] | None
 
@@ -53,17 +53,16 @@ class BatchPrefillCuteDSLWrapper:
             "paged_kv_indices": paged_kv_indices,
             "paged_kv_last_page_len": paged_kv_last_page_len,
         }
-        lengths = {"cu_seqlens_q": self._buffers.hold("qo_indptr", qo_indptr)}
         if page_size:
             needs("with page_size", **pages)
             excludes("with page_size", kv_indptr=kv_indptr)
-            indptr, indices, last_page_len = pages.values()
-            lengths |= paged_lengths(self._buffers, indptr, indices, last_page_len, page_size)
+            lengths = paged_lengths(
+                self._buffers, qo_indptr=qo_indptr, page_size=page_size, **pages
+            )
         else:
             needs("without page_size", kv_indptr=kv_indptr)
             excludes("without page_size", **pages)
-            assert kv_indptr is not None
-            lengths["cu_seqlens_k"] = self._buffers.hold("kv_indptr", kv_indptr)
+            lengths = ragged_lengths(self._buffers, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
         window = bound(window_left), bound(window_right)
         options = {"causal": causal, "window": window, "variant": variant, "scale": sm_scale}
         self._plan, self._layout = Plan(lengths, options, page_size=page_size or 0), kv_layout

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from .._arguments import beside
+
 
 def without_head_axis(cache: Tensor) -> Tensor:
     """FlashInfer may put it before the page's tokens."""
@@ -21,6 +23,7 @@ def sink_of(sinks: Tensor | Sequence[Tensor] | None) -> Tensor | None:
 
 def attend(
     function: Any,
+    q: Tensor | Sequence[Tensor],
     *inputs: Any,
     bmm1: float | Tensor,
     bmm2: float | Tensor,
@@ -31,8 +34,10 @@ def attend(
     if isinstance(bmm1, Tensor):
         options["q_descale"], bmm1 = bmm1, 1.0
     out_scale = 1.0 if isinstance(bmm2, Tensor) else bmm2
-    if isinstance(bmm2, Tensor) and bmm2.numel() != 1:
-        raise ValueError(f"bmm2_scale must have one element, got shape {tuple(bmm2.shape)}")
-    result = function(*inputs, scale=bmm1, out_scale=out_scale, return_lse=return_lse, **options)
+    if isinstance(bmm2, Tensor):
+        if bmm2.numel() != 1:
+            raise ValueError(f"bmm2_scale must have one element, got shape {tuple(bmm2.shape)}")
+        beside("bmm2_scale", bmm2, q if isinstance(q, Tensor) else q[0])
+    result = function(q, *inputs, scale=bmm1, out_scale=out_scale, return_lse=return_lse, **options)
     out, lse = result if return_lse else (result, None)
     return out.mul_(bmm2.reshape(1)) if isinstance(bmm2, Tensor) else out, lse

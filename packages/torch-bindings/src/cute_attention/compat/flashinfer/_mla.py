@@ -113,6 +113,7 @@ class BatchMLAPagedAttentionWrapper:
         )  # fmt: skip
         self._max_kv_len = max_kv_len
         self._table: Tensor | None = None
+        self._width = 0  # of the table's part that holds pages
         self._captured: list[Tensor] | None = None
         self._plan: _Plan | None = None
 
@@ -185,25 +186,28 @@ class BatchMLAPagedAttentionWrapper:
 
     def _from_lists(self, given: dict[str, Tensor], page_size: int) -> list[Tensor]:
         needs("without block_tables", **given)
-        buffers = self._buffers
-        width = max([1, *given["kv_indptr"].cpu().diff().tolist()])
-        offsets, indptr, lengths = (buffers.hold(x, given[x]) for x in _CSR if x != "kv_indices")
-        if (reserved := buffers.kept.get("kv_indices")) is None:
-            indices = buffers.moved("kv_indices", given["kv_indices"])
-        else:
-            indices = buffers.hold("kv_indices", given["kv_indices"], up_to=True)
+        buffers, reserved = self._buffers, self._buffers.kept.get("kv_indices")
+        indices = buffers.moved("kv_indices", given["kv_indices"]).flatten()
+        bounds = given["kv_indptr"].cpu().long().clamp(0, len(indices))
+        width = max([1, *bounds.diff().tolist()])
+        if self._table is not None and width > (room := self._table.shape[1]):
+            raise ValueError(
+                f"kv_indptr must give a request at most {room} pages with use_cuda_graph, got "
+                f"{width}: make the wrapper with a larger max_kv_len"
+            )
+        if self._captured and self._table is None:
+            raise ValueError("block_tables must be in every plan or in none with use_cuda_graph")
+        held = buffers.hold(given | {"kv_indices": None if reserved is None else indices})
+        offsets, indptr, lengths = held["qo_indptr"], held["kv_indptr"], held["kv_len_arr"]
         if not buffers.fixed:
             return [offsets, page_table_from_csr(indptr, indices, width), lengths]
         if self._table is None:
             room = -(-self._max_kv_len // page_size)
             room = room if reserved is None else min(room, len(reserved))
             self._table = indptr.new_full((len(indptr) - 1, max(room, width)), -1)
-        if width > (room := self._table.shape[1]):
-            raise ValueError(
-                f"kv_indptr must give a request at most {room} pages with use_cuda_graph, got "
-                f"{width}: make the wrapper with a larger max_kv_len"
-            )
-        page_table_from_csr(indptr, indices, width, out=self._table[:, :width])
+        # The last plan's pages go too, or a length past its list would follow them.
+        written, self._width = max(width, self._width), width
+        page_table_from_csr(indptr, indices, written, out=self._table[:, :written])
         return [offsets, self._table, lengths]
 
     def run(

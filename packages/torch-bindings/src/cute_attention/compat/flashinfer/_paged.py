@@ -1,6 +1,5 @@
 """Prefill over a paged cache."""
 
-from dataclasses import replace
 from functools import partialmethod
 from typing import Any
 
@@ -100,14 +99,14 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             prefix_len_ptr=prefix_len_ptr, token_pos_in_items_ptr=token_pos_in_items_ptr,
             max_item_len_ptr=max_item_len_ptr, use_token_head_sf=use_token_head_sf,
         )  # fmt: skip
-        hold = self._buffers.hold
-        lengths = {"cu_seqlens_q": hold("qo_indptr", qo_indptr, non_blocking)}
-        pages = paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, page_size
-        lengths |= paged_lengths(self._buffers, *pages, seq_lens, non_blocking)
-        if seq_lens_q is not None:
-            lengths["seqused_q"] = hold("seq_lens_q", seq_lens_q, non_blocking)
         options = options_of(causal, window_left, logits_soft_cap, sm_scale)
         invariant = self._batch_invariant or fixes_splits(fixed_split_size, disable_split_kv)
+        lengths = paged_lengths(
+            self._buffers, qo_indptr=qo_indptr, paged_kv_indptr=paged_kv_indptr,
+            paged_kv_indices=paged_kv_indices, paged_kv_last_page_len=paged_kv_last_page_len,
+            page_size=page_size, seq_lens=seq_lens, seq_lens_q=seq_lens_q,
+            non_blocking=non_blocking,
+        )  # fmt: skip
         self._plan = Plan(lengths, options, invariant, o_data_type, page_size)
 
     def run(
@@ -162,8 +161,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         """The older form of `run`. Its options, given or not, replace the plan's."""
         require("pos_encoding_mode", pos_encoding_mode, "NONE")
         options = options_of(causal, window_left, logits_soft_cap, sm_scale)
-        self._plan = replace(planned(self._plan), options=options)
-        return self.run(q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale)
+        return self._run_with(options, q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale)
 
     def forward_return_lse(
         self,
@@ -182,8 +180,9 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
     ) -> tuple[Tensor, Tensor]:
         require("pos_encoding_mode", pos_encoding_mode, "NONE")
         options = options_of(causal, window_left, logits_soft_cap, sm_scale)
-        self._plan = replace(planned(self._plan), options=options)
-        return self.run(q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale, return_lse=True)
+        return self._run_with(
+            options, q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale, return_lse=True
+        )
 
     begin_forward = plan
     run_return_lse = partialmethod(run, return_lse=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import SoftCap, attention
 from .._flash import bound
+from .._tokens import BEYOND_ANY_CACHE
 from ._planning import (
     Buffers,
     check_choice,
@@ -50,32 +51,63 @@ def fixes_splits(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
 
 def paged_lengths(
     buffers: Buffers,
-    indptr: Tensor,
-    indices: Tensor,
-    last_page_len: Tensor,
-    size: int,
+    *,
+    qo_indptr: Tensor,
+    paged_kv_indptr: Tensor,
+    paged_kv_indices: Tensor,
+    paged_kv_last_page_len: Tensor,
+    page_size: int,
     seq_lens: Tensor | None = None,
+    seq_lens_q: Tensor | None = None,
     non_blocking: bool = True,
-) -> dict[str, Tensor]:
+) -> dict[str, Tensor | None]:
     """No table is built: all requests share the list of pages, and each skips those before it."""
-    if len(indices) * size >= _MOST_KEYS:
-        got = f"{len(indices)} pages of {size}"
+    if (pages := len(paged_kv_indices)) * page_size >= _MOST_KEYS:
+        got = f"{pages} pages of {page_size}"
         raise NotImplementedError(f"paged_kv_indices must cover under {_MOST_KEYS} keys, got {got}")
-    indptr = buffers.hold("paged_kv_indptr", indptr, non_blocking)
-    indices = buffers.hold("paged_kv_indices", indices, non_blocking, up_to=True)
-    last_page_len = buffers.hold("paged_kv_last_page_len", last_page_len, non_blocking)
-    starts = indptr[:-1] * size
-    name, given = "paged_kv_last_page_len", last_page_len
+    indptr = buffers.moved("paged_kv_indptr", paged_kv_indptr, non_blocking).flatten()
+    last = buffers.moved("paged_kv_last_page_len", paged_kv_last_page_len, non_blocking).flatten()
+    name, given = "paged_kv_last_page_len", last
     if seq_lens is not None:
         name, given = "seq_lens", buffers.moved("seq_lens", seq_lens, non_blocking).flatten()
-    if len(given) != len(starts):
-        raise ValueError(f"{name} must have batch {len(starts)}, got {len(given)}")
-    # A request without pages ends before it starts, which is no keys.
-    ends = given + ((indptr[1:] - 1) * size if seq_lens is None else starts)
+    if len(given) != (batch := len(indptr[1:])):
+        raise ValueError(f"{name} must have batch {batch}, got {len(given)}")
+    bounds = indptr.long() * page_size
+    starts, stops = bounds[:-1], bounds[1:]
+    ends = starts + given
+    if seq_lens is None:  # a request without pages has no keys, whatever its last page's length
+        ends = torch.where(stops > starts, stops - page_size + given, starts)
+    # Past its own pages, a request would read its neighbour's, or those of an earlier plan.
+    has_keys = ends > starts
+    is_whole = has_keys & (starts >= 0) & (ends <= stops.clamp(max=pages * page_size))
+    arrays = {
+        "qo_indptr": qo_indptr,
+        "paged_kv_indptr": indptr,
+        "paged_kv_indices": paged_kv_indices,
+        "paged_kv_last_page_len": last,
+        "seq_lens_q": seq_lens_q,
+        "starts": (starts * is_whole).int(),
+        "ends": torch.where(is_whole, ends, has_keys * BEYOND_ANY_CACHE).int(),
+    }
+    held = buffers.hold(arrays, non_blocking)
     return {
-        "page_table": indices.expand(len(starts), -1),
-        "seqstart_k": buffers.hold("starts", starts),
-        "seqused_k": buffers.hold("ends", ends),
+        "cu_seqlens_q": held["qo_indptr"],
+        "seqused_q": held.get("seq_lens_q"),
+        "page_table": held["paged_kv_indices"].expand(batch, -1),
+        "seqstart_k": held["starts"],
+        "seqused_k": held["ends"],
+    }
+
+
+def ragged_lengths(
+    buffers: Buffers, non_blocking: bool = True, **arrays: Tensor | None
+) -> dict[str, Tensor | None]:
+    held = buffers.hold(arrays, non_blocking)
+    return {
+        "cu_seqlens_q": held["qo_indptr"],
+        "cu_seqlens_k": held["kv_indptr"],
+        "seqused_q": held.get("seq_lens_q"),
+        "seqused_k": held.get("seq_lens"),
     }
 
 
@@ -99,7 +131,7 @@ def _scaled(options: dict[str, Any], q: Tensor, scales: Sequence[Scale]) -> floa
         if isinstance(x, Tensor):
             options[name] = x
         elif x is not None and name == "v_descale":
-            left = x
+            left = float(x)
         elif x is not None:
             scale = options["scale"]
             options["scale"] = x * (q.shape[-1] ** -0.5 if scale is None else scale)

@@ -1,6 +1,5 @@
 """Prefill over ragged keys."""
 
-from dataclasses import replace
 from functools import partialmethod
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from .._arguments import Hint, Refused, refuse, require
 from . import _prefill
 from ._planning import Buffers, Wrapper, check_choice, planned
-from ._prefill import Plan, Scale, fixes_splits, options_of
+from ._prefill import Plan, Scale, fixes_splits, options_of, ragged_lengths
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
@@ -93,17 +92,12 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             max_item_len_ptr=max_item_len_ptr, v_indptr=v_indptr, o_indptr=o_indptr,
             use_token_head_sf=use_token_head_sf,
         )  # fmt: skip
-        hold = self._buffers.hold
-        lengths = {
-            "cu_seqlens_q": hold("qo_indptr", qo_indptr, non_blocking),
-            "cu_seqlens_k": hold("kv_indptr", kv_indptr, non_blocking),
-        }
-        if seq_lens is not None:
-            lengths["seqused_k"] = hold("seq_lens", seq_lens, non_blocking)
-        if seq_lens_q is not None:
-            lengths["seqused_q"] = hold("seq_lens_q", seq_lens_q, non_blocking)
         options = options_of(causal, window_left, logits_soft_cap, sm_scale)
         invariant = self._batch_invariant or fixes_splits(fixed_split_size, disable_split_kv)
+        lengths = ragged_lengths(
+            self._buffers, non_blocking, qo_indptr=qo_indptr, kv_indptr=kv_indptr,
+            seq_lens=seq_lens, seq_lens_q=seq_lens_q,
+        )  # fmt: skip
         self._plan = Plan(lengths, options, invariant, o_data_type)
 
     def run(
@@ -149,8 +143,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         """The older form of `run`. Its options, given or not, replace the plan's."""
         require("pos_encoding_mode", pos_encoding_mode, "NONE")
         options = options_of(causal, window_left, logits_soft_cap, sm_scale)
-        self._plan = replace(planned(self._plan), options=options)
-        return self.run(q, k, v)
+        return self._run_with(options, q, k, v)
 
     def forward_return_lse(
         self,
@@ -168,8 +161,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
     ) -> tuple[Tensor, Tensor]:
         require("pos_encoding_mode", pos_encoding_mode, "NONE")
         options = options_of(causal, window_left, logits_soft_cap, sm_scale)
-        self._plan = replace(planned(self._plan), options=options)
-        return self.run(q, k, v, return_lse=True)
+        return self._run_with(options, q, k, v, return_lse=True)
 
     begin_forward = plan
     run_return_lse = partialmethod(run, return_lse=True)
