@@ -41,15 +41,19 @@ def slots_of(kind: type) -> list[str]:
     return [name for name, x in vars(kind).items() if isinstance(x, MemberDescriptorType)]
 
 
-def _own_names(variant: Variant) -> list[str]:
+def own_names(variant: Variant) -> list[str]:
     slots = (name for base in type(variant).__mro__ for name in slots_of(base))
     return sorted([*variant.__dict__, *(name for name in slots if hasattr(variant, name))])
 
 
+def is_built_in(outline: Outline) -> bool:
+    """Whether the program depends on nothing but the outline."""
+    return all(x[0] in _BUILT_IN and len(x) == 2 for _, x in outline[1:])
+
+
 def _traced_anew(outline: Outline) -> str:
     """Unless built in: nothing else notices all changes to the code that a hook reaches."""
-    is_fixed = all(x[0] in _BUILT_IN and len(x) == 2 for _, x in outline[1:])
-    return _trace_once(outline) if is_fixed else trace(outline)
+    return _trace_once(outline) if is_built_in(outline) else trace(outline)
 
 
 class _Collector:
@@ -74,7 +78,7 @@ class _Collector:
         if (kind := kind_of(value)) not in (FLOAT, INT):
             return "code", value
         if kind == INT and not -(1 << 31) <= value < 1 << 31:
-            raise ValueError(f"{name} must fit a 32-bit integer, got {value}")
+            raise ValueError(f"{name} must fit a 32-bit integer or be an int64 tensor, got {value}")
         self.numbers[kind].append(float(value) if kind == FLOAT else int(value))
         return kind, len(self.numbers[kind]) - 1
 
@@ -89,7 +93,7 @@ def bind(
     variant: Any,
     heads: int | None,
     sink: Any = None,
-    names: Callable[[Variant], list[str]] = _own_names,
+    names: Callable[[Variant], list[str]] = own_names,
     tracer: Callable[[Outline], str] = _traced_anew,
 ) -> tuple[Bound, Any]:
     """The `variant` argument as a kernel takes it, and the sink, unless that became part of it."""

@@ -5,15 +5,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..fast_math import LOG2_E, exp2, log2, maximum, minimum, select, tanh
 from ..ptx import Value, asm, unpack
-from .values import BOOL, FLOAT, INT
+from .values import BOOL, FLOAT, INT, LONG
 
-TYPES: dict[str, Any] = {BOOL: Boolean, INT: Int32, FLOAT: Float32}
-#: Only the low word of an int64 is read.
-_LOADS = {"float32": "f32", "int64": "b32", "int32": "b32", "int16": "s16", "int8": "s8"}
+TYPES: dict[str, Any] = {BOOL: Boolean, INT: Int32, LONG: Int64, FLOAT: Float32}
+_LOADS = {"float32": "f32", "int64": "b64", "int32": "b32", "int16": "s16", "int8": "s8"}
 _LOADS |= {"float16": "u16", "bfloat16": "u16", "uint8": "u8", "bool": "u8"}
 
 
@@ -45,6 +44,26 @@ def _floor_divide(a: Value, b: Value) -> Value:
     return select(b == 0, 0, quotient ^ sign)
 
 
+def _floor_divide_long(a: Value, b: Value) -> Value:
+    """0 for a divisor of 0."""
+    divisor = select(b == 0, 1, b)
+    (quotient,) = asm("div.s64 $0, $1, $2;", a, divisor, returns=[Int64], pure=True)
+    was_rounded_up = (quotient * divisor != a) & ((a ^ divisor) < 0)
+    return select(b == 0, 0, select(was_rounded_up, quotient - 1, quotient))
+
+
+def _integer_operations(bits: int) -> dict[str, Any]:
+    """As in PyTorch, a shift by a negative count, or by `bits` or more, shifts everything out."""
+    return {
+        "not": lambda x: x ^ -1,
+        "abs": lambda x: maximum(x, -x),
+        "minimum": minimum,
+        "maximum": maximum,
+        "shl": lambda a, b: select((b & -bits) == 0, a << (b & (bits - 1)), 0),
+        "shr": lambda a, b: a >> select((b & -bits) == 0, b, bits - 1),
+    }
+
+
 def _divide_exactly(a: Value, b: Value) -> Value:
     return asm("div.rn.f32 $0, $1, $2;", a, b, returns=[Float32], pure=True)[0]
 
@@ -56,15 +75,8 @@ _ANY_KIND |= {"and": operator.and_, "or": operator.or_, "where": select}
 _ANY_KIND["ne"] = lambda a, b: (a == b) ^ Boolean(True)  # which holds for NaN too
 _BY_KIND: dict[str, dict[str, Any]] = {
     BOOL: {"not": lambda x: x ^ Boolean(True)},
-    INT: {
-        "not": lambda x: x ^ -1,
-        "abs": lambda x: maximum(x, -x),
-        "minimum": minimum,
-        "maximum": maximum,
-        "floordiv": _floor_divide,
-        "shl": lambda a, b: a << (b & 31),
-        "shr": lambda a, b: a >> (b & 31),
-    },
+    INT: _integer_operations(32) | {"floordiv": _floor_divide},
+    LONG: _integer_operations(64) | {"floordiv": _floor_divide_long},
     FLOAT: {
         "abs": cute.math.abs,
         "minimum": lambda a, b: -cute.arch.fmax(-a, -b, nan=True),
@@ -102,14 +114,18 @@ def cast(value: Value, source: str, target: str) -> Value:
         return compute("ne", BOOL, [value, TYPES[source](0)])
     if source == BOOL:
         return select(value, TYPES[target](1), TYPES[target](0))
-    if target == INT:  # unlike the DSL's cast, this is defined for any value
-        return asm("cvt.rzi.s32.f32 $0, $1;", value, returns=[Int32], pure=True)[0]
-    return Float32(value)
+    if source == FLOAT:  # unlike the DSL's cast, this is defined for any value
+        text = f"cvt.rzi.s{TYPES[target].width}.f32 $0, $1;"
+        result = asm(text, value, returns=[TYPES[target]], pure=True)[0]
+        if target == LONG:  # NaN gives 0 only in the conversion to 32 bits
+            result = select(value == value, result, 0)
+        return result
+    return TYPES[target](value)
 
 
 def load(address: Value, dtype: str) -> Value:
-    text, kind = f"ld.global.{_LOADS[dtype]} $0, [$1];", Float32 if dtype == "float32" else Int32
-    (value,) = asm(text, address, returns=[kind], pure=True)
+    kind = {"float32": Float32, "int64": Int64}.get(dtype, Int32)
+    (value,) = asm(f"ld.global.{_LOADS[dtype]} $0, [$1];", address, returns=[kind], pure=True)
     if dtype in ("float16", "bfloat16"):
         return unpack(value, dtype)[0]
     return value != 0 if dtype == "bool" else value

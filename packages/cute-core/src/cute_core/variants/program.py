@@ -8,7 +8,7 @@ class Node(NamedTuple):
     """In the text: `op kind text args...`, with `;` between nodes."""
 
     op: str
-    kind: str  # of the result: bool, int or float; a table's dtype
+    kind: str  # of the result: bool, int, long or float; a table's dtype
     text: str  # an input's name, a constant, or the number of an argument or an axis
     args: tuple[int, ...]  # earlier nodes
 

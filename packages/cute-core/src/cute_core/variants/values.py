@@ -1,14 +1,17 @@
 """What a hook computes with: values that write each operation on a tape."""
 
 from collections.abc import Callable
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
-BOOL, INT, FLOAT = "bool", "int", "float"
+BOOL, INT, LONG, FLOAT = "bool", "int", "long", "float"
 #: The dtypes that a hook can index, and what their elements become.
-ELEMENTS = {"bool": BOOL} | dict.fromkeys(("uint8", "int8", "int16", "int32", "int64"), INT)
+ELEMENTS = {"bool": BOOL, "int64": LONG} | dict.fromkeys(("uint8", "int8", "int16", "int32"), INT)
 ELEMENTS |= dict.fromkeys(("float16", "bfloat16", "float32", "float64"), FLOAT)
-_WIDTHS = {BOOL: 0, INT: 1, FLOAT: 2}
+_WIDTHS = {BOOL: 0, INT: 1, LONG: 2, FLOAT: 3}
+#: To these, a literal such as 0x9E3779B1 is a number. To the others it is 32 bits, as in a hash.
+_BY_MAGNITUDE = ("lt", "le", "minimum", "maximum", "floordiv")
 _LARGEST_POWER = 16  # that is multiplied out, and so takes a negative base
 
 
@@ -18,7 +21,7 @@ class TraceError(NotImplementedError):
 
 def is_tensor(value: Any) -> bool:
     return (
-        not isinstance(value, (int, float))
+        not isinstance(value, (int, float, dict, Enum))  # `torch.compile` has no hasattr for these
         and hasattr(value, "__dlpack__")
         and hasattr(value, "shape")
     )
@@ -34,6 +37,10 @@ def kind_of(number: Any) -> str | None:
     if isinstance(number, (int, Integral)):
         return INT
     return FLOAT if isinstance(number, (float, Real)) else None
+
+
+def _exceeds_int32(value: Any) -> bool:
+    return kind_of(value) == INT and not -(1 << 31) <= value < 1 << 31
 
 
 def refuse(operation: str, advice: str = "") -> NoReturn:
@@ -62,13 +69,17 @@ class Tape:
         if (kind := kind_of(value)) is None:
             refuse(f"a value of type {type(value).__name__}")
         if kind == INT and not -(1 << 31) <= value < 1 << 32:
-            refuse(f"the integer {value}", "integers have 32 bits")
+            return self.cast(value, LONG)
         number = float(value) if kind == FLOAT else (int(value) + (1 << 31)) % (1 << 32) - (1 << 31)
         return self.write("constant", kind, text=repr(number))
 
     def cast(self, value: Any, kind: str) -> "Traced":
         if kind == FLOAT and not isinstance(value, Traced) and kind_of(value):
             value = float(value)
+        if kind == LONG and kind_of(value) == INT:
+            if not -(1 << 63) <= value < 1 << 63:
+                refuse(f"the integer {value}", "integers have 64 bits at most")
+            return self.write("constant", LONG, text=int(value))
         value = self.lift(value)
         return value if value._kind == kind else self.write("cast", kind, value)
 
@@ -76,6 +87,8 @@ class Tape:
         """Promoted to the widest of their kinds and `least`."""
         for value in values:
             kind = (not isinstance(value, Traced) and kind_of(value)) or self.lift(value)._kind
+            if kind == INT and _exceeds_int32(value) and not 0 < value < 1 << 32:
+                kind = LONG
             least = kind if _WIDTHS[kind] > _WIDTHS[least] else least
         return [self.cast(value, least) for value in values]
 
@@ -83,7 +96,8 @@ class Tape:
 def _operation(op: str, least: str, swapped: bool = False, gives: str = "") -> Callable[..., Any]:
     def method(*operands: Any) -> "Traced":
         tape = operands[0]._tape
-        args = tape.alike(least, *(operands[::-1] if swapped else operands))
+        widens = op in _BY_MAGNITUDE and any(map(_exceeds_int32, operands))
+        args = tape.alike(LONG if widens else least, *(operands[::-1] if swapped else operands))
         if args[0]._kind == FLOAT and op in ("and", "or", "xor", "not", "shl", "shr"):
             refuse(f"a bitwise {op} of floats")
         return tape.write(op, gives or args[0]._kind, *args)
@@ -145,7 +159,7 @@ class _Symbol:
 
 
 class Traced(_Symbol):
-    """One bool, int32 or float32. Its methods are named as PyTorch's."""
+    """One bool, int32, int64 or float32. Its methods are named as PyTorch's."""
 
     def __init__(self, tape: Tape, index: int, kind: str) -> None:
         self._tape, self._index, self._kind = tape, index, kind
@@ -221,8 +235,11 @@ class Traced(_Symbol):
         return self._tape.cast(self, FLOAT)
 
     def int(self) -> Any:
-        """Rounds towards zero."""
+        """Rounds a float towards zero, and keeps the low 32 bits of an int64."""
         return self._tape.cast(self, INT)
+
+    def long(self) -> Any:
+        return self._tape.cast(self, LONG)
 
 
 class Table(_Symbol):
@@ -247,7 +264,7 @@ class Table(_Symbol):
             refuse(f"{len(indices)} indices into {self.ndim} axes", "index it on every axis")
         for index, size in zip(indices, self.shape, strict=True):
             place = self._tape.lift(size + index if type(index) is int and index < 0 else index)
-            if place._kind != INT:
+            if place._kind not in (INT, LONG):
                 refuse(f"an index that is a {place._kind}", "use .int()")
-            places.append(place.minimum(size - 1).maximum(0))
+            places.append(place.minimum(size - 1).maximum(0).int())
         return self._tape.write("load", ELEMENTS[self._dtype], self, *places)

@@ -10,13 +10,24 @@ from torch import Tensor
 
 from cute_core.variants.binding import Bound
 from cute_core.variants.program import parse
-from cute_core.variants.values import BOOL, FLOAT, INT
+from cute_core.variants.values import BOOL, FLOAT, INT, LONG
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     if a.is_floating_point():
         return (a / b).floor()
-    return torch.where(b == 0, 0, a.long() // torch.where(b == 0, 1, b)).int()
+    # Dividing the lowest integer by -1 would trap.
+    quotient = torch.where(b == -1, -a, a // torch.where((b == 0) | (b == -1), 1, b))
+    return torch.where(b == 0, 0, quotient)
+
+
+def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float as an integer. NaN gives 0."""
+    limits, x = torch.iinfo(dtype), x.double().nan_to_num()
+    is_above = x >= limits.max
+    return (
+        x.masked_fill(is_above, 0).clamp(min=limits.min).to(dtype).masked_fill(is_above, limits.max)
+    )
 
 
 #: The other operations have PyTorch's names.
@@ -25,8 +36,8 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "or": operator.or_,
     "xor": operator.xor,
     "not": operator.invert,
-    "shl": lambda a, b: a << (b & 31),
-    "shr": lambda a, b: a >> (b & 31),
+    "shl": operator.lshift,
+    "shr": operator.rshift,
     "floordiv": _floor_divide,
     "pow": lambda a, b: torch.where(b == 0, 1, torch.where(a < 0, torch.nan, a.abs() ** b)),
 }
@@ -37,8 +48,8 @@ class Hooks:
 
     def __init__(self, bound: Bound, like: Tensor, **request: int) -> None:
         self._bound, self._program, self._request = bound, parse(bound.program), request
-        self._device, self._dtypes = like.device, {BOOL: torch.bool, INT: torch.int32}
-        self._dtypes[FLOAT] = like.dtype
+        self._device = like.device
+        self._dtypes = {BOOL: torch.bool, INT: torch.int32, LONG: torch.int64, FLOAT: like.dtype}
 
     def has(self, hook: str) -> bool:
         return hook in self._program.results
@@ -71,8 +82,6 @@ class Hooks:
         if op == "load":
             return args[0][tuple(index.long() for index in args[1:])]
         if op == "cast":
-            saturates = kind == INT and args[0].is_floating_point()
-            return (
-                args[0].double().nan_to_num().clamp(-(2**31), 2**31 - 1) if saturates else args[0]
-            )
+            saturates = kind in (INT, LONG) and args[0].is_floating_point()
+            return _saturated(args[0], self._dtypes[kind]) if saturates else args[0]
         return (_OPERATIONS.get(op) or getattr(torch, op))(*args)
