@@ -8,6 +8,8 @@ from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
+from .wrappers import check_addressable, waited_for
+
 CPU, CUDA = 1, 2  # DLPack device types
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _FP8_NAMES = {10: "float8_e4m3fn", 12: "float8_e5m2"}
@@ -88,6 +90,7 @@ def view(tensor: Any, name: str) -> View:
         raise NotImplementedError(
             f"{name} requires a gradient, and the kernels give none: detach it"
         )
+    check_addressable(name, tensor := waited_for(tensor))
     if (api := _exchange_api(tensor)) and api.describe:
         api.describe(tensor, ctypes.byref(raw := _DLTensor()))  # works whichever GPU is current
     else:

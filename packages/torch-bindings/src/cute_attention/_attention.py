@@ -16,7 +16,7 @@ from cute_fmha_prefill.problem import Tensors, Window
 from . import _eager, _ops  # noqa: F401 (importing `_ops` registers them)
 from ._arguments import describe
 from ._autograd import check_kernel_exists, needs_gradient
-from ._routes import is_traced, runs_kernel, to_op
+from ._routes import is_traced, needs_op, runs_kernel, to_op
 from ._validate import check_values
 from ._variants import bind_variant, weighs
 from .reference._attention import attend
@@ -137,7 +137,7 @@ def attention(
         done := _eager.attention.repeat(tensors, options, bound)
     ):
         return tuple(done) if return_lse else done[0]
-    traced = is_compiling() or is_traced(q, k, v)
+    traced = needs_op(Tensors._fields, tensors, bound)
     if validate or (traced and not is_compiling() and q.is_meta):
         describe(Tensors(*tensors), *options[:-1], bound)
     if validate:
@@ -146,7 +146,7 @@ def attention(
     if not (traced or runs_kernel("q", q)):
         result, lse = attend(Tensors(*tensors), *options[:-1], bound)
     elif needs_gradient(tensors, bound):
-        if not traced:
+        if not (is_compiling() or is_traced(q)):
             describe(Tensors(*tensors), *options[:-1], bound)
             check_kernel_exists(q, v, bound)
         saves_lse = return_lse or not weighs(bound.program)

@@ -33,29 +33,31 @@ def _results(problem: Any, dtype: str, **wanted: bool) -> dict[str, Any]:
 
 def _plan_attention(tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound) -> Plan:
     causal, window, scale, batch_invariant, return_lse = options
+    given = named(Tensors._fields, tensors, variant)
     problem = describe(Tensors(*tensors), causal, window, scale, batch_invariant, variant)
     check_lse(variant, return_lse)
     results = _results(problem, out_dtype(problem.tensors.q.dtype), lse=return_lse)
     problem = problem._replace(tensors=problem.tensors._replace(counter=_COUNTER, **results))
     call = prefill.prepare(problem, gpu_of(tensors[0]), allocates=True)
-    return plan_of(call, named(Tensors._fields, tensors, variant), results)
+    return plan_of(call, given, results)
 
 
 def _plan_latent(tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound) -> Plan:
+    given = named(LATENT_NAMES, tensors, variant)
     problem = describe_latent(tensors, options[:-1], variant)
     check_lse(variant, options[-1])
     results = _results(problem, sizes.out_dtype(problem.tensors.q.dtype), lse=options[-1])
     problem = problem._replace(tensors=problem.tensors._replace(**results))
     call = latent.prepare(problem, gpu_of(tensors[0]))
-    return plan_of(call, named(LATENT_NAMES, tensors, variant), results)
+    return plan_of(call, given, results)
 
 
 def _plan_sparse(tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound) -> Plan:
+    given = named(SPARSE_NAMES, tensors, variant)
     problem, device = describe_sparse(tensors, options[:-2]), tensors[0].device
     results = _results(problem, problem.tensors.q.dtype, lse=options[-2], max_score=options[-1])
     problem = problem._replace(tensors=problem.tensors._replace(**results))
     call, rows = sparse.prepare(problem, gpu_of(tensors[0])), problem.out_shape[:-1]
-    given = named(SPARSE_NAMES, tensors, variant)
     if not options[-1]:
         return plan_of(call, given, results)
     # The kernel raises the largest scores, so they are an input too.

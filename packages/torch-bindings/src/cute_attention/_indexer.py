@@ -9,8 +9,8 @@ from torch import Tensor
 import triton_paged_metadata as eager
 from triton_paged_metadata._arguments import kv_parts
 
-from . import _indexer_ops  # noqa: F401
-from ._routes import is_traced, refuse_gradients
+from . import _indexer_ops
+from ._routes import is_traced, refuse_gradients, refuse_wrappers
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,11 +20,13 @@ def _documented(function: F) -> F:
     return function
 
 
-def _is_traced(a: Any, b: Any) -> bool:
-    return torch.compiler.is_compiling() or is_traced(a, b, b)
+def _is_traced(first: Any) -> bool:
+    """Else the eager function runs, which waits for a collective and refuses other wrappers."""
+    return torch.compiler.is_compiling() or is_traced(first)
 
 
 def _through_op(name: str, out: Tensor | None, *arguments: Any) -> Tensor:
+    refuse_wrappers(_indexer_ops.NAMES[name], (*arguments, out))
     if out is None:
         return getattr(torch.ops.cute_attention, name)(*arguments)
     getattr(torch.ops.cute_attention, f"{name}_out")(*arguments, out)
@@ -35,7 +37,7 @@ def _through_op(name: str, out: Tensor | None, *arguments: Any) -> Tensor:
 def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_size: int, num_sms: int, *, out: Tensor | None = None
 ) -> Tensor:
-    if _is_traced(context_lens, context_lens):
+    if _is_traced(context_lens):
         return _through_op("get_paged_mqa_logits_metadata", out, context_lens, block_size, num_sms)
     return eager.get_paged_mqa_logits_metadata(context_lens, block_size, num_sms, out=out)
 
@@ -55,7 +57,7 @@ def paged_mqa_logits(
     validate: bool = False,
 ) -> Tensor:
     inputs = q, kv_cache, weights, context_lens, page_table, schedule, max_context_len
-    if _is_traced(q, kv_cache):
+    if _is_traced(q):
         refuse_gradients("paged_mqa_logits", ("q", "kv_cache", "weights"), inputs[:3])
         return _through_op("paged_mqa_logits", out, *inputs, clean, validate)
     return eager.paged_mqa_logits(*inputs, clean=clean, out=out, validate=validate)
@@ -76,7 +78,7 @@ def mqa_logits(
     validate: bool = False,
 ) -> Tensor:
     inputs = q, k, k_scale, weights, starts, ends
-    if _is_traced(q, k):
+    if _is_traced(q):
         refuse_gradients("mqa_logits", ("q", "k", "k_scale", "weights"), inputs[:4])
         return _through_op("mqa_logits", out, *inputs, clean, max_keys, validate)
     return eager.mqa_logits(*inputs, clean=clean, max_keys=max_keys, out=out, validate=validate)
@@ -94,7 +96,7 @@ def topk_indices(
     out: Tensor | None = None,
     validate: bool = False,
 ) -> Tensor:
-    if _is_traced(logits, lengths):
+    if _is_traced(logits):
         options = starts, page_table, page_size, validate
         return _through_op("topk_indices", out, logits.detach(), lengths, k, *options)
     return eager.topk_indices(
@@ -112,8 +114,9 @@ def append_indexer_cache(
     power_of_two_scales: bool = False,
     validate: bool = False,
 ) -> None:
-    if _is_traced(k, cache):
+    if _is_traced(k):
         refuse_gradients("append_indexer_cache", ("k",), (k,))
+        refuse_wrappers(("cache", "k", "slots"), (cache, k, slots))
         op = torch.ops.cute_attention.append_indexer_cache
         op(cache, k, slots, power_of_two_scales, validate)
     else:
@@ -131,8 +134,9 @@ def append_mla_cache(
     power_of_two_scales: bool = False,
     validate: bool = False,
 ) -> None:
-    if _is_traced(slots, cache):
+    if _is_traced(slots):
         refuse_gradients("append_mla_cache", ("kv", "kv"), parts := kv_parts(kv))
+        refuse_wrappers(("cache", "kv", "kv", "slots"), (cache, *parts, slots))
         op = torch.ops.cute_attention.append_mla_cache
         op(cache, *parts, slots, power_of_two_scales, validate)
     else:
@@ -150,6 +154,6 @@ def page_table_from_csr(
     out: Tensor | None = None,
     validate: bool = False,
 ) -> Tensor:
-    if _is_traced(indptr, indices):
+    if _is_traced(indptr):
         return _through_op("page_table_from_csr", out, indptr, indices, width, validate)
     return eager.page_table_from_csr(indptr, indices, width, out=out, validate=validate)

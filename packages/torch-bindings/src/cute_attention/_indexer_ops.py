@@ -11,10 +11,14 @@ from triton_paged_metadata import _arguments
 
 from ._routes import register
 
+#: The arguments of each op that has an `out=` twin, and `out`.
+NAMES: dict[str, tuple[str, ...]] = {}
+
 
 def _register(name: str, schema: str, check: Callable[..., tuple[int, int]], logits: bool) -> None:
     """An op and its `out=` twin. `check` takes the op's arguments but `validate`, then `out`."""
     names = [argument.split()[-1] for argument in schema.split(", ")]
+    NAMES[name] = (*names, "out")
 
     def real(*arguments: Any) -> Tensor:
         return getattr(eager, name)(**dict(zip([*names, "out"], arguments, strict=False)))

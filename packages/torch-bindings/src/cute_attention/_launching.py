@@ -12,6 +12,7 @@ from cute_core.launch import Call, device_of
 from cute_core.tensors import CPU, CUDA, TensorInfo
 from cute_core.unrolled import unrolled
 from cute_core.variants.binding import Bound
+from cute_core.wrappers import check_addressable
 
 from ._plans import Plan
 
@@ -31,13 +32,16 @@ def gpu_of(x: Tensor) -> Device:
 
 
 def named(names: Sequence[str], tensors: Sequence[Any], variant: Bound) -> dict[str, Any]:
-    """What a `Plan` takes, by name."""
+    """What a `Plan` takes, by name. Raises for a tensor whose address a kernel cannot use."""
     every = (*names[: len(tensors)], *variant.names), (*tensors, *variant.tensors)
-    return dict(zip(*every, strict=True))
+    given = dict(zip(*every, strict=True))
+    for name, x in given.items():
+        check_addressable(name, x)
+    return given
 
 
 def plan_of(call: Call, given: Mapping[str, Any], results: Mapping[str, TensorInfo | None]) -> Plan:
-    """For calls with tensors like those `given`. It returns a list of the `results`.
+    """For calls with tensors like those `given` by `named`. It returns a list of the `results`.
 
     The first of those may be among the given, and None stands for one that is not wanted.
     """

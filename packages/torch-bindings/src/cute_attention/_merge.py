@@ -12,11 +12,12 @@ from cute_core.checks import expect
 from cute_core.combine import CHANNELS, DTYPES, plan_merge
 from cute_core.launch import Call, Source, Step
 from cute_core.roles import LIMITS
+from cute_core.variants.binding import PLAIN
 
 from ._arguments import infos_of
-from ._launching import gpu_of, plan_of
+from ._launching import gpu_of, named, plan_of
 from ._plans import Plan, Plans
-from ._routes import is_traced, new_lse, refuse_gradients, register, runs_kernel
+from ._routes import needs_op, new_lse, refuse_gradients, register, runs_kernel
 from ._states import as_list, check_states
 from .reference._merge import merge_stacks
 
@@ -42,8 +43,8 @@ def merge_states(
             any of the three if that is float32.
     """
     stacks = as_list("outs", outs), as_list("lses", lses)
-    every, first = [*stacks[0], *stacks[1], out], stacks[0][0] if stacks[0] else None
-    if torch.compiler.is_compiling() or is_traced(first, first, first):
+    every = [*stacks[0], *stacks[1], out]
+    if needs_op(["outs"] * len(stacks[0]) + ["lses"] * len(stacks[1]) + ["out"], every):
         refuse_gradients("merge_states", ["an input"] * len(every), every)
         if out is None:
             result, lse = torch.ops.cute_attention.merge_states(*stacks)
@@ -99,7 +100,7 @@ def _make_plan(tensors: tuple[Any, ...], *_: object) -> Plan:
         checks.check_strides(name, info)
     names = "outs", "lses", "outs[1]", "lses[1]", "out", "lse"
     step = Step(plan_merge(device, infos), [Source(name) for name in (*names, "jobs")])
-    return plan_of(Call(device, [step], names[::2]), dict(zip(names, tensors, strict=True)), {})
+    return plan_of(Call(device, [step], names[::2]), named(names, tensors, PLAIN), {})
 
 
 _plans = Plans(_make_plan)

@@ -16,7 +16,7 @@ from cute_mla_decode.problem import NAMES, Tensors, parts
 from . import _eager
 from ._arguments import describe_latent
 from ._mla_ops import through_op
-from ._routes import is_traced, refuse_gradients, runs_kernel
+from ._routes import needs_op, refuse_gradients, runs_kernel
 from ._validate import check_latent_values
 from ._variants import bind_variant
 from .reference import _latent
@@ -88,7 +88,7 @@ def mla_decode(
     ):
         return tuple(done) if return_lse else done[0]
     lse: Tensor | None
-    traced = is_compiling() or is_traced(q, kv, kv)
+    traced = needs_op(NAMES, tensors, bound)
     if validate or (traced and not is_compiling() and q.is_meta):
         describe_latent(tensors, options[:-1], bound)
     if validate:

@@ -13,8 +13,9 @@ from torch.autograd import forward_ad
 from cute_core.launch import runs_host_tensors
 from cute_core.unrolled import unrolled
 from cute_core.variants.binding import PLAIN, Bound
+from cute_core.wrappers import wrapper_name
 
-from ._routes import is_traced
+from ._routes import is_plain
 
 #: Takes the call's tensors, followed by the variant's.
 Plan = Callable[[tuple[Any, ...]], Any]
@@ -27,8 +28,9 @@ _BAD_INPUT = (AttributeError, TypeError, ValueError, RuntimeError)  # planning s
 def _check_like(tensors: tuple[Any, ...]) -> Check:
     """Dynamo's test for these tensors' signatures, which is quicker than reading them in Python.
 
-    It covers their types, whether they require gradients, and the thread's dispatch modes too. It
-    takes neither None nor the same tensor twice, and a nested tensor makes it abort the process.
+    It covers their types and dispatch keys, whether they require gradients, and the thread's modes
+    and transforms too, so no wrapper passes for a plain tensor. It takes neither None nor the same
+    tensor twice, and a nested tensor makes it abort the process.
     """
     own, spellings, tests = [], {id(None): "None"}, []
     for i, x in enumerate(tensors):
@@ -49,8 +51,8 @@ def _check_like(tensors: tuple[Any, ...]) -> Check:
 
 def _entry(plan: Plan, tensors: tuple[Any, ...]) -> tuple[Plan, Check, bool]:
     """The last item says whether calls like this one need neither autograd nor a tracer."""
-    is_plain = not any(x is not None and (x.requires_grad or is_traced(x, x, x)) for x in tensors)
-    return plan, _check_like(tensors), is_plain
+    is_direct = all(x is None or (is_plain(x) and not x.requires_grad) for x in tensors)
+    return plan, _check_like(tensors), is_direct
 
 
 class Plans:
@@ -66,8 +68,8 @@ class Plans:
         if variant is not PLAIN:
             tensors, options = tensors + variant.tensors, (options, *variant[:3])
         try:
-            plan, matches, is_plain = self._known[options]
-            if not (is_plain and matches(tensors) and forward_ad._current_level < 0):
+            plan, matches, is_direct = self._known[options]
+            if not (is_direct and matches(tensors) and forward_ad._current_level < 0):
                 return None
         except (KeyError, *_BAD_INPUT):
             return None
@@ -90,6 +92,8 @@ class Plans:
                 parts += (None,) if x is None else (x.shape, x.stride(), x.dtype, x.device)
             if entry := known.get(key := tuple(parts)):
                 if not entry[1](every):  # it also tests what plans ignore, like inference mode
+                    if any(map(wrapper_name, every)):
+                        raise TypeError  # planning names it
                     entry = known[key] = _entry(entry[0], every)
                 known[head] = entry
                 return entry[0]

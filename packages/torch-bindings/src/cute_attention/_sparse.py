@@ -11,7 +11,7 @@ from cute_mla_decode.sparse.problem import NAMES, Tensors
 
 from . import _eager
 from ._arguments import describe_sparse
-from ._routes import is_traced, refuse_gradients, runs_kernel
+from ._routes import needs_op, refuse_gradients, runs_kernel
 from ._sparse_ops import through_op
 from ._validate import check_sparse_values
 from .reference._sparse import attend, wanted
@@ -81,7 +81,7 @@ def sparse_mla(
     if not (is_compiling() or validate) and (done := _eager.sparse_mla.repeat(tensors, options)):
         return wanted(done, return_lse, return_max_score)
     results: Sequence[Any]
-    traced = is_compiling() or is_traced(q, kv, indices)
+    traced = needs_op(NAMES, tensors)
     if validate or (traced and not is_compiling() and q.is_meta):
         describe_sparse(tensors, options[:-2])
     if validate:

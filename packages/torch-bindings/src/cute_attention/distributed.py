@@ -18,7 +18,7 @@ from cute_core.numbers import check_sink
 
 from . import _attention, _merge, _mla
 from ._arguments import infos_of
-from ._routes import refuse_gradients
+from ._routes import needs_op, refuse_gradients
 from ._states import check_states
 
 __all__ = ["attention", "merge_states", "mla_decode"]
@@ -93,6 +93,7 @@ def merge_states(
     A sink must be in exactly one rank's state. Every rank gets the same bits.
     """
     infos_of(("part", "lse"), (part, lse), ("part", "lse"))
+    needs_op(("part", "lse", "out"), (part, lse, out))  # refuses a wrapper before the exchange
     check_states([part[None]], [lse[None]], out)
     refuse_gradients("distributed.merge_states", ("part", "lse"), (part, lse))
     parts, lses = _all_gather((part, lse), _member_of(group))
@@ -133,6 +134,8 @@ def _local_options(
     _, sinks = infos_of(("q", "sink"), (q, sink), ("q",))
     expect(q.dim() in (3, 4), "q", "have 3 or 4 axes", tuple(q.shape))
     if sinks is not None:
+        needs_op(("q", "sink"), (q, sink))  # refuses a wrapper
+        sink = sink.resolve_neg()
         check_sink(sinks, q.shape[-2])
         refuse_gradients("context-parallel decode", ("sink",), (sink,))
     if last_rank is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ._formats import MOST
+from ._wrappers import Wrapper, waited_for
 
 ALIGN_BYTES = 16
 Shape = tuple[int | str, ...]  # a name stands for any size
@@ -36,6 +37,8 @@ def check_tensor(
     name: str, x: Any, dtypes: Collection[torch.dtype], *shapes: Shape, beside: Any = None
 ) -> None:
     """`x` has one of the dtypes and one of the shapes, and is on the device of `beside`."""
+    if isinstance(x, Wrapper):
+        raise TypeError(f"{name} must be a plain strided tensor, got {x.description}")
     expect(isinstance(x, Tensor), name, "be a torch.Tensor", type(x).__name__, TypeError)
     plain = x.layout == torch.strided and not x.is_nested
     expect(plain, name, "be a plain strided tensor", "a sparse or nested one", TypeError)
@@ -72,9 +75,10 @@ def strides(name: str, x: Tensor, align: int = 1) -> tuple[int, ...]:
 
 
 def check_address(name: str, x: Tensor, align: int = ALIGN_BYTES) -> None:
-    if x.data_ptr() % align:
+    address = (x if type(x) is Tensor else waited_for(x)).data_ptr()
+    if address % align:
         raise ValueError(
-            f"{name} must start at a multiple of {align} bytes, got address {x.data_ptr():#x}"
+            f"{name} must start at a multiple of {align} bytes, got address {address:#x}"
         )
 
 

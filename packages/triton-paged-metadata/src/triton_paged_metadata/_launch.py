@@ -13,11 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import triton.language as tl
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ._cache import compile_or_repair, despite_the_cache
 from ._checks import ALIGN_BYTES, expect
+from ._wrappers import addressable, waited_for
 
 P = TypeVar("P")
 
@@ -32,6 +34,7 @@ _POINTERS = {
     torch.float32: "*fp32",
 }
 _SCALARS = {tl.int32: "i32", tl.int64: "i64"}
+_OPTIONS = frozenset((int, bool, type(None)))
 _plans: dict[tuple[Any, ...], Any] = {}
 
 #: Tests set this to run kernels on CPU tensors. It has a `gpu`, and `run(spec, grid, arguments)`.
@@ -113,8 +116,8 @@ class Launch:
         if self._grid[0] == 0:
             return
         if stand_in is not None:
-            stand_in.run(self._spec, self._grid, (*tensors, *self._rest))
-        elif index == torch.cuda.current_device():
+            stand_in.run(self._spec, self._grid, (*map(waited_for, tensors), *self._rest))
+        elif index == torch._C._cuda_getDevice():
             self._start(tensors, index)
         else:
             with torch.cuda.device(index):
@@ -124,27 +127,37 @@ class Launch:
         if self._run is None:
             self._run = _loaded(self._spec, self._device)[self._grid]
         stream = torch._C._cuda_getCurrentRawStream(index)
-        self._run(*[x.data_ptr() for x in tensors], *self._rest, stream=stream)
+        addresses = [(x if type(x) is Tensor else waited_for(x)).data_ptr() for x in tensors]
+        self._run(*addresses, *self._rest, stream=stream)
 
 
 def planned(make: Callable[..., P]) -> Callable[..., P]:
-    """Keeps what `make` returns by its arguments' shapes, strides and options, not addresses."""
+    """Keeps what `make` returns by its arguments' shapes, strides and options, not addresses.
+
+    `make` must pass each tensor to `check_tensor`, which refuses what a kernel cannot address.
+    """
 
     @wraps(make)
     def get(*arguments: Any) -> P:
+        if _are_functorch_transforms_active():  # whose wrappers look like any tensor
+            return make(*map(addressable, arguments))
         try:
             parts: list[Any] = [make]
             for x in arguments:
-                is_tensor = isinstance(x, Tensor)
-                parts += (x.shape, x.stride(), x.dtype, x.device) if is_tensor else (x, type(x))
+                if (kind := type(x)) in _OPTIONS:
+                    parts += x, kind
+                elif (kind is Tensor and not x.is_neg()) or isinstance(x := addressable(x), Tensor):
+                    parts += x.shape, x.stride(), x.dtype, x.device
+                else:
+                    parts += x, type(x)
             return _plans[key := tuple(parts)]
         except KeyError:
             pass
         except (TypeError, RuntimeError):  # planning says what is wrong
-            return make(*arguments)
+            return make(*map(addressable, arguments))
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
-        plan = _plans[key] = make(*arguments)
+        plan = _plans[key] = make(*map(addressable, arguments))
         return plan
 
     return get
