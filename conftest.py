@@ -83,7 +83,8 @@ def target(request):
     sms = next((mark.args[0] for mark in request.node.iter_markers("sms")), 3)
     gpu = SimulatedGpu(request.param, sm_count=sms, seed=request.config.getoption("--schedule"))
     with _hooked(gpu):
-        yield Target(gpu.device, is_gpu=False)
+        yield Target(gpu.device, is_gpu=False, simulator=gpu)
+    assert gpu.counter_value == 0, "the stream's next call would skip tiles"
     # Without this, a test could end up comparing the reference with itself.
     expected = not request.node.get_closest_marker("launches_nothing")
     assert bool(gpu.launches) == expected, f"{gpu.launches} kernels ran to their end"

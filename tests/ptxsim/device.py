@@ -45,14 +45,17 @@ def simulate(
     sms: int = 4,
     strict: bool = True,
     max_iterations: int = 2_000_000,
+    accumulator_bits: int | None = None,
 ) -> Report:
     """Run a kernel on host memory, in place, or raise a `SimulationError`.
 
     `seed` picks the schedule and `sms` is how many CTAs are resident at once. Without `strict`, a
     missing fence or tcgen05 wait is a warning, as is any other `Device.breach`. `max_iterations`
     bounds the loop iterations of all warps together, so that an endless loop is reported.
+    With `accumulator_bits`, tcgen05 sums as `numerics.truncated_sum` does, which is far slower.
     """
     device = Device(launch, seed, sms, strict, max_iterations)
+    device.accumulator_bits = accumulator_bits
     with np.errstate(all="ignore"):
         device.run()
     forms = frozenset(device.modes.union(*(step.forms for step in device.executed)))
@@ -79,6 +82,7 @@ class Device:
         self.warnings: dict[str, str] = {}
         # Tensor maps changed in global memory: their editor, or None once it has released them.
         self.edited_maps: dict[int, Warp | None] = {}
+        self.accumulator_bits: int | None = None
         self.turn = 0
         self.polls = 0
         self._strict = strict

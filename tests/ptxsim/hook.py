@@ -6,6 +6,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from cute_core import cache, spec
 from cute_core.device import Device
 from cute_core.tensors import TensorInfo, element_bytes
@@ -94,12 +96,18 @@ def require_checked_forms(report: Report) -> None:
 
 
 class SimulatedGpu:
-    """For `cute_core.launch._hooked`. With few SMs, a persistent CTA takes several tiles."""
+    """For `cute_core.launch._hooked`. With few SMs, a persistent CTA takes several tiles.
+
+    As on a GPU's stream, all calls share one counter. See `simulate` for `accumulator_bits`.
+    """
 
     def __init__(self, arch: str, sm_count: int = 3, seed: int = 0) -> None:
         self.device = Device(-1, f"simulated {arch}", arch, sm_count, _L2_BYTES)
         self.seed = seed
         self.reports: list[Report] = []
+        self.accumulator_bits: int | None = None
+        self.counter_value = np.zeros(1, np.int32)
+        self.counter = self.counter_value.ctypes.data
 
     @property
     def launches(self) -> int:
@@ -111,6 +119,11 @@ class SimulatedGpu:
         self.execute(translate(launch, addresses))
 
     def execute(self, launch: Launch) -> None:
-        report = simulate(launch, seed=self.seed + self.launches, sms=self.device.sm_count)
+        report = simulate(
+            launch,
+            seed=self.seed + self.launches,
+            sms=self.device.sm_count,
+            accumulator_bits=self.accumulator_bits,
+        )
         require_checked_forms(report)
         self.reports.append(report)

@@ -80,3 +80,28 @@ def round_sum(a: np.ndarray, b: np.ndarray, mode: str) -> np.ndarray:
     if mode == "rm":  # here alone, terms that cancel give -0
         rounded = np.where(total == 0, -(-a - b), rounded).astype(np.float32)
     return rounded
+
+
+#: Of the fraction, in the published models of an H100's and a B200's tensor cores.
+TENSOR_CORE_BITS = 25
+
+
+def truncated_sum(old: np.ndarray, left: np.ndarray, right: np.ndarray, bits: int) -> np.ndarray:
+    """`old + left @ right` for one MMA instruction, as a tensor core sums it.
+
+    Every term is cut, towards zero, to so many `bits` after the leading one of the largest. Their
+    exact sum is cut to two bits fewer, which for `TENSOR_CORE_BITS` is a float32.
+    """
+    terms = (
+        left.swapaxes(-1, -2)[..., None] * right[..., None, :]
+    )  # exact, and the sum's axis first
+    unit = _last_place(np.maximum(np.abs(old), np.abs(terms).max(-3)), bits)
+    np.trunc(np.divide(terms, unit[..., None, :, :], out=terms), out=terms)
+    total = (terms.sum(-3, dtype=np.float64) + np.trunc(old / unit)) * unit
+    unit = _last_place(total, bits - 2)
+    return (np.trunc(total / unit) * unit).astype(np.float32)
+
+
+def _last_place(values: np.ndarray, bits: int) -> np.ndarray:
+    exponents = np.maximum(np.frexp(values)[1] - 1 - bits, -126)
+    return np.ldexp(np.ones_like(values), exponents)

@@ -67,7 +67,8 @@ def _free(pointer):
 class Target:
     """Where a test's kernels run."""
 
-    def __init__(self, device, is_gpu):
+    def __init__(self, device, is_gpu, simulator=None):
+        self.simulator = simulator
         self.device, self.arch, self.is_gpu = device, device.arch, is_gpu
         self.array = GpuArray if is_gpu else HostArray
         self.torch_device = "cuda" if is_gpu else "cpu"

@@ -73,3 +73,16 @@ def test_keys_before_every_window_are_dropped():
     queries, keys = Span(0, 0, 3, 3), Span(1, 10, 20, 25)
     assert Mask(4, 0).visible(queries, keys) == Span(1, 23, 7, 12)
     assert Mask().visible(queries, keys) == keys
+
+
+@pytest.mark.parametrize(
+    ("sequences", "expected"),
+    [
+        (Sequences(3, 10, seqused=[10, 11, -4]), [False, True, False]),
+        (Sequences(3, 10, [-1, 4, 10, 11]), [True, False, True]),
+        (Sequences(3, 10, [0, 4, -1, -1]), [False, False, False]),
+        (Sequences(3, 10, [0, 4, 8, 99], [5, 4, 2]), [True, False, False]),
+    ],
+)
+def test_overflows(sequences, expected):
+    assert [sequences.overflows(request) for request in range(5)] == [*expected, False, False]

@@ -84,7 +84,7 @@ def mean_key(params, mail):
             total = total * rescale.factors[0] + weighted(weights, first)
         inverses, lses = softmax.finish()
         out = array(Float32, params.out)
-        out[row], out[ROWS + row] = total * inverses[0], lses[0]
+        out[row], out[ROWS + row] = total * inverses[0], lses[0].value
 
 
 @pytest.mark.parametrize(

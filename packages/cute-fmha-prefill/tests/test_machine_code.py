@@ -42,9 +42,12 @@ def test_no_spills_and_products_stay_asynchronous(tmp_path, spec):
         main = next(one for one in rounds if sass.count(one, "MUFU.EX2") >= 32)
         assert sass.count(main, "STL", "LDL") == 0
         return
-    # The only local memory is the subtotal of very long rows: an output, two sums, two references.
-    subtotal = (spec.v_dim // 2 + 4) // 4 if spec.segment_blocks else 0  # four words at a time
-    assert (sass.count(opcodes, "STL"), sass.count(opcodes, "LDL")) == (subtotal, subtotal)
+    # The only local memory is the subtotal of very long rows, four words at a time.
+    if spec.arch == "sm_90a":  # an output, two sums and two references
+        stores = loads = (spec.v_dim // 2 + 4) // 4
+    else:  # 32 channels and a factor are taken and given back, and the factor is rescaled
+        stores, loads = 8 + 2, 2 * 8 + 3
+    assert (sass.count(opcodes, "STL"), sass.count(opcodes, "LDL")) == (stores, loads)
 
 
 @pytest.mark.full

@@ -104,7 +104,7 @@ def test_the_gangs_on_the_line_lie_evenly_among_the_others(tokens):
     [
         (H100, [128], 18e6, 2.2e6),
         (H100, [*HEAD_DIMS, 512], 35e6, 4.3e6),
-        (H100._replace(arch="sm_100a", sm_count=148), [*HEAD_DIMS, 512], 40e6, 8.5e6),
+        (H100._replace(arch="sm_100a", sm_count=148), [*HEAD_DIMS, 512], 40e6, 8.6e6),
     ],
 )
 def test_the_workspace_is_as_documented_at_any_size(device, dims, in_all, each):

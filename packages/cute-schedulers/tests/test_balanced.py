@@ -19,7 +19,10 @@ TILE_ROWS, BLOCK_KEYS = 8, 4
 
 
 def make(seed, memory=lambda slot, values: values):
-    """A schedule, and the blocks of each (request, first row) that it must cover."""
+    """A schedule, and the blocks of each (request, first row) that it must cover.
+
+    A negative seed gives so many keys that the line is coarse.
+    """
     rng = random.Random(seed)
     batch, pack, gang = rng.choice([1, 2, 5, 33, 70]), rng.choice([1, 3, 8, 20]), rng.randint(1, 3)
     if seed % 3 == 0:
@@ -27,10 +30,13 @@ def make(seed, memory=lambda slot, values: values):
     else:
         tokens = [rng.choice([0, 1, 1, 4]) for _ in range(batch)]
         lengths = [rng.choice([-1, 0, 3, 50, 700]) for _ in range(batch)]
+    if seed < 0:
+        batch, tokens = 9, [rng.choice([1, 4]) for _ in range(9)]
+        lengths = rng.sample([*(rng.randrange(1 << 29, 1 << 30) for _ in range(8)), 5], 9)
     starts, margin = list(accumulate(tokens, initial=0)), seed % 2
     line = cs.balanced(
         Sequences(batch, starts[-1] + margin, memory(1, starts)),
-        Sequences(batch, 1000, 0, memory(2, lengths)),
+        Sequences(batch, 1 << 30, 0, memory(2, lengths)),
         rng.choice([3, 7, 132]),
         tile_rows=TILE_ROWS,
         block_keys=BLOCK_KEYS,
@@ -54,7 +60,7 @@ def pieces(line):
             piece = line.next(piece)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(-30, 120))
 def test_every_block_once_and_every_slot_at_most_once(seed):
     line, expected = make(seed)
     tiles, slots = defaultdict(list), []
@@ -68,7 +74,8 @@ def test_every_block_once_and_every_slot_at_most_once(seed):
     for key, parts in tiles.items():
         parts.sort(key=lambda piece: piece.index)
         assert [(p.index, p.count) for p in parts] == [(i, len(parts)) for i in range(len(parts))]
-        assert [b for p in parts for b in range(p.first, p.stop)] == list(range(expected[key]))
+        assert [0, *(p.stop for p in parts)] == [*(p.first for p in parts), expected[key]]
+        assert all(p.first < p.stop for p in parts)
         later = [parts[0].rest_slot + i * line.gang.value for i in range(len(parts) - 1)]
         assert [p.slot for p in parts] == [parts[-1].first_slot, *later]
     assert len(set(slots)) == len(slots) and set(slots) <= set(range(line.slots))
@@ -148,7 +155,7 @@ def count_blocks(params):
 
 @pytest.mark.one_arch
 def test_every_block_once_in_a_kernel(target):
-    for seed in range(120 if target.is_gpu else 6):
+    for seed in range(-30, 120) if target.is_gpu else range(-3, 6):
         arrays = {0: target.array(np.zeros((71, 80), np.int32))}
 
         def memory(slot, values, arrays=arrays):

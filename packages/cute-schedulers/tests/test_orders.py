@@ -95,6 +95,23 @@ def test_counter_under_any_interleaving(order):
         assert scheduler.dispatch.counter == [0]
 
 
+@pytest.mark.parametrize("dispatch", DISPATCHES)
+def test_overlapping_requests_get_all_their_tiles(dispatch):
+    """They have more than `size`. The counter ends at zero even if the offsets change meanwhile."""
+    for seed in range(40):
+        rng, counter = random.Random(seed), [0]
+        starts = [rng.randint(-5, 70) for _ in range(9)]
+        queries, how = Sequences(8, 64, starts), make("linear", dispatch, seed)[0].dispatch
+        how = how.replace(counter=counter) if dispatch == "atomic" else how
+        scheduler = cs.Scheduler(cs.ragged(queries, 2, 4), how)
+        blocks = [-(-queries.read(request).length // 4) for request in range(8)]
+        tiles = [(b, h, i, 0) for i, n in enumerate(blocks) for b in range(n) for h in range(2)]
+        assert Counter(coordinates(tile) for _, tile in scheduler.play()) == Counter(tiles)
+        for _ in scheduler.play():
+            starts[rng.randrange(9)] = rng.randint(-5, 70)
+        assert counter == [0]
+
+
 def test_linear_goes_head_by_head():
     assert sequence(cs.linear(2, 2, 1)) == [(0, 0), (1, 0), (0, 1), (1, 1)]
 

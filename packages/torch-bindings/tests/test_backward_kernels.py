@@ -76,7 +76,7 @@ def test_ragged_with_empty_rows_and_nan_wherever_nothing_looks(target, determini
     grad_out, grad_lse = given = upstream(q, v, through_lse=True)
     options = {"cu_seqlens_q": offsets(queries, q, 3), "cu_seqlens_k": offsets(keys, q, 5)}
     options |= {"seqused_q": int32([45, 0, 100, 9, 11], q), "window": (100, 0)}
-    options |= {"seqused_k": int32([190, 7, 31, -1, 99], q), "deterministic": deterministic}
+    options |= {"seqused_k": int32([190, 7, 31, -1, 60], q), "deterministic": deterministic}
     # The margins, what is not in use, keys before the window and queries before the keys.
     idle_queries = [*range(3), *range(48, 117), *range(148, 157), *range(168, len(q))]
     idle_keys = [*range(50), *range(195, 212), *range(303, len(k))]

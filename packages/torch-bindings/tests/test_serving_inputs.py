@@ -119,7 +119,7 @@ def test_wild_lengths_stay_in_bounds(target):
         seqused_k=int32(wild[1:], q),
     )
     assert (guarded[::2] == 7).all()
-    assert guarded[1].isfinite().all()
+    assert (guarded[1].isnan() | (guarded[1] == 0)).all()
 
 
 def fused_qkv(q, k, v):

@@ -122,7 +122,8 @@ def test_tables_and_lengths_out_of_range_stay_in_bounds(target):
     (q, kv, indices), options = paged(target, [32, 32], (2, 1), 16)
     table, lengths = options["page_table"], int32([2**31 - 1, -(2**31)], q)
     table[0, 1] = len(kv)
-    check(q, kv, indices, page_table=table, seqlens=lengths)
+    out = sparse_mla(q, kv, indices, page_table=table, seqlens=lengths)
+    assert out[0].isnan().all() and (out[1] == 0).all()
     assert (check(q, kv, indices, page_table=table[:, :0], seqlens=lengths)[0] == 0).all()
 
 

@@ -300,7 +300,8 @@ def indexer_calls(device):
 
 @pytest.mark.parametrize("package", [cute_attention, triton_paged_metadata], ids=["bound", "alone"])
 @pytest.mark.parametrize(
-    "function", sorted(set(triton_paged_metadata.__all__) - {"precompile", "reference"})
+    "function",
+    sorted(set(triton_paged_metadata.__all__) - {"MISSING_INDEX", "precompile", "reference"}),
 )
 def test_the_indexer(package, function, as_dtensor, in_flight):
     def call(name, x):

@@ -32,7 +32,7 @@ class Formula(Variant):
 def value_and_slope(variant, scores):
     bound = bind(variant, None)[0]
     hooks = Hooks(bound._replace(program=with_slope(bound.program)), scores)
-    return [hooks.run(name, score=scores) for name in ("value", "slope")]
+    return [hooks.run(name, score=scores) for name in ("score", "slope")]
 
 
 @pytest.mark.parametrize("name", FORMULAS)

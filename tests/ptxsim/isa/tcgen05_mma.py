@@ -13,7 +13,7 @@ from ..errors import OutOfBounds, UndefinedBehaviour, Unsupported
 from ..groups import Deferred
 from ..matrices import K_BYTES, Descriptor, chunk_offsets, matrix, tcgen05_descriptor
 from ..memory import OFFSET_MASK
-from ..numerics import FP8, bits_type, widen_bits
+from ..numerics import FP8, bits_type, truncated_sum, widen_bits
 from ..parse import Address
 from ..races import ORDERED, Access, Footprint, advanced
 from ..tensor_memory import LANES, Issue
@@ -108,6 +108,7 @@ class _Mma(_Queued):
     def __init__(self, warp: Warp, ctas: list[Cta], shape: _Shape) -> None:
         super().__init__(warp)
         self._ctas, self._shape = ctas, shape
+        self._bits = warp.device.accumulator_bits
 
     def _shared(
         self, cta: Cta, operand: Descriptor, rows: int, transposed: bool, kind: str
@@ -128,12 +129,15 @@ class _Mma(_Queued):
                 words = cta.tensor_memory.use(lanes, _columns(a, K_BYTES // 4), self.read, issue)
                 left = widen_bits(words.view(bits_type(shape.a_kind)), shape.a_kind)
                 left = left.reshape(folds, rows, -1)
-            product = (left @ right).reshape(LANES, -1)
             cells = cta.tensor_memory.use(lanes, _columns(d, shape.n // folds), self.write, issue)
-            if adds:
-                cells.view(np.float32)[...] += product
+            result = cells.view(np.float32)
+            if self._bits is not None:
+                old = (result if adds else np.zeros_like(result)).reshape(folds, rows, -1)
+                result[...] = truncated_sum(old, left, right, self._bits).reshape(LANES, -1)
+            elif adds:
+                result += (left @ right).reshape(LANES, -1)
             else:
-                cells.view(np.float32)[...] = product
+                result[...] = (left @ right).reshape(LANES, -1)
 
 
 def _note_modes(warp: Warp, shape: _Shape, ctas: int, **operands: Descriptor | int) -> None:

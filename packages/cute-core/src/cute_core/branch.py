@@ -25,4 +25,4 @@ def branch(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) 
     values = cutlass.if_generate(
         condition, lambda: typed(if_true), lambda: typed(if_false), return_types=kinds
     )
-    return rebuild(like, values)
+    return rebuild(like, values if len(kinds) > 1 else [values])

@@ -49,6 +49,7 @@ REHEARSAL = Job(8, 0, 0, 0, 0, 0, 0, 0, 0)
 class State(Record):
     out: Rows
     lse: Rows
+    lse_words: int = 1  # 2 where each LSE is followed by its residual; see `lse.Lse`
 
 
 class CombineParams(Record):

@@ -9,7 +9,8 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from .combine import CHANNELS, JOB_BYTES, THREADS, Combine, CombineParams, Job
-from .fast_math import LOG2_E, WARP_SIZE, clamp, exp2, floor_log2, log2, select
+from .fast_math import WARP_SIZE, clamp, floor_log2, log2, select
+from .lse import Lse
 from .ptx import Value, asm, load_global, pack_all, store_global, unpack
 from .record import Record, Static, leaves, rebuild
 from .variants import emit
@@ -17,8 +18,8 @@ from .variants import emit
 _IN_FLIGHT = 4  # states that a lane loads before it uses the first
 
 
-def _factor(top: Value, new_top: Value) -> Value:
-    return exp2((top - select(new_top == -math.inf, 0.0, new_top)) * LOG2_E)
+def _factor(lse: Lse, top: Value) -> Value:
+    return lse.weight(select(top == -math.inf, 0.0, top))
 
 
 class Sum(Record):
@@ -29,13 +30,14 @@ class Sum(Record):
     values: tuple[float, ...]
 
     def under(self, top: Value) -> "Sum":
-        factor = _factor(self.top, top)
+        factor = _factor(Lse(self.top), top)
         return Sum(top, self.weight * factor, tuple(value * factor for value in self.values))
 
-    def plus(self, lse: Value, values: Sequence[Value]) -> "Sum":
+    def plus(self, lse: Lse, values: Sequence[Value]) -> "Sum":
         """With one more state; one without keys may hold anything."""
         factor, pairs = _factor(lse, self.top), zip(self.values, values, strict=True)
-        sums = (select(lse == -math.inf, old, cute.math.fma(x, factor, old)) for old, x in pairs)
+        empty = lse.value == -math.inf
+        sums = (select(empty, old, cute.math.fma(x, factor, old)) for old, x in pairs)
         return Sum(self.top, self.weight + factor, tuple(sums))
 
 
@@ -82,25 +84,28 @@ class Merger(Record):
             sum((load_global(start + skipped + j, [zero] * 4, i < count) for j in parts), ())
             for i, start in enumerate(self.addresses("out", first, place))
         ]
-        lses = enumerate(self.addresses("lse", first, place))
+        lses = list(enumerate(self.addresses("lse", first, place)))
+        paired = self.params.rest.lse_words == 2
         tops = [load_global(start, [Float32(-math.inf)], i < count)[0] for i, start in lses]
+        residuals = [load_global(at + 4, [Float32(0.0)], (i < count) & paired)[0] for i, at in lses]
         cute.arch.sync_warp()  # or the assembler waits for the LSE before it loads the rest
-        tops = [select(top == math.inf, -math.inf, top) for top in tops]  # some mark no keys so
+        # Other libraries mark a state without keys by +inf. In our own, that is a sink's.
+        infinite = select(paired, Float32(math.inf), -math.inf)
+        tops = [select(top == math.inf, infinite, top) for top in tops]
         if dtype != "float32":
             states = [sum((unpack(word, dtype) for word in words), ()) for words in states]
         total = total.under(reduce(cute.arch.fmax, tops, total.top))
-        for top, values in zip(tops, states, strict=True):
-            total = total.plus(top, values)
+        for top, residual, values in zip(tops, residuals, states, strict=True):
+            total = total.plus(Lse(top, residual), values)
         return total
 
     def hooked(self, total: Sum, inverse: Value, lse: Value, place: tuple) -> tuple[list, Value]:
         """A variant's output and LSE. Its own weights are summed: their states have an LSE of 0."""
         variant: Any = self.params.variant
         request: Any = self.job.place
-        row, inverse = (
-            (place[0], self.job.head + place[1]),
-            1.0 if variant.program.weighs else inverse,
-        )
+        row = place[0], self.job.head + place[1]
+        if variant.program.weighs:
+            inverse = select(inverse == inverse, 1.0, inverse)  # NaN stays
         factor, new = emit.statistics(
             variant, request, row, (select(lse == -math.inf, 0.0, inverse), lse)
         )
@@ -115,18 +120,19 @@ class Merger(Record):
         (token, head, group), merged = place, self.params.merged
         where = self.job.batch, self.job.token + token, self.job.head + head
         inverse = select(total.weight == 0.0, 0.0, cute.arch.rcp_approx(total.weight))
-        lse = total.top + log2(total.weight) * (1 / LOG2_E)
+        lse = Lse.of(total.top, log2(total.weight))
         if self.params.variant is None:
             words = [value * inverse for value in total.values]
         else:
-            words, lse = self.hooked(total, inverse, lse, place)
+            words, value = self.hooked(total, inverse, lse.value, place)
+            lse = lse.replace(value=value)
         if self.spec.dtype != "float32":
             words = pack_all(words, self.spec.dtype)
         start = merged.out.address(*where) + Int64(group * len(words) * 4)
         for i in range(0, len(words), 4):
             store_global(start + 4 * i, words[i : i + 4], wanted)
         has_lse = wanted & (group == 0) & (merged.lse.start != 0)
-        store_global(merged.lse.address(*where), [lse], has_lse)
+        lse.store(merged.lse.address(*where), has_lse, merged.lse_words == 2)
 
 
 @cute.jit

@@ -21,6 +21,7 @@ class _Hook(Protocol):
     """Stands in for a GPU whose memory is the host's. Only tests install one."""
 
     device: Device
+    counter: int  # the address of its one stream's
 
     def run(self, launch: Launch, addresses: tuple[int, ...]) -> None: ...
 

@@ -8,6 +8,9 @@ from .sequences import Span
 
 #: Token counts stay below this, so a position plus or minus a bound fits 32 bits.
 UNBOUNDED = 1 << 30
+#: As `last_whole`: the scale is negative, and the softmax needs a positive one. Every block then
+#: takes the masking branch, which also negates the scores, so other calls pay nothing for it.
+NEGATED = -2
 
 
 class KeyBlocks(Record):

@@ -6,10 +6,10 @@ started, and the stage and phase follow from that. Whole warps make every call.
 
 from typing import Any, TypeVar
 
-from cutlass import AddressSpace, Float32, Int32, Int64, Uint8, cute
+from cutlass import AddressSpace, Boolean, Float32, Int32, Int64, Uint8, cute
 
 from .fast_math import WARP_SIZE, divide, select
-from .ptx import TYPES, Value, asm
+from .ptx import TYPES, Value, asm, load_shared, store_shared
 from .record import Record, Static, leaves, rebuild
 from .roles import BARRIER_BYTES, WARP_GROUP, Placement, Role, Team
 
@@ -119,6 +119,17 @@ class Ring(Record):
             for i, (kind, _) in enumerate(leaves(like))
         )
         return rebuild(like, values)
+
+    def send_flag(self, item: Value, flag: Value) -> None:
+        """Producer of a `roles.flag_pipe`: pass on whether any lane has raised its `flag`."""
+        raised = Int32(Boolean(cute.arch.vote_any_sync(flag)))
+        store_shared(self.buffer(item), [raised], cute.arch.lane_idx() == 0)
+        self.publish(item)
+
+    def receive_flag(self, item: Value) -> Value:
+        """Consumer, before it frees the tile of that number."""
+        self.wait(item)
+        return load_shared(self.buffer(item), [Int32])[0] != 0
 
     def done(self, item: Value) -> None:
         """Consumer: release an item that every lane has read for itself."""

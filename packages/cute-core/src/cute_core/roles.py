@@ -56,6 +56,11 @@ class Pipe(NamedTuple):
     feeds: str = ""  # has no stages of its own: its consumer turns them into this pipe's, in place
 
 
+def flag_pipe(name: str, producer: str, consumer: str, tiles: Pipe) -> Pipe:
+    """A flag for each of the `tiles`, known only once it was sent. Freeing a tile frees it too."""
+    return Pipe(name, producer, (consumer,), tiles.stages, 16, align=16, lanes_write=True)
+
+
 class Columns(NamedTuple):
     """Buffers of equal width in tensor memory."""
 

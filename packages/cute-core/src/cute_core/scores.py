@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Int32, const_expr, cute
 
 from .fast_math import divide, maximum, minimum, select
-from .mask import KeyBlocks, Mask
+from .mask import NEGATED, KeyBlocks, Mask
 from .ptx import Value, asm
 from .record import Record, Static
 
@@ -50,9 +50,23 @@ class ScoreTile(Record):
             words.append([_bits_from(start - i) & ~_bits_from(stop - i) for i in firsts])
         return self.map(lambda s, r, i: select(words[r][i // 32] >> i % 32 & 1 != 0, s, fill))
 
+    def negated(self, keeps_hidden: bool) -> "ScoreTile":
+        """With `keeps_hidden`, scores that a variant has masked stay masked."""
+        if keeps_hidden:
+            return self.map(lambda score, *_: select(score == -math.inf, score, -score))
+        return self.map(lambda score, *_: -score)
+
     def _held_before(self, column: Value) -> Value:
         periods, rest = divide(maximum(column - self.column, 0), self.period)
         return periods * self.run + minimum(rest, self.run)
+
+
+@cute.jit
+def apply_sign(scores: ScoreTile, last_whole: Value, keeps_hidden: bool) -> ScoreTile:
+    """The first step of the masking branch, in a kernel that takes descales; see `NEGATED`."""
+    if last_whole == NEGATED:
+        scores = scores.negated(keeps_hidden)
+    return scores
 
 
 @cute.jit
@@ -64,8 +78,12 @@ def apply_mask(
     block: Value,
     size: int,
     fill: Any = -math.inf,
+    signed: bool = False,
+    keeps_hidden: bool = False,
 ) -> ScoreTile:
     """Mask key block `block`; `positions` are the key positions of the thread's rows."""
     if (block > blocks.last_whole) | (block < blocks.first_whole):
+        if const_expr(signed):
+            scores = apply_sign(scores, blocks.last_whole, keeps_hidden)
         scores = scores.keep([mask.columns(p, blocks, block * size) for p in positions], fill)
     return scores

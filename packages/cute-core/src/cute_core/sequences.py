@@ -64,12 +64,24 @@ class Sequences(Record):
         The last margin starts no earlier than `covered`, the end of the furthest request: some
         servers pad the offsets with 0 or -1.
         """
-        ragged, real = self.is_ragged, request < self.batch
-        start = entry(self.cu_seqlens, request, request <= self.batch, 0)
-        is_head = request == self.batch + 1
-        unlisted_end = select(request < self.batch + select(ragged, 1, 0), self.tokens, 0)
-        end = entry(self.cu_seqlens, select(real, request + 1, 0), real | is_head, unlisted_end)
+        start, end, used = self._entries(request)
         offset = clamp(start, select(request == self.batch, covered, 0), self.tokens)
         room = clamp(end, offset, self.tokens) - offset
-        length = clamp(entry(self.seqused, request, real, select(real, self.tokens, 0)), 0, room)
-        return Span(select(ragged, 0, select(real, request, 0)), offset, length, room)
+        batch = select(self.is_ragged, 0, select(request < self.batch, request, 0))
+        return Span(batch, offset, clamp(used, 0, room), room)
+
+    def overflows(self, request: Any) -> Any:
+        """Whether the request claims tokens that it does not have, so that `read` cuts it short."""
+        start, end, used = self._entries(request)
+        by_length = (used > 0) & ((start < 0) | (used > self.read(request).room))
+        by_offsets = (end > start) & ((start < 0) | (end > self.tokens))
+        has_lengths = isinstance(self.seqused, Sequence) or self.seqused != 0
+        return (request < self.batch) & select(has_lengths, by_length, by_offsets)
+
+    def _entries(self, request: Any) -> tuple[Any, Any, Any]:
+        """Its start, its end and its length in use, as the arrays have them."""
+        real, is_head = request < self.batch, request == self.batch + 1
+        start = entry(self.cu_seqlens, request, request <= self.batch, 0)
+        unlisted_end = select(request < self.batch + select(self.is_ragged, 1, 0), self.tokens, 0)
+        end = entry(self.cu_seqlens, select(real, request + 1, 0), real | is_head, unlisted_end)
+        return start, end, entry(self.seqused, request, real, select(real, self.tokens, 0))

@@ -23,6 +23,7 @@ from .fast_math import (
     warp_max,
     warp_sum,
 )
+from .lse import Lse, rounded_product
 from .ptx import Value
 from .record import Record, Static
 from .scores import ScoreTile
@@ -35,7 +36,8 @@ FOLD_LIMIT = 1024.0
 #: In log2 units: a reference that `follows` moves down to a block that lies this far below it, but
 #: no further than that below its own highest value, where nothing matters any more.
 _SLACK, _DEPTH = 4.0, 32.0
-_SMALLEST = 2.0**-100  # of the linear weights that are scaled up to their type's range
+#: Linear weights between these sizes are scaled to their type's range.
+_SMALLEST, _LARGEST = 2.0**-100, 2.0**100
 _CHAINS = 2
 
 Row = tuple[Value, ...]
@@ -122,7 +124,7 @@ class Softmax(Record):
         if not self.arithmetic.linear:
             return [_fold(cute.arch.fmax, row) for row in scores.values]
         sizes = (_fold(cute.arch.fmax, list(map(cute.math.abs, row))) for row in scores.values)
-        return [select(x > 0.0, log2(cute.arch.fmax(x, _SMALLEST)), -math.inf) for x in sizes]
+        return [select(size > 0.0, _exponent(size), -math.inf) for size in sizes]
 
     @cute.jit
     def advance_to(
@@ -148,20 +150,20 @@ class Softmax(Record):
         weights, sums = zip(*(weigh_row(row, piece, -s, t) for row, s, t in rows), strict=True)
         return self.replace(sums=sums), scores.replace(values=weights)
 
-    def finish(self) -> tuple[list[Value], list[Value]]:
+    def finish(self) -> tuple[list[Value], list[Lse]]:
         """Per row, the factor that normalises the output (0 if it saw no key), and the LSE.
 
         For `linear` weights, the factor only undoes their scaling, and the LSE is 0 or -inf.
         """
         if self.arithmetic.linear:
             factors = [exp2(shift) for shift in self._lowered(self.references)]
-            return factors, [select(x == -math.inf, x, 0.0) for x in self.references]
+            return factors, [Lse(select(x == -math.inf, x, 0.0)) for x in self.references]
         sums = [warp_sum(total, self.sharers) for total in self.sums]
         inverses = [select(total == 0.0, 0.0, cute.arch.rcp_approx(total)) for total in sums]
         # In log2 units, a score that is nearly the lowest float would overflow.
         logs = zip(self.references, self._lowered(tuple(map(log2, sums))), strict=True)
         natural = self.scale * (1 / LOG2_E)
-        return inverses, [reference * natural + log * (1 / LOG2_E) for reference, log in logs]
+        return inverses, [Lse.of(rounded_product(top, natural), log) for top, log in logs]
 
     def _any_sharer(self, flags: Sequence[Value]) -> Value:
         """The same in all threads that share a row."""
@@ -251,19 +253,12 @@ class Softmax(Record):
         return sum(pairs, ()), total + (low + high)
 
 
+def _exponent(size: Value) -> Value:
+    """Its log2, rounded up. Scaling by a power of two is exact, so a weight of 1 stays exact."""
+    bits = cute.arch.fmin(cute.arch.fmax(size, _SMALLEST), _LARGEST).bitcast(Int32)
+    return Float32(((bits + ((1 << 23) - 1)) >> 23) - 127)
+
+
 def _linear_row(scores: Row, piece: range, addend: Value, total: Value) -> tuple[Row, Value]:
     factor = exp2(addend)
     return tuple(scores[i] * factor for i in piece), total
-
-
-def shares(lse: Value, other: Value) -> tuple[Value, Value, Value]:
-    """Two states' shares of a row, and their joint LSE. An `other` of -inf changes no bit."""
-    top = cute.arch.fmax(lse, other)
-    own, rest = (exp2((x - top) * LOG2_E) for x in (lse, other))
-    inverse, joint = cute.arch.rcp_approx(own + rest), top + log2(own + rest) * (1 / LOG2_E)
-    alone = other == -math.inf
-    return (
-        select(alone, 1.0, own * inverse),
-        select(alone, 0.0, rest * inverse),
-        select(alone, lse, joint),
-    )

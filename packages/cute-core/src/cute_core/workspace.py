@@ -15,6 +15,7 @@ from .tensors import TensorInfo
 PARTIAL_OUT, PARTIAL_LSE, _MORE_OUT, _MORE_LSE, OUT, LSE, JOBS = map(Pointer, range(7))
 SLOTS = 7
 _ALIGN = 256
+_LSE_BYTES = 8  # with its residual
 _COMBINERS = 2  # CTAs that share a job
 
 
@@ -27,7 +28,7 @@ class Workspace(NamedTuple):
     def offsets(self) -> tuple[int, int]:
         """Of the LSE and of the jobs."""
         lse = self.slots * self.rows * self.channels * 4
-        return lse, lse + -(-self.slots * self.rows * 4 // _ALIGN) * _ALIGN
+        return lse, lse + -(-self.slots * self.rows * _LSE_BYTES // _ALIGN) * _ALIGN
 
     @property
     def bytes(self) -> int:
@@ -37,7 +38,7 @@ class Workspace(NamedTuple):
     def partial(self) -> State:
         """Its batch is the slot, and its token the row."""
         out, lse, *_ = self.tensors(None, None)
-        return State(Rows.of(PARTIAL_OUT, out), Rows.of(PARTIAL_LSE, lse))
+        return State(Rows.of(PARTIAL_OUT, out), Rows.of(PARTIAL_LSE, lse), lse_words=2)
 
     def check(self, given: TensorInfo) -> None:
         fits = given.dtype == "uint8" and len(given.shape) == 1 and given.shape[0] >= self.bytes
@@ -50,7 +51,7 @@ class Workspace(NamedTuple):
     ) -> tuple[TensorInfo | None, ...]:
         """Those of the first `SLOTS` slots."""
         parts = TensorInfo.contiguous((self.slots, self.rows, 1, self.channels), "float32")
-        lses = TensorInfo.contiguous((self.slots, self.rows, 1), "float32")
+        lses = TensorInfo.contiguous((self.slots, self.rows, 1, 2), "float32")
         jobs = TensorInfo.contiguous((self.slots, JOB_BYTES // 4), "int32")
         return parts, lses, parts, lses, out, lse, jobs
 
@@ -69,11 +70,12 @@ class Workspace(NamedTuple):
         """
 
         def state(out: Pointer, lse: Pointer) -> State:
-            strides, sizes = (
-                (step * self.rows, heads.value, 1),
-                ((out, 4 * self.channels), (lse, 4)),
+            strides = step * self.rows, heads.value, 1
+            return State(
+                out=Rows(out, *(4 * self.channels * n for n in strides)),
+                lse=Rows(lse, *(_LSE_BYTES * n for n in strides)),
+                lse_words=2,
             )
-            return State(*(Rows(start, *(n * size for n in strides)) for start, size in sizes))
 
         first, rest = state(PARTIAL_OUT, PARTIAL_LSE), state(_MORE_OUT, _MORE_LSE)
         spread, groups = Divisor.of(_COMBINERS), Divisor.of(channels // CHANNELS)

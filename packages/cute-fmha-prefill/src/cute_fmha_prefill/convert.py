@@ -1,5 +1,7 @@
 """The warps that rewrite blocks of an FP8 cache in place, between their loads and the products."""
 
+from typing import Any
+
 import cutlass
 from cutlass import Int32, cute
 
@@ -17,10 +19,11 @@ class Converter(Worker):
     raw: tuple[Ring, ...]  # for each of `spec.converted`
 
     @classmethod
-    def of(cls, spec: PrefillSpec, params: Params, rings: dict[str, Ring]) -> "Converter":
+    def of(cls: Any, spec: PrefillSpec, params: Params, rings: dict[str, Ring]) -> "Converter":
         """This takes the raw rings out of `rings`."""
         raw = tuple(rings.pop(f"raw_{name}") for name in spec.converted)
-        return cls(spec, params, rings["tiles"], rings["q"], rings["k"], rings["v"], raw)
+        shared = (rings[name] for name in ("tiles", "q", "k", "v", "missing"))
+        return cls(spec, params, *shared, raw=raw)
 
     @cute.jit
     def run(self) -> None:

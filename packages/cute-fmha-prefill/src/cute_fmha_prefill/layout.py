@@ -9,7 +9,7 @@ from cute_core import workspace as slots
 from cute_core.fast_math import LOG2_E, Divisor
 from cute_core.mask import UNBOUNDED, Mask
 from cute_core.numbers import Numbers
-from cute_core.pages import Pages
+from cute_core.pages import Pages, requests_with_keys
 from cute_core.rows import Rows
 from cute_core.spec import Pointer
 from cute_core.tensors import TensorInfo
@@ -151,7 +151,8 @@ def make_params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: in
     tile_tokens, mask = slab_tokens * spec.parts, Mask.of(problem.causal, problem.window)
     queries = Sequences(problem.batch, tokens, at.cu_seqlens_q, at.seqused_q)
     room = min(k.shape[1] * (t.page_table.shape[1] if t.page_table else 1), UNBOUNDED - 1)
-    requests = Sequences(problem.batch, room, at.cu_seqlens_k, at.seqused_k)
+    keyed = requests_with_keys(problem.batch, t.page_table)
+    requests = Sequences(keyed, room, at.cu_seqlens_k, at.seqused_k)
     run = math.gcd(k.shape[1] if t.page_table else 0, key_rows)
     aligned = Divisor.of(run if t.page_table and not spec.gathers else 1) if spec.serves else None
     keys = Keys(requests, at.seqstart_k if spec.serves else None, mask, aligned)
@@ -176,7 +177,8 @@ def make_params(spec: PrefillSpec, problem: Problem, sm_count: int, l2_bytes: in
         out=TokenTiles.of(at.out, out, slab_tokens, pack)
         if spec.stores_by_tma
         else Rows.of(at.out, out),
-        lse=Rows.of(at.lse, t.lse and t.lse.with_rank(3)),
+        lse=Rows.of(at.lse, problem.batched_lse),
+        lse_words=1 + problem.paired_lse,
         value_dim=value_dim,
         scale=(dim**-0.5 if problem.scale is None else problem.scale) * LOG2_E,
         sink=Numbers.of(at.sink, t.sink) if spec.serves else None,

@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass
-from cutlass import Int32, const_expr, cute
+from cutlass import Boolean, Int32, const_expr, cute
 
 from cute_core import transfers
 from cute_core.fast_math import clamp
@@ -26,7 +26,8 @@ class Loader(Worker):
     @classmethod
     def of(cls: Any, spec: PrefillSpec, params: Params, rings: dict[str, Ring]) -> Any:
         k, v = (rings.get(f"raw_{name}", rings[name]) for name in ("k", "v"))
-        return cls(spec, params, rings["tiles"], rings["q"], k, v, rings.pop("wanted", None))
+        missing, wanted = rings["missing"], rings.pop("wanted", None)
+        return cls(spec, params, rings["tiles"], rings["q"], k, v, missing, wanted)
 
     @cute.jit
     def announce(self, tile: Tile, number: Value, step: Value) -> tuple[Value, Value]:
@@ -52,9 +53,10 @@ class Loader(Worker):
         dim = self.params.scheduler.key_dim if spec.serves else 0
         part = self._part(self.params.k, self.k, rows, spec.qk_dim, dim)
         part = part.replace(first_key=self.rank() * rows)
-        return self._load_blocks(tile, part, step, self.wanted, number)
+        return self._load_blocks(tile, part, step, self.wanted, number)[0]
 
-    def load_values(self, tile: Tile, step: Value) -> Value:
+    def load_values(self, tile: Tile, step: Value) -> tuple[Value, Value]:
+        """Returns the next step, and whether this lane met a page outside the cache."""
         spec, params = self.spec, self.params
         part = self._part(
             params.v, self.v, spec.block_keys, spec.v_dim // spec.ctas, params.value_dim
@@ -74,7 +76,7 @@ class Loader(Worker):
         """Load those parts of the tiles that another warp announces; not keys and values both."""
         if const_expr(queries):
             transfers.clear_spare_rows(self.params.q, self.spec.slab_rows, self.q)
-        number, step = Int32(0), Int32(0)
+        number, step, missing = Int32(0), Int32(0), Boolean(False)
         tile = self.receive(number)
         while tile.active:
             self.tiles.done(number)
@@ -83,7 +85,10 @@ class Loader(Worker):
             if const_expr(keys):
                 step = self.load_keys(tile, step, number)
             if const_expr(values):
-                step = self.load_values(tile, step)
+                step, found = self.load_values(tile, step)
+                # Here, as the scheduling warp has no time for it.
+                missing = self.params.overflows(tile) | found | missing & (tile.segment > 1)
+                self.missing.send_flag(number, missing)
             number += 1
             tile = self.receive(number)
         if const_expr(self.spec.gathers):
@@ -101,11 +106,11 @@ class Loader(Worker):
 
     def _load_blocks(
         self, tile: Tile, part: Part, step: Value, wanted: Ring | None = None, number: Value = 0
-    ) -> Value:
+    ) -> tuple[Value, Value]:
         if self.spec.serves:
             loader = PagedLoader(self.spec, self.params.scheduler.pages, tile, part)
             return loader.run(step, wanted, number)
-        return self._load_whole_blocks(tile, part, step)
+        return self._load_whole_blocks(tile, part, step), False
 
     @cute.jit
     def _load_whole_blocks(self, tile: Tile, part: Part, step: Value) -> Value:

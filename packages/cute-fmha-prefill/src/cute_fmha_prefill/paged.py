@@ -1,9 +1,11 @@
 """Loads key blocks through a page table: by TMA a run at a time, or row by row with `cp.async`."""
 
+import operator
+from functools import reduce
 from typing import Any
 
 import cutlass
-from cutlass import Int32, const_expr, cute
+from cutlass import Boolean, Int32, const_expr, cute
 
 from cute_core import Record, Static, gather, transfers
 from cute_core.fast_math import WARP_SIZE, clamp, maximum, minimum, select
@@ -39,9 +41,12 @@ class PagedLoader(Record):
     part: Part
 
     @cute.jit
-    def run(self, step: Value, wanted: Any, number: Value) -> Value:
-        """Near the end of tile `number`, ask for the next, if there is a ring `wanted`."""
-        blocks = self.tile.blocks
+    def run(self, step: Value, wanted: Any, number: Value) -> tuple[Value, Value]:
+        """Returns the next step, and whether this lane met a page outside the cache.
+
+        Near the end of tile `number`, it asks for the next, if there is a ring `wanted`.
+        """
+        blocks, missing = self.tile.blocks, Boolean(False)
         pages = self.find_pages(blocks.last)
         for block in cutlass.range(blocks.last, blocks.first - 1, -1, unroll=1):
             now, pages = pages, self.find_pages(block - 1)  # early, as the table may be in DRAM
@@ -49,11 +54,18 @@ class PagedLoader(Record):
                 self.gather_rows(block, now, step)
             else:
                 self.load_runs(self.own_keys(block)[0], now[0], step)
+            missing |= self.is_missing(block, now)
             if const_expr(wanted is not None):  # noqa: SIM102 (only this test is static)
                 if block == minimum(blocks.first + _NOTICE, blocks.last):
                     wanted.publish(number)
             step += 1
-        return step
+        return step, missing
+
+    def is_missing(self, block: Value, pages: tuple[Value, ...]) -> Value:
+        count, length = self.tile.key_count, self.tile.key_offset + self.tile.key_count
+        found = zip(self.own_keys(block), pages, strict=True)
+        flags = ((key < count) & self.pages.is_missing(page, length) for key, page in found)
+        return reduce(operator.or_, flags)
 
     def own_keys(self, block: Value) -> list[Value]:
         """The keys that this lane looks up: every 32nd, or the first of a run."""

@@ -5,7 +5,7 @@ from typing import Any
 from cute_core import Address, Record, Sequences
 from cute_core.combine import State
 from cute_core.fast_math import Divisor, clamp, maximum, minimum, select
-from cute_core.mask import KeyBlocks
+from cute_core.mask import NEGATED, KeyBlocks
 from cute_core.numbers import Numbers
 from cute_core.pages import Pages
 from cute_core.record import leaves
@@ -35,6 +35,7 @@ class Tile(Record):
     key_offset: int
     key_head: int
     key_count: int  # of the request; 0 if the tile sees none
+    request: int
     segment: int = 0  # from 1 up, if the tile's keys are summed in several segments
     slot: Any = None  # its first row in the workspace; -1 if its result is final
     has_sink: bool | None = None  # a split tile has it in its first piece only
@@ -55,6 +56,16 @@ class Tile(Record):
         rest = taken.replace(blocks=self.blocks.replace(last=first - 1), active=more)
         return taken.replace(room=select(more, 0, self.room)), rest
 
+    def with_positive_scale(self) -> "Tile":
+        """As the softmax needs. An all-zero input may have a descale of 0."""
+        scale: Any = self.scale
+        size = select(scale < 0.0, -scale, scale)
+        last_whole = select(scale < 0.0, NEGATED, self.blocks.last_whole)
+        return self.replace(
+            scale=select(size < 1e-30, 1e-30, size),
+            blocks=self.blocks.replace(last_whole=last_whole),
+        )
+
     def part(self, index: Any, tokens: Any, pack: Any) -> "Tile":
         """The tile's `index`th run of `tokens` tokens. It keeps the whole tile's key blocks."""
         skipped = index * tokens
@@ -70,7 +81,7 @@ class Tile(Record):
 
 def any_tile(spec: PrefillSpec) -> Tile:
     """The shape of a tile, for reading one from shared memory."""
-    tile = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0, 0)
+    tile = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
     if spec.serves:
         tile = tile.replace(blocks=tile.blocks.after(0), slot=0, has_sink=False, streams=False)
     if spec.fp8_cache:
@@ -99,6 +110,7 @@ class Params(Record):
     v: Any
     out: Any  # `Rows`, or `TokenTiles` for a kernel that stores by TMA
     lse: Rows
+    lse_words: int  # 2 where each is followed by its residual
     value_dim: int
     scale: float  # times log2(e)
     sink: Numbers | None  # only a kernel that serves has one
@@ -110,17 +122,22 @@ class Params(Record):
     descales: Descales | None
     variant: Arguments | None
 
+    def overflows(self, tile: Tile) -> Any:
+        """Whether its request claims tokens that do not exist."""
+        misaligned = self.queries.overflows(tile.request) & (tile.key_count > 0)
+        return self.keys.requests.overflows(tile.request) | misaligned
+
     def scale_of(self, tile: Tile) -> Any:
         return self.scale if tile.scale is None else tile.scale
 
-    def tile(self, work: WorkTile, covered: Any, block_keys: int, parts: int) -> Tile:
-        tokens, queries = parts * self.q.tokens, self.queries.read(work.batch, covered)
+    def tile(self, work: WorkTile, covered: Any, spec: PrefillSpec) -> Tile:
+        tokens, queries = spec.parts * self.q.tokens, self.queries.read(work.batch, covered)
         keys, lead = self.keys.read(work.batch, queries)
         first = work.block * tokens
         room = select(work.valid, clamp(queries.room - first, 0, tokens), 0)
         used = clamp(queries.length - first, 0, room)
         position = first + keys.length - queries.length
-        blocks = self.keys.mask.blocks(position, used, keys.length, block_keys)
+        blocks = self.keys.mask.blocks(position, used, keys.length, spec.block_keys)
         tile = Tile(
             active=True,
             position=position,
@@ -134,14 +151,14 @@ class Params(Record):
             key_offset=keys.offset,
             key_head=self.packs.divide(work.head)[0],
             key_count=select(blocks.end > 0, keys.length, 0),
+            request=work.batch,
         )
         if lead is not None:
             tile = tile.replace(blocks=blocks.after(lead), slot=-1, has_sink=True, streams=False)
         if self.descales is not None:
             of_scores, of_values = self.descales.read(work.batch, tile.key_head, tile.key_count > 0)
-            # The softmax needs a positive scale, and an all-zero input may have a descale of 0.
-            scale = self.scale * of_scores
-            tile = tile.replace(scale=select(scale < 1e-30, 1e-30, scale), out_scale=of_values)
+            tile = tile.replace(scale=self.scale * of_scores, out_scale=of_values)
+            tile = tile.with_positive_scale() if spec.negates else tile
         if self.variant is not None:
             length = self.keys.length(work.batch)
             place = Place(work.batch, queries.length, length, length - keys.length)

@@ -105,11 +105,9 @@ def plan(
 def _serving_plan(spec: PrefillSpec, problem: Problem, device: Device) -> Plan:
     t = problem.tensors
     params = make_params(spec, problem, device.sm_count, device.l2_bytes)
-    line, out, lse = params.scheduler.line, t.out.with_rank(4), t.lse and t.lse.with_rank(3)
-    workspace, merged = (
-        workspace_of(spec, line.slots),
-        State(Rows.of(slots.OUT, out), Rows.of(slots.LSE, lse)),
-    )
+    line, out, lse = params.scheduler.line, t.out.with_rank(4), problem.batched_lse
+    workspace = workspace_of(spec, line.slots)
+    merged = State(Rows.of(slots.OUT, out), Rows.of(slots.LSE, lse), 1 + problem.paired_lse)
     combiners, combine = workspace.combine(
         merged, line.slots, line.gang.value, params.pack, params.value_dim
     )

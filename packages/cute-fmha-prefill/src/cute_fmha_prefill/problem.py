@@ -74,6 +74,16 @@ class Problem(NamedTuple):
         return (*self.tensors.q.shape[:-1], self.tensors.v.shape[-1])
 
     @property
+    def paired_lse(self) -> bool:
+        """Whether the LSE has a last axis of (value, residual); see `cute_core.lse`."""
+        return self.tensors.lse is not None and self.tensors.lse.shape == (*self.out_shape[:-1], 2)
+
+    @property
+    def batched_lse(self) -> Any:
+        """The LSE with a batch axis, if there is one."""
+        return self.tensors.lse and self.tensors.lse.with_rank(4 if self.paired_lse else 3)
+
+    @property
     def batch(self) -> int:
         q, offsets = self.tensors.q, self.tensors.cu_seqlens_q
         return q.shape[0] if offsets is None else offsets.shape[0] - 1
@@ -115,7 +125,8 @@ def check_shapes(problem: Problem) -> None:
             descales.check_descale(name, x, problem.batch, key_heads)
     check_not_empty(problem.variant, problem.batch > 0 and 0 not in t.q.shape)
     check_lse(problem.variant, t.lse is not None)
-    for name, shape in (("out", problem.out_shape), ("lse", problem.out_shape[:-1])):
+    lse_shape = problem.out_shape[:-1] + (2,) * problem.paired_lse
+    for name, shape in (("out", problem.out_shape), ("lse", lse_shape)):
         if (x := getattr(t, name)) is not None:
             checks.check_output(name, x, shape)
 
@@ -176,6 +187,8 @@ def check_kernel_limits(problem: Problem) -> None:
     check_limits(problem.variant)
     if t.lse is not None:
         expect(t.lse.dtype == "float32", "lse", "be float32", t.lse.dtype, TypeError)
+        adjacent = not problem.paired_lse or t.lse.strides[-1] == 1 or 0 in t.lse.shape
+        expect(adjacent, "lse", "have a last stride of 1 if it holds pairs", t.lse.strides)
     if t.counter is not None:
         got = f"{t.counter.dtype} of shape {t.counter.shape}"
         expect(t.counter[::2] == ((1,), "int32"), "counter", "be int32 of shape (1,)", got)

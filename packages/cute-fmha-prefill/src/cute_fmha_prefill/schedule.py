@@ -14,9 +14,8 @@ from cute_core.combine_kernel import clear_jobs, write_job
 from cute_core.fast_math import clamp, divide, select
 from cute_core.ptx import Value, asm
 from cute_core.variants.program import parse
-from cute_schedulers import Cursor, Piece, WorkTile
+from cute_schedulers import Cursor, Piece, WorkTile, tickets
 from cute_schedulers.balanced import NO_PIECE
-from cute_schedulers.dispatch import draw, reset
 from cute_schedulers.tiles import START
 
 from .load import Loader
@@ -37,7 +36,7 @@ class Schedule(Loader):
             self.walk()
 
     def tile(self, work: WorkTile, covered: Value) -> Tile:
-        return self.params.tile(work, covered, self.spec.block_keys, self.spec.parts)
+        return self.params.tile(work, covered, self.spec)
 
     @cute.jit
     def walk(self) -> None:
@@ -101,10 +100,10 @@ class Schedule(Loader):
             self.wait_until_wanted(number)
         counter, workers, turn = self.counter(), self.params.scheduler.line.workers, cursor._round
         dealt = turn * workers + select(turn & 1 == 1, workers - 1 - worker, worker)
-        index = select(counter != 0, draw(counter), dealt)
+        ticket = tickets.draw(counter)
+        index = select(counter != 0, tickets.index_of(ticket), dealt)
         cursor = queue.locate(index, cursor.replace(_round=turn + 1))
-        # Every worker draws one ticket past the end.
-        reset(counter, when=select(cursor.active, False, index == cursor._passed + workers - 1))
+        tickets.leave(counter, ticket, workers, when=~cursor.active)
         return cursor
 
     @cute.jit

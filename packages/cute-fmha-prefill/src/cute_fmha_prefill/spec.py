@@ -100,6 +100,11 @@ class PrefillSpec(Spec):
         """Whether the variant replaces softmax."""
         return parse(self.variant).weighs
 
+    @property
+    def negates(self) -> bool:
+        """Whether a negative descale takes `mask.NEGATED`. A score hook gets the signed scale."""
+        return self.fp8_cache and not parse(self.variant).changes_scores
+
     def channels(self, dim: int) -> int:
         """Of an operand of the products, in the 16-bit units that tiles count."""
         return dim // 2 if self.fp8 else dim

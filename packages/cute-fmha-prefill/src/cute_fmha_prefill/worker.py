@@ -24,6 +24,7 @@ class Worker(Record):
     q: Ring
     k: Ring
     v: Ring
+    missing: Ring  # for each tile: whether it needs a key that does not exist
 
     def receive(self, number: Value) -> Tile:
         """The CTA's tile `number`; one that is not active ends the work."""
@@ -33,6 +34,12 @@ class Worker(Record):
     def reread(self, number: Value) -> Tile:
         """A tile that this role has not freed yet; that spares registers in between."""
         return self.tiles.read(number, any_tile(self.spec))
+
+    def finished_tile(self, number: Value) -> tuple[Tile, Value]:
+        """And whether it lacks a key. The role that finishes its rows frees it here."""
+        found = self.reread(number), self.missing.receive_flag(number)
+        self.tiles.done(number)
+        return found
 
     def landed(self, ring: Ring, step: Value) -> None:
         """Wait until the tensor cores may read a block of keys or values."""
@@ -66,6 +73,8 @@ class Worker(Record):
             block,
             size,
             fill,
+            signed=self.spec.negates,
+            keeps_hidden=params.variant is not None,
         )
 
     def place(self, tile: Tile, row: Value) -> tuple[Value, Value]:

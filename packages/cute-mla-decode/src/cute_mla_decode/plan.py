@@ -12,7 +12,7 @@ from cute_core.device import Device
 from cute_core.fast_math import LOG2_E, Divisor
 from cute_core.mask import UNBOUNDED, Mask
 from cute_core.numbers import Numbers
-from cute_core.pages import SHORTEST_RUN, Pages
+from cute_core.pages import SHORTEST_RUN, Pages, requests_with_keys
 from cute_core.rows import Rows
 from cute_core.spec import Launch, Pointer, Spec
 from cute_core.tensors import TensorInfo
@@ -151,7 +151,8 @@ def _params(spec: MlaSpec, problem: Problem, rows: int, sm_count: int) -> Params
     width, heads = t.page_table.shape[1] if t.page_table else 1, max(heads, 1)
     run = math.gcd(page if t.page_table else 0, spec.block_keys // spec.ctas)
     queries = Sequences(batch, tokens, _SLOTS.cu_seqlens_q)
-    keys = Sequences(batch, min(width * page, UNBOUNDED - 1), _SLOTS.cu_seqlens_k, _SLOTS.seqlens)
+    keyed = requests_with_keys(batch, t.page_table)
+    keys = Sequences(keyed, min(width * page, UNBOUNDED - 1), _SLOTS.cu_seqlens_k, _SLOTS.seqlens)
     line = _scheduler(spec, queries, keys, heads, rows, options.batch_invariant, sm_count)
     return Params(
         q_latent=Rows.of(_SLOTS.q, t.q),

@@ -6,9 +6,9 @@ from cutlass import Float32, cute
 
 from cute_core import Long, Record
 from cute_core.fast_math import select
+from cute_core.lse import Lse, shares
 from cute_core.numbers import Numbers
-from cute_core.ptx import Value, load_global, store_global
-from cute_core.softmax import shares
+from cute_core.ptx import Value, load_global
 from cute_core.variants import emit
 
 from .params import Params, Tile
@@ -22,9 +22,8 @@ def _descale(numbers: Numbers | None, tile: Tile) -> Value:
 
 
 def score_scale(params: Params, tile: Tile) -> Value:
-    """Positive, as the softmax needs: an all-zero input may come with a descale of 0."""
-    descale = _descale(params.q_descale, tile) * _descale(params.kv_descale, tile)
-    return cute.arch.fmax(params.scale * descale, 1e-30, nan=True)
+    """Times log2(e), and with the descales' sign."""
+    return params.scale * (_descale(params.q_descale, tile) * _descale(params.kv_descale, tile))
 
 
 class Total(Record):
@@ -36,33 +35,33 @@ class Total(Record):
 
 
 def finish_row(
-    params: Params, tile: Tile, row: Value, inverse: Value, lse: Value, writes: Value
+    params: Params, tile: Tile, row: Value, inverse: Value, lse: Lse, writes: Value, missing: Value
 ) -> Total:
-    """Write the row's LSE, where `writes`.
+    """Write the row's LSE, where `writes`. If keys are `missing`, the row is NaN.
 
     A partial result already has the sink and the scales, so the combine kernel knows of neither.
     """
     (token, head), used = params.heads.divide(tile.row + row), row < tile.used
     final, partial, split = params.final, params.partial, tile.slot >= 0
     sink, earlier = params.sink.read(head, used & tile.has_sink, -math.inf), tile.earlier >= 0
-    (other,) = load_global(partial.lse.address(tile.earlier, row, 0), [sink], used & earlier)
+    start, default = partial.lse.address(tile.earlier, row, 0), [sink, Float32(0.0)]
+    other = Lse(*load_global(start, default, used & earlier))
     own, kept, joint = shares(lse, other)
     if params.variant is not None and params.variant.program.weighs:  # its segments are summed
-        own, kept, joint = (
-            1.0,
-            select(other == -math.inf, 0.0, Float32(1.0)),
-            cute.arch.fmax(lse, other),
-        )
+        own, kept = 1.0, select(other.value == -math.inf, 0.0, Float32(1.0))
+        joint = Lse(cute.arch.fmax(lse.value, other.value))
     factor = inverse * own * params.out_scale * _descale(params.kv_descale, tile)
-    (factor, lse), (kept, _) = (
-        emit.statistics(params.variant, tile.place, params.place(tile, row), (x, joint), ~split)
+    place = params.place(tile, row)
+    state, (kept, _) = (
+        emit.statistics(params.variant, tile.place, place, (x, joint.value), ~split)
         for x in (factor, kept)
     )
+    factor, value = (select(missing, math.nan, x) for x in state)
     where, slot = (tile.batch, tile.token + token, head), (tile.slot, row, 0)
     out = select(split, partial.out.address(*slot), final.out.address(*where))
     address = select(split, partial.lse.address(*slot), final.lse.address(*where))
     has_lse = writes & (row < tile.room) & (split | (final.lse.start != 0))
-    store_global(address, [select(used, lse, -math.inf)], has_lse)
+    joint.replace(value=value).where(used, Lse(-math.inf)).store(address, has_lse, paired=split)
     return Total(
         select(used, factor, 0.0),
         select(used, kept, 0.0) if params.variant else kept,

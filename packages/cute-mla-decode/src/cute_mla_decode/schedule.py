@@ -1,13 +1,19 @@
 """The warp that turns pieces into tiles for the other roles, and into jobs for the combine."""
 
+import operator
+from functools import reduce
+
+import cutlass
 from cutlass import Boolean, Int32, const_expr, cute
 
 from cute_core.combine_kernel import clear_jobs, write_job
-from cute_core.fast_math import divide
+from cute_core.fast_math import WARP_SIZE, divide, maximum, minimum
 from cute_core.ptx import Value
 
 from .params import ANY_TILE, Tile
 from .worker import Worker
+
+_IN_FLIGHT = 4  # page-table entries that a lane loads at once
 
 
 class Schedule(Worker):
@@ -31,11 +37,36 @@ class Schedule(Worker):
 
     @cute.jit
     def send(self, number: Value, tile: Tile, scratch: Value) -> Value:
-        if const_expr(self.spec.segment_blocks):
-            while tile.active:
-                segment, tile = tile.next_segment(self.spec.segment_blocks, scratch)
-                self.tiles.send(number, segment)
-                number += 1
-            return number
-        self.tiles.send(number, tile)
-        return number + 1
+        """The tile, in segments. Their pages are checked while the other roles work on them."""
+        missing = Boolean(False)
+        while tile.active:
+            segment, tile = tile, tile.replace(active=False)
+            if const_expr(self.spec.segment_blocks):
+                segment, tile = segment.next_segment(self.spec.segment_blocks, scratch)
+            self.tiles.send(number, segment)
+            missing |= self.overflows(segment) | self.has_bad_page(segment)
+            self.missing.send_flag(number, missing)
+            number += 1
+        return number
+
+    def overflows(self, tile: Tile) -> Value:
+        line = self.params.scheduler
+        misaligned = line.queries.overflows(tile.request) & (tile.key_count > 0)
+        return line.keys.overflows(tile.request) | misaligned
+
+    @cute.jit
+    def has_bad_page(self, tile: Tile) -> Value:
+        """Among this lane's share. Like the loaders, it goes from the last page to the first."""
+        pages, size, bad = self.params.pages, self.spec.block_keys, Boolean(False)
+        start, stop = tile.first * size, minimum((tile.last + 1) * size, tile.key_count)
+        if (pages.table != 0) & (start < stop):
+            first, last = pages.size.divide(start)[0], pages.size.divide(stop - 1)[0]
+            for top in cutlass.range(last, first - 1, -_IN_FLIGHT * WARP_SIZE, unroll=1):
+                bad |= self.any_bad_page(tile, top - cute.arch.lane_idx(), first)
+        return bad
+
+    def any_bad_page(self, tile: Tile, top: Value, first: Value) -> Value:
+        pages = self.params.pages
+        entries = [maximum(top - i * WARP_SIZE, first) for i in range(_IN_FLIGHT)]
+        found = [pages.read(tile.request, entry, True, 0) for entry in entries]
+        return reduce(operator.or_, (pages.is_missing(page, tile.key_count) for page in found))

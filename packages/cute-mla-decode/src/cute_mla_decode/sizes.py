@@ -9,6 +9,9 @@ GROUP = 128
 SCALES_AT, ROTARY_AT = LATENT, LATENT + 4 * LATENT // GROUP
 RECORD = ROTARY_AT + 2 * ROTARY
 
+#: The one invalid index that is not skipped: top-k gives it for a key that is missing.
+MISSING_INDEX = -0x4E614E
+
 FP8 = "float8_e4m3fn"
 DTYPES = ("bfloat16", "float16", FP8)
 

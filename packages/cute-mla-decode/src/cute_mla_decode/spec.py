@@ -55,6 +55,11 @@ class MlaSpec(Spec):
         return parse(self.variant).weighs
 
     @property
+    def negates(self) -> bool:
+        """Whether a negative descale takes `mask.NEGATED`. A score hook gets the signed scale."""
+        return not (self.sparse or parse(self.variant).changes_scores)
+
+    @property
     @abstractmethod
     def team(self) -> Team: ...
 

@@ -1,12 +1,17 @@
 """What every role holds."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from cutlass import cute
+
 from cute_core import Record, Static
+from cute_core.fast_math import select
+from cute_core.mask import NEGATED
 from cute_core.pipeline import Ring
 from cute_core.ptx import Value
-from cute_core.scores import ScoreTile
+from cute_core.scores import ScoreTile, apply_sign
 from cute_core.softmax import Arithmetic, Softmax
 from cute_core.variants import emit
 
@@ -19,6 +24,7 @@ class Worker(Record):
     spec: Static[MlaSpec]
     params: Params
     tiles: Ring
+    missing: Ring  # for each tile: whether it needs a key that does not exist
     picks: Any  # a `Ring` that counts key blocks, if the kernel is sparse
 
     def receive(self, number: Value) -> Tile:
@@ -35,7 +41,15 @@ class Worker(Record):
     ) -> Softmax:
         """For products of that `scale`, before the variant."""
         arithmetic = Arithmetic(**chip).for_weights(self.spec.dtype, self.spec.weighs)
-        return kind.empty(rows, emit.softmax_scale(self.params.variant, scale), sharers, arithmetic)
+        # The softmax needs a positive scale, and an all-zero input may have a descale of 0.
+        size = cute.arch.fmax(cute.math.abs(scale), 1e-30, nan=True)
+        return kind.empty(rows, emit.softmax_scale(self.params.variant, size), sharers, arithmetic)
+
+    def last_whole(self, tile: Tile, scale: Value) -> Value:
+        """Later blocks go through `before`."""
+        if not self.spec.negates:
+            return tile.last_whole
+        return select(scale < 0.0, NEGATED, tile.last_whole)
 
     def scorer(self, tile: Tile, rows: Sequence[Value], scale: Value, block: Value) -> Any:
         """The variant, as a function of a block's products. Call this before waiting for them."""
@@ -51,12 +65,17 @@ class Worker(Record):
         """In a sparse kernel, a bit for each of a block's keys from the `first` on."""
         return picks.read_mask(self.picks, step, first, words) if self.spec.sparse else ()
 
-    def report(self, number: Value, rows: list[Value], tops: tuple[Value, ...]) -> None:
+    def report(
+        self, number: Value, rows: list[Value], tops: tuple[Value, ...], missing: Value
+    ) -> None:
         if tops:
+            tops = tuple(select(missing, math.nan, top) for top in tops)
             picks.report_tops(self.params, self.reread(number), rows, tops)
 
-    def before(self, scores: ScoreTile, ends: Sequence[Value]) -> ScoreTile:
+    def before(self, scores: ScoreTile, ends: Sequence[Value], last_whole: Value) -> ScoreTile:
         """Mask each row from its end on."""
+        if self.spec.negates:
+            scores = apply_sign(scores, last_whole, keeps_hidden=self.params.variant is not None)
         return scores.keep([(0, end) for end in ends], emit.masked_value(self.params.variant))
 
     def hooked(

@@ -4,6 +4,9 @@ A request's query rows form tiles. A *gang* of workers takes that many tiles ove
 once, so that the keys come from memory once; that is a *pass*. All passes are laid end to end, each
 as long as its key blocks plus an overhead, and each gang takes an equal stretch. Every worker works
 this out for itself, so there is no planning launch.
+
+A line whose positions would overflow 32 bits is *coarse*: it counts pieces in place of key blocks,
+and each gang takes an equal number of whole passes.
 """
 
 from typing import Any
@@ -25,6 +28,8 @@ from .orders import check_counts
 
 #: Stretches that end where passes end cut fewer of them. They may be longer by one part in 2**this.
 _TOLERANCE_LOG2 = 4
+#: Positions on a line stay below this.
+LINE_LIMIT = 1 << 30
 
 
 class Piece(Record):
@@ -49,11 +54,12 @@ class Piece(Record):
     _pass_length: int
     _next: int  # a position on the line
     _passed: int  # the position at which `request` starts
+    _coarse: bool
 
 
 _NO_SPAN = Span(0, 0, 0, 0)
 #: No piece follows this one.
-NO_PIECE = Piece(False, False, 0, _NO_SPAN, _NO_SPAN, *[0] * 14)
+NO_PIECE = Piece(False, False, 0, _NO_SPAN, _NO_SPAN, *[0] * 14, _coarse=False)
 
 
 class Balanced(Record):
@@ -86,6 +92,11 @@ class Balanced(Record):
         fixed = self.queries.batch * self.fixed_pieces * self.gang.value
         return select(self.fixed_pieces > 0, fixed, 2 * self.workers)
 
+    @property
+    def coarse_cost(self) -> int:
+        """The length of a pass on a coarse line."""
+        return maximum(self.fixed_pieces, 1)
+
     def first(self, worker: Any) -> Piece:
         return self.next(self._start(worker))
 
@@ -94,12 +105,19 @@ class Balanced(Record):
         return self._before(worker, *self._survey(on_host(worker)))
 
     def _survey(self, on_ints: bool) -> tuple[Any, Any, Any]:
-        """The line's length, its number of passes, and the longest of them."""
+        """The line's length, its number of passes, and the longest of them.
+
+        The first is -1 if the line must be coarse, and the second if it is too long even then.
+        """
         if on_ints:
             covered = max(map(self.end, range(self.requests)), default=0)
             sizes = [(self.passes(r, covered), self.cost(r)) for r in range(self.requests)]
             total, passes = sum(n * cost for n, cost in sizes), sum(n for n, _ in sizes)
-            return total, passes, max((cost for n, cost in sizes if n), default=0)
+            return (
+                total if total < LINE_LIMIT else -1,
+                passes if passes * self.coarse_cost < LINE_LIMIT else -1,
+                max((cost for n, cost in sizes if n), default=0),
+            )
         from .warp_search import survey
 
         return survey(self)
@@ -112,9 +130,16 @@ class Balanced(Record):
         part = maximum(ceil_div(maximum(longest - self.overhead, 1), gangs), self.overhead)
         rounds = maximum(self._shared(passes), 1)
         fits = rounds * (part + self.overhead) - self.overhead <= even + (even >> _TOLERANCE_LOG2)
-        stretch = select(total < 0, 0, select(fits, rounds * part, even))
-        at, length = self.gang.divide(worker)[0] * stretch, select(fits, gangs * part, 0)
-        return NO_PIECE.replace(_worker=worker, _stretch=stretch, _pass_length=length, _next=at)
+        coarse = total < 0
+        coarse_stretch = select(passes < 0, 0, rounds * self.coarse_cost)
+        stretch = select(coarse, coarse_stretch, select(fits, rounds * part, even))
+        return NO_PIECE.replace(
+            _worker=worker,
+            _stretch=stretch,
+            _pass_length=select(coarse, self.coarse_cost, select(fits, gangs * part, 0)),
+            _next=self.gang.divide(worker)[0] * stretch,
+            _coarse=coarse,
+        )
 
     def next(self, piece: Piece) -> Piece:
         return self._cut(self._find(piece))
@@ -198,9 +223,11 @@ class Balanced(Record):
         lead = select(found._pass_length > 0, 0, self.overhead)
         origin = at - within + lead
         start, limit = maximum(within - lead, 0), (gang + 1) * stretch - origin
+        coarse = found._coarse
+        limit = select(coarse & (limit > 0), blocks, limit)
 
         def even() -> tuple[Any, ...]:
-            ends = origin, origin + blocks - 1
+            ends = origin, origin + select(coarse, 0, blocks - 1)
             opener, closer = (divide(x, maximum(stretch, 1))[0] for x in ends)
             count = minimum(closer, self.gangs.value - 1) - opener + 1
             return start, limit, gang - opener, count, self.all_gangs + opener, opener + 1
@@ -208,7 +235,8 @@ class Balanced(Record):
         def fixed() -> tuple[Any, ...]:
             """Such a piece goes, whole, to the gang in whose stretch it starts."""
             most, size = self._fixed_split(passes, blocks)
-            index, place = ceil_div(start, size), request * self.fixed_pieces + number * most
+            index = select(coarse, within, ceil_div(start, size))
+            place = request * self.fixed_pieces + number * most
             first = minimum(index * size, blocks)
             return first, first + size, index, ceil_div(blocks, size), place, place + 1
 
@@ -232,7 +260,7 @@ class Balanced(Record):
             first_slot=first_slot,
             rest_slot=rest_slot,
             slot=select(index == 0, first_slot, rest_slot + (index - 1) * self.gang.value),
-            _next=select(stop < blocks, origin + stop, at - within + cost),
+            _next=select(stop < blocks, select(coarse, at + 1, origin + stop), at - within + cost),
         )
 
 

@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from cute_core import Address, Record
+from cute_core.branch import branch
 from cute_core.fast_math import divide, maximum, minimum, on_host, select
 
+from . import tickets
 from .orders import Order, check_counts
 from .tiles import START, Cursor
 
@@ -16,6 +18,10 @@ class Dispatch(Record, ABC):
     @abstractmethod
     def grid(self, order: Order) -> Any:
         """How many CTAs to launch."""
+
+    def start(self, order: Order, cta: Any) -> Cursor:
+        """The CTA's first cursor."""
+        return order.locate(cta, START)
 
     @abstractmethod
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
@@ -37,7 +43,10 @@ class Single(Dispatch):
         return order.size
 
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
-        return START
+        def overrun() -> Cursor:
+            return order.locate(cursor._index + order.cluster, cursor)
+
+        return branch(order.is_last(cursor._index), overrun, lambda: START)
 
 
 class Strided(Dispatch):
@@ -87,36 +96,22 @@ class Atomic(Strided):
             raise ValueError(f"Atomic takes orders with cluster=1, got {order.cluster}")
         return super().grid(order)
 
-    def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
-        if on_host(self.counter) and self.counter == 0:
-            return super().advance(order, cta, cursor)
-        ticket, dealt = draw(self.counter), self._dealt(order, cta, cursor._round)
-        cursor = order.locate(select(self.counter != 0, self.grid(order) + ticket, dealt), cursor)
-        # Each tile is followed by one ticket, so whoever drew ticket `tiles - 1` drew the last.
-        reset(self.counter, when=select(cursor.active, False, ticket == cursor._passed - 1))
+    def start(self, order: Order, cta: Any) -> Cursor:
+        cursor = super().start(order, cta)
+        if not self._is_absent:
+            tickets.leave(self.counter, 0, self.grid(order), when=cursor.active ^ True)
         return cursor
 
+    def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
+        if self._is_absent:
+            return super().advance(order, cta, cursor)
+        grid, ticket = self.grid(order), tickets.draw(self.counter)
+        dealt = self._dealt(order, cta, cursor._round)
+        index = select(self.counter != 0, tickets.index_of(ticket, first=grid), dealt)
+        cursor = order.locate(index, cursor)
+        tickets.leave(self.counter, ticket, grid, when=cursor.active ^ True)
+        return cursor
 
-def draw(counter: Address) -> Any:
-    if isinstance(counter, list):
-        counter[0] += 1
-        return counter[0] - 1
-    from cutlass import Int32, cute
-
-    from cute_core.ptx import asm
-
-    when = (counter != 0) & (cute.arch.lane_idx() == 0)
-    text = "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;"
-    return cute.arch.shuffle_sync(asm(text, counter, updates=[Int32(0)], when=when)[0], 0)
-
-
-def reset(counter: Address, when: Any) -> None:
-    if isinstance(counter, list):
-        counter[0] = 0 if when else counter[0]
-        return
-    from cutlass import cute
-
-    from cute_core.ptx import asm
-
-    when = when & (counter != 0) & (cute.arch.lane_idx() == 0)
-    asm("st.relaxed.gpu.global.b32 [$0], 0;", counter, when=when)
+    @property
+    def _is_absent(self) -> bool:
+        return on_host(self.counter) and self.counter == 0

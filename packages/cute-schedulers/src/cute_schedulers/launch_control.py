@@ -3,11 +3,12 @@
 from typing import Any
 
 from cute_core import Static
+from cute_core.branch import branch
 from cute_core.fast_math import divide, on_host, select
 
 from .dispatch import Dispatch
-from .orders import Order
-from .tiles import START, Cursor
+from .orders import MAX_TILES, Order
+from .tiles import Cursor
 
 
 class LaunchControl(Dispatch):
@@ -33,14 +34,17 @@ class LaunchControl(Dispatch):
         return self.replace(scratch=scratch)
 
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
-        if on_host(cta):
-            return START
-        from .cancelling import cancel_cluster
+        def cancelled_index() -> Any:
+            if on_host(cta):
+                return MAX_TILES
+            from .cancelling import cancel_cluster
 
-        cancelled, other = cancel_cluster(
-            self.scratch, order.cluster * self.sharers, cursor._round - 1
-        )
-        index = select(cancelled, divide(other, self.sharers)[0], order.size)
+            ctas, attempt = order.cluster * self.sharers, cursor._round - 1
+            cancelled, other = cancel_cluster(self.scratch, ctas, attempt)
+            return select(cancelled, divide(other, self.sharers)[0], MAX_TILES)
+
+        asks = order.is_last(cursor._index) ^ True
+        index = branch(asks, cancelled_index, lambda: cursor._index + order.cluster)
         # The hardware promises no order, and a ragged search only goes forwards.
         behind = index < cursor._passed
         request, passed = select(behind, 0, cursor._request), select(behind, 0, cursor._passed)

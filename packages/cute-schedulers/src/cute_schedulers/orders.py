@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from cute_core import Record, Static
-from cute_core.fast_math import Divisor, ceil_div, clamp, divide, maximum, minimum, on_host, select
+from cute_core.fast_math import Divisor, ceil_div, clamp, divide, maximum, minimum, on_host
 
 from .tiles import Cursor, WorkTile
 
@@ -15,12 +15,16 @@ MAX_TILES = (1 << 31) - (1 << 16)
 class Order(Record, ABC):
     """For annotations. Only a `Scheduler` calls its methods, and they may change."""
 
-    size: int  # at least the number of indices
+    size: int  # at least the number of indices, unless ragged requests overlap
     cluster: Static[int]  # this many consecutive indices are adjacent blocks of one head
 
     @abstractmethod
     def locate(self, index: Any, cursor: Cursor) -> Cursor:
         """`cursor` moved on to `index`, which is no smaller than the one it was at."""
+
+    def is_last(self, index: Any) -> Any:
+        """Where `size` CTAs are launched, the last takes any further indices, one by one."""
+        return index >= self.size - self.cluster
 
 
 def check_counts(lowest: int, **counts: Any) -> None:
@@ -62,7 +66,7 @@ class GroupedOrder(Order):
         batch, head = self.heads.divide(batch_head)
         active = index < self.size
         tile = WorkTile(block, head, batch, split, active & (block < self.blocks))
-        return cursor.replace(tile=tile, active=active, _passed=select(active, 0, self.size))
+        return cursor.replace(tile=tile, active=active, _index=index)
 
 
 def _grouped(

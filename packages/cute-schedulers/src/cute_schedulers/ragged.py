@@ -46,9 +46,8 @@ class RaggedOrder(Order):
             from .warp_search import find_request
 
             request, passed, covered = find_request(self, index, request, passed, covered)
-        # Overlapping requests could add up to more than `size`; the order ends there all the same.
-        active = (request < self.requests) & (index < self.size)
-        passed = select((request < self.requests) & (index >= self.size), self.size, passed)
+        # Overlapping requests add up to more than `size`, and must all be served.
+        active = (request < self.requests) & (index < MAX_TILES)
         blocks, splits = self.blocks(request, covered), self.splits.value
         fitting = divide(self.l2_keys, maximum(self.keys.read(request).length, 1))[0]
         group = group_size(self.heads, fitting) * splits
@@ -58,7 +57,7 @@ class RaggedOrder(Order):
         inside = (index >= passed) & (step < blocks) & (head < self.heads)
         block = blocks - 1 - step if self.descending else step
         tile = WorkTile(block, head, select(active, request, 0), split, active & inside)
-        return Cursor(tile, active, cursor._round, request, passed, covered)
+        return Cursor(tile, active, index, cursor._round, request, passed, covered)
 
 
 def ragged(

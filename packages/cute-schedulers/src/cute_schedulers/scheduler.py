@@ -8,7 +8,7 @@ from cute_core.fast_math import divide
 
 from .dispatch import Dispatch
 from .orders import Order, check_counts
-from .tiles import START, Cursor, WorkTile
+from .tiles import Cursor, WorkTile
 
 
 def _this_cta() -> Any:
@@ -51,7 +51,7 @@ class Scheduler(Record):
         return self.replace(dispatch=self.dispatch.opened(scratch, self.cluster))
 
     def first(self, cta: Any = None) -> Cursor:
-        return self.order.locate(self._group(cta), START)
+        return self.dispatch.shared(self.sharers).start(self.order, self._group(cta))
 
     def next(self, cursor: Cursor, cta: Any = None) -> Cursor:
         cursor = cursor.replace(_round=cursor._round + 1)

@@ -22,10 +22,11 @@ class Cursor(Record):
 
     tile: WorkTile
     active: bool
+    _index: int
     _round: int  # tiles that this CTA took before
     _request: int  # where a ragged order resumes its search
-    _passed: int  # indices before that request; once inactive, all indices of the order
+    _passed: int  # indices before that request
     covered: int  # for `Sequences.read`, in a ragged order with padding
 
 
-START = Cursor(WorkTile(0, 0, 0, 0, False), False, 0, 0, 0, 0)
+START = Cursor(WorkTile(0, 0, 0, 0, False), False, 0, 0, 0, 0, 0)

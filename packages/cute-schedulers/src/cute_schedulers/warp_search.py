@@ -16,6 +16,8 @@ from cute_core.fast_math import (
 )
 from cute_core.ptx import Value
 
+from .balanced import LINE_LIMIT
+
 
 @cute.jit
 def find_request(
@@ -42,20 +44,26 @@ def find_request(
 
 @cute.jit
 def survey(line: Any) -> tuple[Value, Value, Value]:
-    """Of a `Balanced` line: its length, its number of passes, and the longest of them.
-
-    The length is -1 if it is too great for 32 bits; then there are no pieces at all.
-    """
+    """`Balanced._survey`."""
     line.queries.prefetch(cute.arch.lane_idx() * WARP_SIZE)  # or every step would wait for DRAM
     line.keys.prefetch(cute.arch.lane_idx() * WARP_SIZE)
-    rough = Float32(0.0)
+    rough_total, rough_passes = Float32(0.0), Float32(0.0)  # these cannot overflow
     total, passes, longest, covered = Int32(0), Int32(0), Int32(0), Int32(0)
     for first in cutlass.range(0, line.requests, WARP_SIZE, unroll=1):
         own = first + cute.arch.lane_idx()
         covered = maximum(covered, warp_max(line.end(own)))
         count, cost = line.passes(own, covered), line.cost(own)
         total, passes = total + count * cost, passes + count
-        rough += Float32(count) * Float32(cost)
+        rough_total += Float32(count) * Float32(cost)
+        rough_passes += Float32(count)
         longest = maximum(longest, select(count > 0, cost, 0))
-    fits = warp_sum(Int32(cute.arch.fmin(rough, 2.0**30)) >> 5) < 1 << 25  # ints sum in one step
-    return select(fits, warp_sum(total), -1), warp_sum(passes), warp_max(longest)
+    return (
+        select(_fits_a_line(rough_total), warp_sum(total), -1),
+        select(_fits_a_line(rough_passes * Float32(line.coarse_cost)), warp_sum(passes), -1),
+        warp_max(longest),
+    )
+
+
+def _fits_a_line(share: Value) -> Value:
+    """Given each lane's share of a length. It is summed as ints, which takes one instruction."""
+    return warp_sum(Int32(cute.arch.fmin(share, float(LINE_LIMIT))) >> 5) < LINE_LIMIT >> 5

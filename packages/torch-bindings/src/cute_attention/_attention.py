@@ -116,8 +116,8 @@ def attention(
             always does. `torch.use_deterministic_algorithms(True)` has the same effect.
         return_lse: Also return the natural log of each row's softmax denominator.
         out: Written in place and returned. It must not overlap k or v, nor q unless it is q.
-        validate: Raise for an offset, length or page that is out of range, in place of clamping it.
-            This waits for the GPU.
+        validate: Raise for an offset, length or page that is out of range, which otherwise makes
+            its request NaN. This waits for the GPU.
 
     Returns:
         The output, shaped like `q` with `v`'s head dim, in `q`'s dtype or bf16 for FP8; with
@@ -150,18 +150,24 @@ def attention(
             describe(Tensors(*tensors), *options[:-1], bound)
             check_kernel_exists(q, v, bound)
         saves_lse = return_lse or not weighs(bound.program)
-        result, lse = _through_op(tensors, (*options[:-1], saves_lse), bound, bool(deterministic))
+        training = bool(deterministic), saves_lse
+        result, pairs = _through_op(tensors, (*options[:-1], saves_lse), bound, training)
+        lse = pairs[..., 0].contiguous() if return_lse else None
     else:
         result, lse = (_through_op if traced else _eager.attention.run)(tensors, options, bound)
     return (result, lse) if return_lse else result
 
 
 def _through_op(
-    tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound, deterministic: bool = False
-) -> tuple[Tensor, Tensor | None]:
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    variant: Bound,
+    training: tuple[bool, ...] = (),
+) -> tuple[Tensor, Tensor]:
+    """`training` has the op's `deterministic` and `paired_lse`."""
     (q, k, v, out, _, *others), (causal, window, *middle, return_lse) = tensors, options
     left, right = (b if b is None else min(b, UNBOUNDED) for b in window or (None, None))
     rest = (*others, causal, left, right, *middle, *to_op(variant), return_lse)
     if out is None:
-        return torch.ops.cute_attention.attention(q, k, v, *rest, deterministic)
+        return torch.ops.cute_attention.attention(q, k, v, *rest, *training)
     return out, torch.ops.cute_attention.attention_out(q, k, v, out, *rest)

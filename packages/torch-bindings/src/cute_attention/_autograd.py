@@ -60,7 +60,7 @@ def check_kernel_exists(q: Tensor, v: Tensor, variant: Bound) -> None:
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     tensors = inputs[: len(_TENSORS)]
-    *ctx.options, tables, ctx.has_lse, ctx.deterministic = inputs[len(_TENSORS) :]
+    *ctx.options, tables, ctx.has_lse, ctx.deterministic, ctx.paired = inputs[len(_TENSORS) :]
     variant = Bound(ctx.options[-3], tensors=tuple(tables))
     _check(Tensors(**dict(zip(_TENSORS, tensors, strict=True))), variant)
     check_variant(variant.program)
@@ -74,8 +74,11 @@ def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tupl
     out, lse, *saved = ctx.saved_tensors
     *options, _batch_invariant, program, floats, ints = ctx.options
     tensors, variant = saved[: len(_TENSORS)], (program, floats, ints, saved[len(_TENSORS) :])
-    if not (ctx.has_lse or parse(program).weighs):  # only if the op was called directly
-        lse = torch.ops.cute_attention.attention(*tensors, *options, False, *variant, True)[1]
+    if ctx.has_lse and ctx.paired:
+        grad_lse = None if grad_lse is None else grad_lse[..., 0]
+    elif not parse(program).weighs:  # only if the op was called directly
+        forward = torch.ops.cute_attention.attention
+        lse = forward(*tensors, *options, False, *variant, return_lse=True, paired_lse=True)[1]
     given = dict(zip(_TENSORS, tensors, strict=True)) | {"out": out, "lse": lse}
     given["grad_out"] = torch.zeros_like(out) if grad_out is None else grad_out
     given["grad_lse"] = grad_lse if ctx.has_lse else None

@@ -22,6 +22,8 @@ from ._launching import gpu_of, named, plan_of
 from ._plans import Plan, Plans
 
 _COUNTER = TensorInfo.contiguous((1,), "int32")
+#: As `return_lse` of `attention`: with a last axis of (value, residual), for the backward pass.
+PAIRED = "paired"
 
 
 def _results(problem: Any, dtype: str, **wanted: bool) -> dict[str, Any]:
@@ -37,6 +39,8 @@ def _plan_attention(tensors: tuple[Any, ...], options: tuple[Any, ...], variant:
     problem = describe(Tensors(*tensors), causal, window, scale, batch_invariant, variant)
     check_lse(variant, return_lse)
     results = _results(problem, out_dtype(problem.tensors.q.dtype), lse=return_lse)
+    if return_lse == PAIRED:
+        results["lse"] = TensorInfo.contiguous((*results["lse"].shape, 2), "float32")
     problem = problem._replace(tensors=problem.tensors._replace(counter=_COUNTER, **results))
     call = prefill.prepare(problem, gpu_of(tensors[0]), allocates=True)
     return plan_of(call, given, results)

@@ -77,7 +77,7 @@ def plan_of(call: Call, given: Mapping[str, Any], results: Mapping[str, TensorIn
         if counts:
             # A stream's launches run in turn and share a counter. A graph may be replayed on any
             # stream, so each captured call has its own, from the graph's memory.
-            if gpu >= 0 and not _is_capturing():
+            if gpu < 0 or not _is_capturing():
                 addresses.append(stream_counter(gpu, stream))
             else:
                 counter = torch.zeros(1, dtype=torch.int32, device=device)

@@ -121,7 +121,7 @@ class Paged(NamedTuple):
 
 
 class LongRow(NamedTuple):
-    """What an accumulator loses shows when all values have one sign."""
+    """One accumulator that truncates would lose 0.7% here, as all the values have one sign."""
 
     dtype: torch.dtype
 
@@ -132,7 +132,7 @@ class LongRow(NamedTuple):
         spec = serving_spec(arch, dtype_name(self.dtype), 128, 128, False)
         return [spec, combine_spec(spec)]
 
-    def verdict(self, device: str, tokens: int = 1 << 17) -> str:
+    def verdict(self, device: str, tokens: int = 1 << 20) -> str:
         """With `batch_invariant`, a request of several tiles stays whole."""
         torch.manual_seed(0)
         q, k, v = (torch.rand(1, n, 1, 128, device=device) for n in (520, tokens, tokens))
@@ -233,8 +233,7 @@ def cases(arch: str, quick: bool) -> list[Prefill | Paged | LongRow | Latent | S
         *(short for x in tall if (short := x._replace(tall=False)).specs(arch) != x.specs(arch)),
         *(Paged(q, dim, page, kv) for ((q, kv), dim), page in product(kinds, (64, 1))),
         Paged(BF16, (128, 128), 64, variant=SoftCap(5)),
-        LongRow(BF16),
-        LongRow(FP8),
+        *map(LongRow, (*dtypes, FP8)),
         *(Latent(*case) for case in product([*dtypes, FP8], latent.ROW_CLASSES, (64, 1))),
         *(Sparse(*case) for case in product(dtypes, latent.ROW_CLASSES, flags)),
         *(Merge(*case) for case in merges + [(FP32, FP32)] * (not quick)),

@@ -48,7 +48,8 @@ def sparse_mla(
             last if you like. Either 576 wide in `q`'s dtype, or a pair; or 656 wide in uint8 or
             e4m3, as `append_mla_cache` writes it.
         indices: int32 `(batch, tokens, k)` or `(tokens, k)`, in any order: slots, or with
-            `page_table`, positions in the request. Those out of range are skipped.
+            `page_table`, positions in the request. Those out of range are skipped, but
+            `MISSING_INDEX` makes the token NaN.
         topk_length: int32, for each token or, with a batch axis, each request: how many of its
             indices are followed.
         page_table: int32 `(batch, pages a request)`.

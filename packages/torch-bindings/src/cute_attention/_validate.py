@@ -1,4 +1,4 @@
-"""Names the first value on the device that a kernel would have to clamp. This waits for the GPU."""
+"""Names the first offset, length or page that is out of range. This waits for the GPU."""
 
 from typing import Any
 

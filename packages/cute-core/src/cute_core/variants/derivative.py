@@ -58,10 +58,7 @@ def _slope(op: str, result: Traced, args: list[Traced], slopes: list[Any]) -> An
 
 @lru_cache(maxsize=256)
 def with_slope(text: str) -> str:
-    """A program with the same arguments and `mask`, and the results `value` and `slope`.
-
-    The value is the weight if the program has one, else the score.
-    """
+    """The same program with one more result: the `slope` of its weight, or else of its score."""
     program, tape = parse(text), Tape()
     values: list[Traced] = []
     slopes: list[Any] = []
@@ -72,12 +69,11 @@ def with_slope(text: str) -> str:
             slopes.append(_slope(op, values[-1], args, inner))
         else:
             slopes.append(1.0 if (op, name) == ("input", "score") else None)
-    value, slope = tape.write("input", FLOAT, text="score"), 1.0
+    slope = 1.0
     if (last := program.results.get("weight", program.results.get("score"))) is not None:
-        value, slope = values[last], 0.0 if slopes[last] is None else slopes[last]
-    results = {"value": value, "slope": tape.cast(slope, FLOAT)}
-    if "mask" in program.results:
-        results["mask"] = values[program.results["mask"]]
+        slope = 0.0 if slopes[last] is None else slopes[last]
+    results = {hook: values[index] for hook, index in program.results.items()}
+    results["slope"] = tape.cast(slope, FLOAT)
     for name, result in results.items():
         tape.write("result", result._kind, result, text=name)
     return ";".join(tape.lines) if text else ""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, cute
 
 from ..fast_math import LOG2_E, exp2, select
 from ..ptx import Value
@@ -204,7 +204,7 @@ def differentiate(
     position: Value,
     scale: Value,
 ) -> tuple[ScoreTile, ScoreTile, ScoreTile]:
-    """Each score's value, its slope and whether it is seen, by a `derivative.with_slope` program.
+    """What `scorer` gives, each score's slope and whether it is seen, by a `with_slope` program.
 
     The products are transposed: `rows` are (key, head), and column 0 is the query at `position`.
     """
@@ -220,7 +220,8 @@ def differentiate(
 
         return products.map(one)
 
-    return results("value"), results("slope"), results("mask")
+    last = "weight" if arguments.program.weighs else "score"
+    return results(last) if _has(arguments, last) else products, results("slope"), results("mask")
 
 
 def statistics(
@@ -269,4 +270,5 @@ def output(
         evaluation.result("output", at | {"output": value, "channel": _Near(first, offset)})
         for value, offset in zip(values, channels[1], strict=True)
     )
-    return [select(factor == 0.0, 0.0, value) for value in changed]
+    # No hook revives a row without weights, or hides one that is NaN.
+    return [select(cute.math.abs(factor) > 0.0, value, factor) for value in changed]

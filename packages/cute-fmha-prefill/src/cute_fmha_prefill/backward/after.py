@@ -15,7 +15,7 @@ from cute_core.tma import CHUNK, ELEMENT_BYTES
 
 from .before import VECTOR, load_vector
 from .ends import LANES, THREADS, AfterParams, Total
-from .scratch import RUN, offset_in_sums
+from .scratch import LARGE_MARK, RUN, Scratch, offset_in_sums
 
 
 def _store_vector(row: Value, channel: Value, values: list, when: Value, dtype: str) -> None:
@@ -55,15 +55,21 @@ def _add_parts(dtype: str, of: Total, parts: Value, cta: Value, thread: Value) -
         _store_vector(of.total.address(*at), channel, total, exists, dtype)
 
 
+def _sink_gradient(scratch: Scratch, sink: Value, head: Value, row: Value) -> Value:
+    zeros = [Float32(0.0)] * 2
+    log2_lse, delta = load_global(scratch.statistics_at(head, row), zeros, True)
+    large = log2_lse.bitcast(Int32) == LARGE_MARK
+    lse, residual = load_global(scratch.large_lse_at(head, row), zeros, large)
+    gap = (select(sink == lse, 0.0, sink - lse) - residual) * LOG2_E - log2_lse
+    return -exp2(select(log2_lse == math.inf, -math.inf, gap)) * delta
+
+
 @cute.jit
 def _add_sink(params: AfterParams, head: Value, thread: Value) -> None:
     """A sink is a key without a value, whose score is not scaled."""
-    sink, total = params.sink.read(head, True, -math.inf) * params.lse_factor, Float32(0.0)
-    to_log2 = LOG2_E / params.lse_factor
+    sink, total = params.sink.read(head, True, -math.inf), Float32(0.0)
     for row in cutlass.range(thread, Int32(params.scratch.rows), THREADS, unroll=4):
-        lse, delta = load_global(params.scratch.statistics_at(head, row), [Float32(0.0)] * 2, True)
-        gap = select(sink < lse, sink - lse, 0.0)  # the rounding of a huge sink could pass its LSE
-        total -= exp2(gap * to_log2) * delta
+        total += _sink_gradient(params.scratch, sink, head, row)
     leads = cute.arch.lane_idx() == 0
     store_shared(shared_start() + 4 * cute.arch.warp_idx(), [warp_sum(total)], leads)
     cute.arch.sync_threads()

@@ -8,14 +8,16 @@ import math
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from cute_core.fast_math import select, warp_sum
+from cute_core.fast_math import LOG2_E, select, warp_sum
 from cute_core.ptx import Value, load_global, store_global, unpack
 from cute_core.tma import CHUNK, ELEMENT_BYTES
 
 from .ends import LANES, THREADS, BeforeParams
-from .scratch import SUMS_BYTES
+from .scratch import LARGE_LSE, LARGE_MARK, SUMS_BYTES
 
 VECTOR = 8  # channels in 16 bytes
+#: Past this, an LSE without its residual would put P off by over 0.8%, so the gradients are NaN.
+_LARGEST_UNPAIRED = 2.0**17
 
 
 def load_vector(row: Value, channel: Value, when: Value, dtype: str) -> list[Value]:
@@ -39,9 +41,16 @@ def _write_statistics(params: BeforeParams, at: tuple, row: Value, dot: Value, w
         load_global(x.address(*at), [Float32(0.0)], when & (x.start != 0))[0]
         for x in (params.lse, params.grad_lse)
     )
-    empty = lse == -math.inf
-    pair = select(empty, math.inf, lse * params.lse_factor), select(empty, 0.0, dot - grad_lse)
+    empty, size = lse == -math.inf, cute.math.abs(lse)
+    large = (size > LARGE_LSE) & ~empty
+    bits = Float32(select(size == 0.0, 0.0, lse * LOG2_E)).bitcast(Int32)  # never -0.0 by chance
+    usual = Int32(select(large, LARGE_MARK, bits)).bitcast(Float32)
+    pair = select(empty, math.inf, usual), select(empty, 0.0, dot - grad_lse)
     store_global(params.scratch.statistics_at(at[2], row), pair, when)
+    unknown = select((size > _LARGEST_UNPAIRED) & (size < math.inf), Float32(math.nan), 0.0)
+    has_residual = when & large & (params.lse_words == 2)
+    (residual,) = load_global(params.lse.address(*at) + 4, [unknown], has_residual)
+    store_global(params.scratch.large_lse_at(at[2], row), [lse, residual], when & large)
 
 
 def _clear(sums: Value, lane: Value, when: Value) -> None:

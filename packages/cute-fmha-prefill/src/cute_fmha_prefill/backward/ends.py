@@ -49,7 +49,7 @@ class BeforeParams(Record):
     grad_out: Rows
     lse: Rows  # absent for a variant's weights
     grad_lse: Rows  # may be absent
-    lse_factor: float
+    lse_words: int  # 2 where each LSE is followed by its residual
     counters: Long  # how many
     scratch: Scratch
 
@@ -66,7 +66,6 @@ class AfterParams(Record):
     sinks: int  # CTAs, one for each head
     sink: Numbers
     grad_sink: Address
-    lse_factor: float
     queries: Section
     grad_q: Rows
     scale: float

@@ -1,5 +1,6 @@
 """The three kernels' parameters for a problem: the packing of heads, the tiles and the scratch."""
 
+from ctypes import c_float
 from typing import Any, NamedTuple
 
 from cute_core import Sequences
@@ -75,7 +76,7 @@ def _parts(t: Tensors, slots: int, packs: int) -> Parts:
     )
     return Parts(
         TensorInfo.contiguous((1 + heads * slots * ADDERS,), "int32"),
-        TensorInfo.contiguous((heads, batch * tokens, 2), "float32"),
+        TensorInfo.contiguous((heads, 2, batch * tokens, 2), "float32"),
         TensorInfo.contiguous((heads, -(-dim // CHUNK), batch * tokens, CHUNK), "float32"),
         *partial,
     )
@@ -85,12 +86,11 @@ def _ends(t: Tensors, main: Params, parts: Parts) -> tuple[BeforeParams, AfterPa
     def rows(name: str) -> Rows:
         return Rows.of(getattr(_AT, name), getattr(t, name))
 
-    # A variant's scores may be so low that they would overflow in other units.
-    lse_factor, packs = LOG2_E if main.variant is None else 1.0, main.packs.value
+    packs = main.packs.value
     before = BeforeParams(
         section=Section.of(t.out),
         **{name: rows(name) for name in ("out", "grad_out", "lse", "grad_lse")},
-        lse_factor=lse_factor,
+        lse_words=2 if t.lse is not None and len(t.lse.shape) == 4 else 1,
         counters=parts.counters.shape[0],
         scratch=main.scratch,
     )
@@ -98,7 +98,6 @@ def _ends(t: Tensors, main: Params, parts: Parts) -> tuple[BeforeParams, AfterPa
         sinks=t.q.shape[2] if t.grad_sink else 0,
         sink=Numbers.of(_AT.sink, t.sink),
         grad_sink=_AT.grad_sink,
-        lse_factor=lse_factor,
         queries=Section.of(t.q),
         grad_q=rows("grad_q"),
         scale=main.scale,
@@ -116,7 +115,7 @@ def _partial(name: str, parts: Parts) -> Rows:
 
 def make_layout(spec: BackwardSpec, problem: Problem, device: Device) -> Layout:
     t, batch, mask = problem.tensors, problem.forward.batch, Mask.of(problem.causal, problem.window)
-    ranks = dict.fromkeys(REQUIRED, 4) | {"lse": 3, "grad_lse": 3}
+    ranks = dict.fromkeys(REQUIRED, 4) | {"lse": 3 + problem.forward.paired_lse, "grad_lse": 3}
     t = t._replace(**{n: x.with_rank(rank) for n, rank in ranks.items() if (x := getattr(t, n))})
     (_, tokens, heads, dim), key_heads = t.q.shape, t.k.shape[2]
     pack, rows = heads_per_tile(spec, t, batch, device), t.q.shape[0] * tokens
@@ -129,6 +128,7 @@ def make_layout(spec: BackwardSpec, problem: Problem, device: Device) -> Layout:
     dense_order, ragged_order = _orders(spec, t, (queries, keys), key_heads * packs, **l2)
     slots = rows // spec.block_queries + batch + 1 if problem.deterministic else 0
     parts, variant = _parts(t, slots, packs), problem.variant
+    log2_scale = (dim**-0.5 if problem.scale is None else problem.scale) * LOG2_E
     main = Params(
         q=TokenTiles.of(_AT.q, t.q, spec.block_queries),
         k=TokenTiles.of(_AT.k, t.k, spec.block_keys),
@@ -142,7 +142,8 @@ def make_layout(spec: BackwardSpec, problem: Problem, device: Device) -> Layout:
         ),
         key_dim=dim,
         value_dim=t.v.shape[3],
-        scale=dim**-0.5 if problem.scale is None else problem.scale,
+        scale=c_float(log2_scale).value * c_float(1 / LOG2_E).value,
+        log2_scale=log2_scale,
         mask=mask,
         queries=queries,
         keys=keys,

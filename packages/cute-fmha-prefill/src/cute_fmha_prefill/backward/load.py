@@ -7,7 +7,7 @@ from cute_core.fast_math import WARP_SIZE, clamp, minimum, select
 from cute_core.ptx import Value, asm
 from cute_core.tma import CHUNK, tile_bytes
 from cute_schedulers import Cursor
-from cute_schedulers.dispatch import draw
+from cute_schedulers.tickets import draw
 from cute_schedulers.tiles import START
 
 from .params import Step, Tile

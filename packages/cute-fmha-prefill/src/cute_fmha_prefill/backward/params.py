@@ -91,7 +91,8 @@ class Params(Record):
     grad_v: Target
     key_dim: int
     value_dim: int
-    scale: float
+    scale: float  # both are the forward kernel's to the bit, so that huge scores are too
+    log2_scale: float  # times log2(e)
     mask: Mask
     queries: Sequences
     keys: Sequences

@@ -80,6 +80,8 @@ def check(problem: Problem) -> None:
     check_variant(problem.variant.program)
     has_lse = t.lse is not None or parse(problem.variant.program).weighs
     expect(has_lse, "lse", "be the forward pass's", None, TypeError)
+    if problem.forward.paired_lse:  # a residual has no gradient
+        t = t._replace(lse=t.lse._replace(shape=t.lse.shape[:-1]))
     for name in ("out", "q", "k", "v", "lse", "sink"):
         if (gradient := getattr(t, f"grad_{name}")) is not None:
             _check_gradient(name, getattr(t, name), gradient)

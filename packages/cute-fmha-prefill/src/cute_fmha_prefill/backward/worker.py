@@ -6,15 +6,24 @@ from typing import Any
 from cutlass import cute
 
 from cute_core import Record, Static
-from cute_core.fast_math import LOG2_E, exp2, select
+from cute_core.fast_math import exp2, select
 from cute_core.pipeline import Ring
 from cute_core.ptx import Value
 from cute_core.scores import ScoreTile
 from cute_core.variants import emit
 
+from .large_lse import LargeLses, has_large_lse
 from .params import Params, Step, Tile, any_tile
 from .scratch import ADDERS
 from .spec import BackwardSpec
+
+
+class Position(Record):
+    """Where a role is in its work."""
+
+    number: int  # counts the CTA's tiles
+    step: Step
+    count: int  # counts its steps
 
 
 class Worker(Record):
@@ -48,34 +57,87 @@ class Worker(Record):
         """In `sums`, for the CTA's step number `count`."""
         return (count * len(self.spec.pieces(0)) + piece) * ADDERS + adder
 
+    def has_large_lse(self, count: Value) -> Value:
+        """Whether any of a step's queries has one. Call this before waiting for the products."""
+        if self.spec.weighs:
+            return False
+        return has_large_lse(self.statistics.buffer(count), self.spec.block_queries)
+
     def weigh(
-        self, number: Value, step: Step, rows: list[Value], products: ScoreTile, lses: Sequence
+        self, at: Position, rows: list[Value], products: ScoreTile, has_large_lse: Value
     ) -> tuple[ScoreTile, ...]:
         """The weights; then, if that differs, the derivative of each by its score alone.
 
         A row is a key of the tile, and a column a query of the step.
         """
-        tile, variant = self.reread(number), self.params.variant
-        if variant is None:
-            scale = self.params.scale * LOG2_E
-            found: tuple = (products.map(lambda x, _, i: exp2(x * scale - lses[i])),)
+        tile = self.reread(at.number)
+        if self.spec.weighs:
+            found = self._apply_variant(at, rows, products)
+        elif self.spec.variant:
+            found = self._weigh_variant(at, rows, products, has_large_lse)
         else:
-            found = self._weigh_variant(variant, tile, step, rows, products, lses)
-        return self._masked(number, tile, step.block, rows, found)
+            found = (self._exponentials(at, self._centred(at, products, has_large_lse)),)
+        return self._masked(at.number, tile, at.step.block, rows, found)
 
+    def of_queries(self, count: Value, statistic: int) -> list[Value]:
+        """The LSE (0) or the delta (1) of each of the thread's columns."""
+        raise NotImplementedError
+
+    def _log2_scale(self) -> Value:
+        return emit.softmax_scale(self.params.variant, self.params.log2_scale)
+
+    def _exponentials(self, at: Position, scores: ScoreTile) -> ScoreTile:
+        scale, lses = self._log2_scale(), self.of_queries(at.count, 0)
+        return scores.map(lambda x, _, i: exp2(x * scale - lses[i]))
+
+    @cute.jit
     def _weigh_variant(
-        self, variant: Any, tile: Tile, step: Step, rows: list, products: ScoreTile, lses: Sequence
+        self, at: Position, rows: list, products: ScoreTile, has_large_lse: Value
+    ) -> tuple:
+        """The rare case has its own copy of the hooks: a branch after them would spill."""
+        found = products, products
+        if ~has_large_lse:
+            found = self._softmax_of_variant(at, rows, products, is_rare=False)
+        else:
+            found = self._softmax_of_variant(at, rows, products, is_rare=True)
+        return found
+
+    def _softmax_of_variant(
+        self, at: Position, rows: list, products: ScoreTile, is_rare: bool
     ) -> tuple[ScoreTile, ScoreTile]:
+        scores, slopes = self._apply_variant(at, rows, products)
+        weights = (
+            self._large_lses(at).weights(scores) if is_rare else self._exponentials(at, scores)
+        )
+        return weights, slopes.map(lambda x, r, i: x * weights.values[r][i])
+
+    def _apply_variant(
+        self, at: Position, rows: list, products: ScoreTile
+    ) -> tuple[ScoreTile, ScoreTile]:
+        """The scores as the forward kernel has them, and their slopes."""
+        tile, step = self.reread(at.number), at.step
+        variant: Any = self.params.variant
         places = [(tile.key + row, step.head) for row in rows]
         position = step.block * self.spec.block_queries + tile.shift
-        weights, slopes, seen = emit.differentiate(
+        scores, slopes, seen = emit.differentiate(
             variant, tile.place, places, products, position, self.params.scale
         )
-        if not self.spec.weighs:
-            weights = weights.map(lambda x, _, i: exp2((x - lses[i]) * LOG2_E))
-            slopes = slopes.map(lambda x, r, i: x * weights.values[r][i])
-        hidden = lambda x, r, i: select(seen.values[r][i], x, 0.0)  # noqa: E731
-        return weights.map(hidden), slopes.map(hidden)
+        fill = emit.masked_value(variant)
+        return (
+            scores.map(lambda x, r, i: select(seen.values[r][i], x, fill)),
+            slopes.map(lambda x, r, i: select(seen.values[r][i], x, 0.0)),
+        )
+
+    @cute.jit
+    def _centred(self, at: Position, scores: ScoreTile, when: Value) -> ScoreTile:
+        if when:
+            scores = self._large_lses(at).centred(scores)
+        return scores
+
+    def _large_lses(self, at: Position) -> LargeLses:
+        row = self.reread(at.number).row + at.step.block * self.spec.block_queries
+        start = self.params.scratch.large_lse_at(at.step.head, row)
+        return LargeLses(self.statistics.buffer(at.count), start, self._log2_scale())
 
     @cute.jit
     def _masked(self, number: Value, tile: Tile, block: Value, rows: list, found: tuple) -> tuple:

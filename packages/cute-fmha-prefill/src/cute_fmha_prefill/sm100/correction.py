@@ -3,9 +3,10 @@
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
-from cute_core.fast_math import select
+from cute_core.fast_math import divide, select
 from cute_core.ptx import Value, asm, operands, pack_all, store_global
 from cute_core.sm100 import tmem
+from cute_core.sm100.subtotal import Subtotal
 from cute_core.sm100.tcgen05 import fence_after_sync, fence_before_sync
 from cute_core.tma import CHUNK, ROW_BYTES
 from cute_core.variants import emit
@@ -19,23 +20,33 @@ _PIECE = 32  # channels in registers at a time; unrolled, the loops over them wo
 class Correction(TensorWorker):
     @cute.jit
     def run(self) -> None:
-        slabs = self.spec.slabs
+        spec, subtotals = self.spec, Subtotal.reserve(self.spec.slabs, self.spec.v_dim)
         number, item, chunk = Int32(0), Int32(0), Int32(0)
         tile = self.receive(number)
         while tile.active:
             self.tiles.done(number)
-            for _earlier in cutlass.range((tile.blocks.last - tile.blocks.first) * slabs, unroll=1):
+            first, last = tile.blocks.first, tile.blocks.last
+            for earlier in cutlass.range((last - first) * spec.slabs, unroll=1):
+                block, slab = last - divide(earlier, spec.slabs)[0], item & (spec.slabs - 1)
                 factor = self.take_factor(item)
-                if cute.arch.vote_any_sync(factor != 1.0):
+                if spec.ends_segment(block):
+                    exists = spec.has_subtotal(block, last)
+                    subtotals.of_row(slab).take(self.own_output(item), factor, exists)
+                    cute.arch.sync_warp()
+                elif cute.arch.vote_any_sync(factor != 1.0):
+                    subtotals.of_row(slab).rescale(factor, spec.has_subtotal(block, last))
                     self.rescale(item, factor)
                 self.output.release(item)
                 item += 1
-            for slab in cutlass.range(slabs, unroll=1):
-                chunk = self.finish(self.slab_of(tile, slab), item, self.take_factor(item), chunk)
+            for own in cutlass.range(spec.slabs, unroll=1):
+                inverse = self.take_factor(item)
+                if spec.has_subtotal(first, last):
+                    subtotals.of_row(own).give_back(self.own_output(item))
+                chunk = self.finish(self.slab_of(tile, own), item, inverse, chunk)
                 item += 1
             number += 1
             tile = self.receive(number)
-        self.finished.broadcast(0, self.spec.ctas)
+        self.finished.broadcast(0, spec.ctas)
 
     def take_factor(self, item: Value) -> Value:
         """The row's factor, once the output that it applies to is complete."""

@@ -27,8 +27,8 @@ class Mma(TensorWorker):
                     self.multiply_scores(tile, number, block, step, 0)
                     if step > 0:
                         self.multiply_output(step - 1, self.spec.slabs - 1, accumulating)
-                    # A tile's first product must not add to what the last tile left.
-                    accumulating = block != tile.blocks.last
+                    # The first product of a tile or segment must not add to what the last left.
+                    accumulating = (block != tile.blocks.last) & ~self.spec.ends_segment(block + 1)
                     for slab in range_constexpr(1, self.spec.slabs):
                         self.multiply_scores(tile, number, block, step, slab)
                         self.multiply_output(step, slab - 1, accumulating)

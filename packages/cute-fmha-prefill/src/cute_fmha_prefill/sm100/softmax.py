@@ -72,7 +72,8 @@ class SoftmaxWarps(TensorWorker):
 
     def finish(self, softmax: Softmax, number: Value, slab: Value, item: Value) -> None:
         """The factor of a tile's last item normalises the output."""
-        tile = self.slab_of(self.reread(number), slab)
-        self.tiles.done(number)
+        whole, missing = self.finished_tile(number)
+        tile = self.slab_of(whole, slab)
         (inverse,), (lse,) = softmax.finish()
-        self.send_factor(item, finish_row(self.params, tile, self.row(), inverse, lse, True)[0])
+        factor, _ = finish_row(self.params, tile, self.row(), inverse, lse, True, missing)
+        self.send_factor(item, factor)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from cute_core.roles import WARP_GROUP, Columns, Pipe, Role, Team
+from cute_core.roles import WARP_GROUP, Columns, Pipe, Role, Team, flag_pipe
 from cute_core.tma import CHUNK, tile_bytes
 from cute_schedulers import Scheduler
 
@@ -18,11 +18,16 @@ _STAGING_STAGES = 2
 # So many that none needs freeing: the scores behind a factor follow an output product that waited
 # for the correction warps to finish the item four before.
 _FACTOR_STAGES = 4
+#: Up to here, an accumulator that truncates loses less than the rounding of fp16.
+_SEGMENT_KEYS = 1 << 16
 _TILE_BYTES = 224 << 10  # the rest of shared memory is for small things
 
 
 @dataclass(frozen=True)
 class PrefillSm100(PrefillSpec):
+    #: A power of two. At each multiple of so many keys, the output moves to its `Subtotal`.
+    segment_keys: int = _SEGMENT_KEYS
+
     stores_by_tma: ClassVar[bool] = True
     proven: ClassVar[bool] = False
 
@@ -50,6 +55,14 @@ class PrefillSm100(PrefillSpec):
         """The output product starts on their weights, while the softmax finishes the rest."""
         return self.block_keys - min(self.block_keys // 2, 32)
 
+    def ends_segment(self, block: Any) -> Any:
+        """Blocks go from last to first, so the one before this starts a new accumulator."""
+        return block & (self.segment_keys // self.block_keys - 1) == 0
+
+    def has_subtotal(self, block: Any, last: Any) -> Any:
+        """Whether a segment ended before this block, in a tile that started at `last`."""
+        return block < last & -(self.segment_keys // self.block_keys)
+
     @cached_property
     def team(self) -> Team:
         many, some, few = _REGISTERS[self.slabs, self.widens]
@@ -74,8 +87,10 @@ class PrefillSm100(PrefillSpec):
             "relayed": self.gathers,
             "lanes_write": self.gathers,
         }
+        tiles = Pipe("tiles", "keys", followers, 3, tile_record_bytes(self), 16, lanes_read=True)
         pipes = (
-            Pipe("tiles", "keys", followers, 4, tile_record_bytes(self), align=16, lanes_read=True),
+            tiles,
+            flag_pipe("missing", "values", "softmax", tiles),
             Pipe("q", "values", mma, self.q_stages, q_bytes, paired=True),
             *self.cache_pipes(
                 Pipe("k", "keys", mma, self.kv_stages, k_bytes, **loaded), paired=True

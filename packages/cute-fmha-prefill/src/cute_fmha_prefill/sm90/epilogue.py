@@ -48,15 +48,17 @@ class Epilogue(Worker):
         return Carry(shared_start() + self.spec.team.spare, self.thread(), threads)
 
     def store(self, number: Value, softmax: Softmax, out: Registers, subtotal: Subtotal) -> None:
-        spec, tile = self.spec, self.reread(number)
-        self.tiles.done(number)
+        spec = self.spec
+        tile, missing = self.finished_tile(number)
         if spec.carry_blocks:
             exists = tile.blocks.last - tile.blocks.first >= spec.carry_blocks
             out = self.carry().give_back(softmax, out, exists & ~self.is_idle(tile))
         softmax, out = subtotal.merge(softmax, out, tile.segment)
         leads = fragments.leads_row() & (self.value_part() == 0)
         rows = zip(self.rows(), *softmax.finish(), strict=True)
-        totals = [finish_row(self.params, tile, row, x, lse, leads) for row, x, lse in rows]
+        totals = [
+            finish_row(self.params, tile, row, x, lse, leads, missing) for row, x, lse in rows
+        ]
         factors, wanted = map(list, zip(*totals, strict=True))
         write = self.write_either if spec.serves else self.write
         write(tile, fragments.normalise_rows(out, factors), factors, wanted)

@@ -6,7 +6,7 @@ from typing import Any
 
 from cute_core.checks import expect
 from cute_core.fast_math import WARP_SIZE
-from cute_core.roles import WARP_GROUP, Pipe, Role, Team
+from cute_core.roles import WARP_GROUP, Pipe, Role, Team, flag_pipe
 from cute_core.tensors import E5M2
 from cute_core.tma import ROW_BYTES, tile_bytes
 from cute_core.variants.program import parse
@@ -108,10 +108,10 @@ class PrefillSm90(PrefillSpec):
         v_bytes = tile_bytes(v_rows, self.channels(self.v_dim))
         k = Pipe("k", "keys", compute, self.kv_stages, k_bytes, lanes_write=self.gathers)
         q_loader = "queries" if "queries" in followers else "values"
+        tiles = Pipe("tiles", names[0], followers, 4, tile_record_bytes(self), 16, lanes_read=True)
         pipes = (
-            Pipe(
-                "tiles", names[0], followers, 4, tile_record_bytes(self), align=16, lanes_read=True
-            ),
+            tiles,
+            flag_pipe("missing", "values", "compute", tiles),
             Pipe("q", q_loader, compute, self.q_stages, q_bytes),
             *self.cache_pipes(k),
             *self.cache_pipes(k._replace(name="v", producer="values", stage_bytes=v_bytes)),

@@ -53,7 +53,7 @@ def run(spec: MlaSm100, params: Any) -> None:
     absent: dict[str, Any] = {"values": rings["latent"], "picks": None}
     rings = absent | rings
     scheduling, loading = (SparseSchedule, SparseLoader) if spec.sparse else (Schedule, Loader)
-    schedule = scheduling(spec, params, rings["tiles"], rings["picks"])
+    schedule = scheduling(spec, params, rings["tiles"], rings["missing"], rings["picks"])
     roles = (
         role(spec, params, **rings, tmem=start) for role in (SoftmaxWarps, Scores, Output, loading)
     )

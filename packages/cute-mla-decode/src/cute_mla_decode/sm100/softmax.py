@@ -31,6 +31,7 @@ class SoftmaxWarps(Epilogue):
             scale = score_scale(self.params, tile)
             softmax = self.empty_softmax(Softmax, 1, scale, 1, packed=True)
             block, tops = tile.last, self.no_tops(1)
+            last_whole = self.last_whole(tile, scale)
             while block >= tile.first:
                 valid = self.valid_keys(
                     step, self.fold() * (self.spec.block_keys // 2), self.spec.ctas
@@ -38,8 +39,8 @@ class SoftmaxWarps(Epilogue):
                 scores = self.read_scores(tile, step, block, scale)
                 if cutlass.const_expr(self.spec.sparse):
                     scores, tops = screened(scores, valid, softmax, tops)
-                elif block > tile.last_whole:
-                    scores = self.masked(scores, tile, block)
+                elif block > last_whole:
+                    scores = self.masked(scores, tile, block, last_whole)
                 (peak,) = softmax.peaks(scores)
                 peak = cute.arch.fmax(peak, self.twins(peak, step + number))
                 softmax, shifted, rescale = softmax.advance_to(scores, [peak])
@@ -51,8 +52,9 @@ class SoftmaxWarps(Epilogue):
                     self.rescale(rescale.factors[0])
                 self.weights.publish(step)
                 block, step = block - 1, step + 1
-            self.report(number, [self.row_in_tile()], tops)
-            self.finish(softmax, number, step)
+            missing = self.missing.receive_flag(number)
+            self.report(number, [self.row_in_tile()], tops, missing)
+            self.finish(softmax, number, step, missing)
             number += 1
             tile = self.receive(number)
         self.finished.broadcast(0, self.spec.ctas)
@@ -67,10 +69,10 @@ class SoftmaxWarps(Epilogue):
         self.scores.done(step)
         return change(ScoreTile((values,), self.fold() * columns, sharers=1))
 
-    def masked(self, scores: ScoreTile, tile: Tile, block: Value) -> ScoreTile:
+    def masked(self, scores: ScoreTile, tile: Tile, block: Value, last_whole: Value) -> ScoreTile:
         token = self.params.heads.divide(tile.row + self.row_in_tile())[0]
         end = self.params.mask.last_key(tile.position + token, tile.key_count) + 1
-        return self.before(scores, [end - block * self.spec.block_keys])
+        return self.before(scores, [end - block * self.spec.block_keys], last_whole)
 
     def twins(self, value: Value, turn: Value) -> Value:
         """The twin's `value`. Turns alternate between two buffers, so one barrier is enough."""
@@ -95,12 +97,12 @@ class SoftmaxWarps(Epilogue):
                 tmem.store(address, tmem.load_scaled(address, PIECE, factor))
             tmem.finish_stores()
 
-    def finish(self, softmax: Softmax, number: Value, step: Value) -> None:
+    def finish(self, softmax: Softmax, number: Value, step: Value, missing: Value) -> None:
         (own,), turn, leads = softmax.sums, step + number, self.fold() == 0
         (inverse,), (lse,) = softmax.replace(sums=(own + self.twins(own, turn),)).finish()
         tile = self.reread(number)
         self.tiles.done(number)
-        total = finish_row(self.params, tile, self.row_in_tile(), inverse, lse, leads)
+        total = finish_row(self.params, tile, self.row_in_tile(), inverse, lse, leads, missing)
         # The leading twin may have replaced the earlier segments' LSE before the other read it.
         factor = select(leads, total.factor, self.twins(total.factor, turn + 1))
         kept = select(leads, total.kept, self.twins(total.kept, turn))

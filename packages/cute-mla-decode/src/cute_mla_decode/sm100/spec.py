@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from cute_core.roles import Columns, Pipe, Role, Team
+from cute_core.roles import Columns, Pipe, Role, Team, flag_pipe
 from cute_core.tma import ROW_BYTES
 
 from ..params import TILE_BYTES
@@ -82,8 +82,11 @@ class MlaSm100(MlaSpec):
         scores, output, pickers = ("scores",), ("output",), ("softmax", "rotary", "latent")
         keeper = scores if values else output  # the last to read a latent stage
         loaded: dict[str, Any] = {"lanes_write": True, "relayed": True}
+        ahead = 4 - self.ctas if self.sparse else 4  # as memory allows
+        tiles = Pipe("tiles", "schedule", followers, ahead, TILE_BYTES, align=16, lanes_read=True)
         pipes = [
-            Pipe("tiles", "schedule", followers, 4 - self.sparse, TILE_BYTES, 16, lanes_read=True),
+            tiles,
+            flag_pipe("missing", "schedule", "softmax", tiles),
             Pipe("q", "queries", scores, 1, q_chunks * CHUNK_BYTES, **loaded),
             Pipe("latent", "latent", keeper, latent, chunks(PART_BYTES) * CHUNK_BYTES, **loaded),
             Pipe("rotary", "rotary", scores, rotary, CHUNK_BYTES, **loaded),

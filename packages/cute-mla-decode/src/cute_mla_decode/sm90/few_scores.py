@@ -64,20 +64,22 @@ class FewScores(GroupWorker):
             self.queries.wait(number)
             to_tensor_cores()
             block, tops = tile.last, self.no_tops(rows)
+            last_whole = self.last_whole(tile, scale)
             while block >= tile.first:
                 valid = self.valid_keys(step, (self.warp() & 2) << 4, 1)
                 scores = self.multiply(number, step, block, scale)
                 if const_expr(self.spec.sparse):
                     scores, tops = screened(scores, valid, softmax, tops)
-                elif block > tile.last_whole:
-                    scores = self.masked(scores, number, block)
+                elif block > last_whole:
+                    scores = self.masked(scores, number, block, last_whole)
                 softmax, shifted, rescale = softmax.advance(scores)
                 softmax, weights = softmax.weigh(shifted)
                 self.send_weights(weights, rescale, step)
                 block, step = block - 1, step + 1
             self.queries.done(number)
-            self.report(number, transposed.rows(self.spec.tile_rows), tops)
-            self.finish(softmax, number)
+            missing = self.missing.receive_flag(number)
+            self.report(number, transposed.rows(self.spec.tile_rows), tops, missing)
+            self.finish(softmax, number, missing)
             number += 1
             tile = self.receive(number)
 
@@ -93,9 +95,11 @@ class FewScores(GroupWorker):
         scores = wgmma.times_transposed(k, KEYS, q, spec.tile_rows, spec.channels, spec.dtype)
         return change(transposed.as_scores(wgmma.wait(scores), self.warp()))
 
-    def masked(self, scores: ScoreTile, number: Value, block: Value) -> ScoreTile:
+    def masked(
+        self, scores: ScoreTile, number: Value, block: Value, last_whole: Value
+    ) -> ScoreTile:
         ends = self.key_ends(number, block, transposed.rows(self.spec.tile_rows))
-        return self.before(scores, ends)
+        return self.before(scores, ends, last_whole)
 
     def send_weights(self, weights: ScoreTile, rescale: Rescale, step: Value) -> None:
         transposed.store_weights(self.weights_at(step), self.warp(), weights, self.spec.dtype)
@@ -105,7 +109,7 @@ class FewScores(GroupWorker):
         to_tensor_cores()
         self.weights.publish(step)
 
-    def finish(self, softmax: Softmax, number: Value) -> None:
+    def finish(self, softmax: Softmax, number: Value, missing: Value) -> None:
         """Each row goes to one lane of the first warp; the other warps repeat that, unheard."""
         tile, row = self.reread(number), cute.arch.lane_idx() & (self.spec.tile_rows - 1)
         sums, references = self.exchange(1), self.exchange(2)
@@ -117,7 +121,7 @@ class FewScores(GroupWorker):
         own = softmax.replace(references=references.read(row)[:1], sums=(total,))
         (inverse,), (lse,) = own.finish()
         leads = (self.warp() == 0) & (cute.arch.lane_idx() == row)
-        total = finish_row(self.params, tile, row, inverse, lse, leads)
+        total = finish_row(self.params, tile, row, inverse, lse, leads, missing)
         self.totals.acquire(number)
         self.write_total(number, row, total, leads)
         self.totals.publish(number)

@@ -53,7 +53,7 @@ def run(spec: MlaSm90, params: Any) -> None:
     if not spec.sparse:
         _head_start(spec, params, warp - team.role("scores").warps.start)
     scheduling, loading = (SparseSchedule, SparseLoader) if spec.sparse else (Schedule, Loader)
-    schedule = scheduling(spec, params, rings["tiles"], rings["picks"])
+    schedule = scheduling(spec, params, rings["tiles"], rings["missing"], rings["picks"])
     loader = loading(spec, params, **rings, member=warp - team.role("load").warps.start)
     scores = (FewScores if spec.few_scores else Scores)(spec, params, **rings)
     many, few = ManyRows(spec, params, **rings), FewRows(spec, params, **rings, group=warp >> 2 & 1)

@@ -28,6 +28,7 @@ class Scores(GroupWorker):
             held = self.take_queries(number + step)
             out = tuple([Float32(0.0) for i in range(spec.own_channels // 2)])
             block, tops = tile.last, self.no_tops(2)
+            last_whole = self.last_whole(tile, scale)
             while block >= tile.first:
                 product = self.start_scores(number, step, held)
                 if block != tile.last:
@@ -36,8 +37,8 @@ class Scores(GroupWorker):
                 scores = self.take_scores(product, number, block, scale)
                 if const_expr(spec.sparse):
                     scores, tops = screened(scores, valid, softmax, tops)
-                elif block > tile.last_whole:
-                    scores = self.masked(scores, number, block)
+                elif block > last_whole:
+                    scores = self.masked(scores, number, block, last_whole)
                 softmax, shifted, rescale = softmax.advance(scores)
                 softmax, weights = softmax.weigh(shifted)
                 words = fragments.as_operand(weights, spec.dtype)
@@ -49,8 +50,9 @@ class Scores(GroupWorker):
                     out = self.add_own(out, words, self.item(number, step))
                 block, step = block - 1, step + 1
             self.publish(step - 1, late=True)
-            self.report(number, fragments.rows_of(self.warp()), tops)
-            self.finish(softmax, number, out)
+            missing = self.missing.receive_flag(number)
+            self.report(number, fragments.rows_of(self.warp()), tops, missing)
+            self.finish(softmax, number, out, missing)
             number += 1
             tile = self.receive(number)
 
@@ -93,9 +95,11 @@ class Scores(GroupWorker):
         change = self.scorer(self.reread(number), fragments.rows_of(self.warp()), scale, block)
         return change(fragments.as_scores(wgmma.wait(product)))
 
-    def masked(self, scores: ScoreTile, number: Value, block: Value) -> ScoreTile:
+    def masked(
+        self, scores: ScoreTile, number: Value, block: Value, last_whole: Value
+    ) -> ScoreTile:
         ends = self.key_ends(number, block, fragments.rows_of(self.warp()))
-        return self.before(scores, ends)
+        return self.before(scores, ends, last_whole)
 
     def write_weights(self, words: Registers, rescale: Rescale, number: Value, step: Value) -> None:
         meet()  # until no warp's product reads the rotary chunk
@@ -110,11 +114,12 @@ class Scores(GroupWorker):
         self.keys.done(item)
         return out
 
-    def finish(self, softmax: Softmax, number: Value, out: Registers) -> None:
+    def finish(self, softmax: Softmax, number: Value, out: Registers, missing: Value) -> None:
         tile, leads = self.reread(number), fragments.leads_row()
         self.totals.acquire(number)
-        for row, *state in zip(fragments.rows_of(self.warp()), *softmax.finish(), strict=True):
-            total = finish_row(self.params, tile, row, state[0], state[1], leads)
+        rows = fragments.rows_of(self.warp())
+        for row, inverse, lse in zip(rows, *softmax.finish(), strict=True):
+            total = finish_row(self.params, tile, row, inverse, lse, leads, missing)
             self.write_total(number, row, total, leads)
         self.totals.publish(number)
         if out:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from cute_core.roles import Pipe, Role, Team
+from cute_core.roles import Pipe, Role, Team, flag_pipe
 from cute_core.tma import CHUNK, tile_bytes
 
 from ..params import TILE_BYTES
@@ -98,9 +98,11 @@ class MlaSm90(MlaSpec):
         queries = 1, tile_bytes(ROWS, self.channels - self.held_channels)
         if self.few_scores:
             queries = 2, tile_bytes(self.tile_rows, self.channels)
-        tiles = 2 if self.output_dequantises else 4  # its shared memory is full
+        ahead = 2 if self.output_dequantises else 3 if self.sparse else 4  # as memory allows
+        tiles = Pipe("tiles", "schedule", followers, ahead, TILE_BYTES, align=16, lanes_read=True)
         pipes = (
-            Pipe("tiles", "schedule", followers, tiles, TILE_BYTES, align=16, lanes_read=True),
+            tiles,
+            flag_pipe("missing", "schedule", "scores", tiles),
             Pipe("keys", "load", output_groups, self.stages, stage_bytes, **lanes),
             Pipe("weights", "scores", ("output",), self.stages, 4 * ROWS, 16, **lanes),
             Pipe("totals", "scores", ("output",), 1, TOTAL_BYTES * ROWS, 16, **lanes),

@@ -19,7 +19,9 @@ class Query(Record):
     request: int
     used: bool  # it belongs to a request
     count: int  # of its indices that are followed
-    limit: int  # they are valid below this
+    keys: int  # of its request
+    limit: int  # its indices are valid below this
+    overflows: bool  # its request claims tokens that do not exist
 
 
 class SparseParams(Params):

@@ -11,7 +11,7 @@ from cute_core.fast_math import LOG2_E, Divisor
 from cute_core.launch import Call
 from cute_core.mask import UNBOUNDED, Mask
 from cute_core.numbers import Numbers
-from cute_core.pages import Pages
+from cute_core.pages import Pages, requests_with_keys
 from cute_core.rows import Rows
 from cute_core.spec import Launch, Pointer, Spec
 from cute_core.tensors import TensorInfo
@@ -107,7 +107,9 @@ def _params(spec: MlaSpec, problem: Problem, sm_count: int) -> SparseParams:
         scheduler=dealt,
         variant=None,
         queries=Sequences(batch if t.cu_seqlens_q else outer, tokens, _SLOTS.cu_seqlens_q),
-        keys=Sequences(max(batch, outer), room, 0, _SLOTS.seqlens),
+        keys=Sequences(
+            requests_with_keys(max(batch, outer), t.page_table), room, 0, _SLOTS.seqlens
+        ),
         tokens=Divisor.of(max(tokens, 1)),
         token_tiles=Divisor.of(max(token_tiles, 1)),
         indices=Rows.of(_SLOTS.indices, t.indices),

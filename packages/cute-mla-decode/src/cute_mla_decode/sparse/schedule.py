@@ -12,6 +12,7 @@ from cute_core.ptx import Value, load_global, store_shared
 from cute_core.sequences import entry
 
 from ..params import ANY_TILE, Tile
+from ..sizes import MISSING_INDEX
 from ..worker import Worker
 from .deal import LAST_TURNS
 from .params import Query, SparseParams, job_of
@@ -61,25 +62,37 @@ class SparseSchedule(Worker):
         used = valid & (token >= span.offset) & (later >= 0)
         given = used & (lengths.start != 0)
         (count,) = load_global(lengths.address(batch, token, 0), [params.k], given)
-        limit = keys - select(params.mask.right == 0, later, 0)
-        return Query(batch, token, request, used, select(used, clamp(count, 0, params.k), 0), limit)
+        causal = params.mask.right == 0
+        misaligned = causal & params.queries.overflows(request) & (keys > 0)
+        return Query(
+            batch=batch,
+            token=token,
+            request=request,
+            used=used,
+            count=select(used, clamp(count, 0, params.k), 0),
+            keys=keys,
+            limit=keys - select(causal, later, 0),
+            overflows=params.keys.overflows(request) | misaligned,
+        )
 
     @cute.jit
     def send(
         self, number: Value, step: Value, tile: Tile, query: Query, scratch: Value
     ) -> tuple[Value, Value]:
-        """The tile, in segments, each followed by its picks."""
-        indices, rest = self.read_indices(query, tile.last), tile
+        """The tile, in segments, each followed by its picks and by whether a key is missing."""
+        indices, rest, missing = self.read_indices(query, tile.last), tile, query.overflows
         while rest.active:
             segment, rest = rest, rest.replace(active=False)
             if const_expr(self.spec.segment_blocks):
                 segment, rest = segment.next_segment(self.spec.segment_blocks, scratch)
             self.tiles.send(number, segment)
             for block in cutlass.range(segment.last, segment.first - 1, -1, unroll=1):
-                slots = [self.slot(query, index) for index in indices]
+                slots, has_bad_page = self.find_slots(query, indices)
+                missing |= has_bad_page
                 indices = self.read_indices(query, block - 1)
                 self.send_picks(slots, step)
                 step += 1
+            self.missing.send_flag(number, missing)
             number += 1
         return number, step
 
@@ -95,10 +108,16 @@ class SparseSchedule(Worker):
             for own in owns
         )
 
-    def slot(self, query: Query, index: Value) -> Value:
-        pages, valid = self.params.pages, (index >= 0) & (index < query.limit)
-        page = pages.find(query.request, index, valid, 0)
-        return select(valid & pages.has(page), page * pages.size.value + pages.token(index), -1)
+    def find_slots(self, query: Query, indices: tuple[Value, ...]) -> tuple[list[Value], Value]:
+        """Each index's slot or -1, and whether one stands for a key that is missing."""
+        pages, slots, bad = self.params.pages, [], Boolean(False)
+        for index in indices:
+            valid = (index >= 0) & (index < query.limit)
+            page = pages.find(query.request, index, valid, 0)
+            slot = page * pages.size.value + pages.token(index)
+            slots.append(select(valid & pages.has(page), slot, -1))
+            bad |= (valid & pages.is_missing(page, query.keys)) | (index == MISSING_INDEX)
+        return slots, bad
 
     def send_picks(self, slots: list[Value], step: Value) -> None:
         self.picks.acquire(step)

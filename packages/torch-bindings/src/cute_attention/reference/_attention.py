@@ -46,7 +46,8 @@ def _attend_rows(
         # A row that sees nothing gets finite scores, so that its gradient is zero and not NaN.
         blind = (scores == -math.inf).all(-1, keepdim=True)
         scores = scores.masked_fill(blind, 0)
-        weights, lse = scores.softmax(-1), scores.logsumexp(-1)
+        top = scores.detach().amax(-1)  # or the LSE's gradient would show the LSE's rounding
+        weights, lse = scores.softmax(-1), top + (scores - top[..., None]).logsumexp(-1)
     out = torch.einsum("ihgj,jhd->ihgd", weights, v)
     return out.masked_fill(blind, 0), lse.masked_fill(blind[..., 0], -math.inf)
 
@@ -93,6 +94,33 @@ def requests(batch: int, x: Tensor, offsets: Tensor | None, used: Tensor | None)
     return Sequences(batch, x.shape[-3], *arrays)
 
 
+def cached_requests(keys: Sequences, table: Tensor | None) -> Sequences:
+    """Given `keys` with the tokens of one page, if there is a table."""
+    if table is None:
+        return keys
+    width = table.shape[1]
+    return keys.replace(batch=keys.batch if width else 0, tokens=keys.tokens * width)
+
+
+def lacks_keys(
+    queries: Sequences,
+    keys: Sequences,
+    request: int,
+    seen: Span,
+    cache: Tensor,
+    table: Tensor | None,
+) -> bool:
+    """Whether the request claims tokens that do not exist, or follows a page outside the cache."""
+    if keys.overflows(request) or (queries.overflows(request) and seen.length):
+        return True
+    if table is None or not seen.length:
+        return False
+    size = cache.shape[1]
+    pages = table[request, seen.offset // size : -(-(seen.offset + seen.length) // size)]
+    lowest = -1 if seen.offset + seen.length == 1 else 0  # one key in page -1 is padding
+    return bool(((pages < lowest) | (pages >= len(cache))).any())
+
+
 def read_keys(
     cache: Tensor, dtype: torch.dtype, table: Tensor | None, request: int, span: Span, ragged: bool
 ) -> Tensor:
@@ -135,9 +163,7 @@ def attend(
     out = q.new_zeros(problem.out_shape, dtype=exact)
     lse = q.new_full(problem.out_shape[:-1], -math.inf, dtype=exact)
     queries = requests(problem.batch, q, t.cu_seqlens_q, t.seqused_q)
-    keys = requests(problem.batch, t.k, t.cu_seqlens_k, t.seqused_k)
-    if t.page_table is not None:
-        keys = keys.replace(tokens=keys.tokens * t.page_table.shape[1])
+    keys = cached_requests(requests(problem.batch, t.k, t.cu_seqlens_k, t.seqused_k), t.page_table)
     starts = [0] * problem.batch if t.seqstart_k is None else t.seqstart_k.tolist()
     for request in range(problem.batch if out.numel() else 0):
         span, cached = queries.read(request), keys.read(request)
@@ -154,6 +180,8 @@ def attend(
             out[rows], lse[rows] = attend_request(own, k, v, mask, scale, hooks, length)
         if t.sink is not None or variant.program:
             out[rows], lse[rows] = finish_request(out[rows], lse[rows], t.sink, hooks, length)
+        if lacks_keys(queries, keys, request, seen, t.k, t.page_table):
+            out[rows], lse[rows] = out[rows] * math.nan, lse[rows] * math.nan  # and the gradients
     return out.to(result_dtype(q.dtype)) if t.out is None else t.out.copy_(out), lse
 
 

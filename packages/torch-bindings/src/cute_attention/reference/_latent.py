@@ -18,8 +18,10 @@ from .._arguments import describe_latent
 from .._variants import bind_variant
 from ._attention import (
     attend_request,
+    cached_requests,
     exact_dtype,
     finish_request,
+    lacks_keys,
     read_keys,
     requests,
     result_dtype,
@@ -45,12 +47,9 @@ def attend(t: Tensors, options: Sequence[Any], variant: Bound = PLAIN) -> tuple[
     q = torch.cat([x.to(exact) for x in (t.q, t.q_rotary) if x is not None], dim=-1)
     out, lse = q.new_zeros(problem.out_shape), q.new_full(problem.out_shape[:-1], -math.inf)
     room = t.kv_cache.shape[t.cu_seqlens_k is None]
-    room *= 1 if t.page_table is None else t.page_table.shape[1]
     arrays = (0 if x is None else x.tolist() for x in (t.cu_seqlens_k, t.seqlens))
-    queries, keys = (
-        requests(problem.batch, q, t.cu_seqlens_q, None),
-        Sequences(problem.batch, room, *arrays),
-    )
+    queries = requests(problem.batch, q, t.cu_seqlens_q, None)
+    keys = cached_requests(Sequences(problem.batch, room, *arrays), t.page_table)
     for request in range(problem.batch if out.numel() else 0):
         span, cached = queries.read(request), keys.read(request)
         hooks = Hooks(variant, out, request=request, seqlen_q=span.length, seqlen_k=cached.length)
@@ -64,6 +63,8 @@ def attend(t: Tensors, options: Sequence[Any], variant: Bound = PLAIN) -> tuple[
             out[rows], lse[rows] = finish_request(
                 out[rows], lse[rows], t.sink, hooks, cached.length
             )
+        if lacks_keys(queries, keys, request, cached, t.kv_cache, t.page_table):
+            out[rows], lse[rows] = out[rows] * math.nan, lse[rows] * math.nan
     out = out.to(result_dtype(t.q.dtype))
     return out if t.out is None else t.out.copy_(out), lse
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cute_core import Sequences
 from cute_mla_decode.problem import parts
-from cute_mla_decode.sizes import GROUP, KEY, LATENT, ROTARY_AT, SCALES_AT
+from cute_mla_decode.sizes import GROUP, KEY, LATENT, MISSING_INDEX, ROTARY_AT, SCALES_AT
 from cute_mla_decode.sparse.problem import Problem, Tensors
 
 from .._arguments import describe_sparse
@@ -19,36 +19,45 @@ _KEYS_AT_ONCE = 1 << 16  # bounds the memory of the gathered keys
 
 
 def _limits(t: Tensors, problem: Problem, room: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token: its request, whether it has one, and the bound on its indices."""
+    """For each token: its request or -1, the bound on its indices, and whether that overflows."""
     count = math.prod(t.q.shape[:-2])
     batch = problem.batch if t.q.dim() == 4 or t.cu_seqlens_q is not None else 1
     offsets, lengths = (0 if x is None else x.tolist() for x in (t.cu_seqlens_q, t.seqlens))
-    queries, keys = Sequences(batch, t.q.shape[-3], offsets), Sequences(batch, room, 0, lengths)
+    has_keys = t.page_table is None or t.page_table.shape[1] > 0
+    queries = Sequences(batch, t.q.shape[-3], offsets)
+    keys = Sequences(batch * has_keys, room, 0, lengths)
+    overflows = torch.zeros(count, dtype=torch.bool)
     requests, limits = torch.full((count,), -1), torch.zeros(count, dtype=torch.int64)
     for request in reversed(range(batch)):
         span, length = queries.read(request), keys.read(request).length
         first = span.batch * t.q.shape[-3] + span.offset
         rows, later = slice(first, first + span.length), torch.arange(span.length).flip(0)
         requests[rows], limits[rows] = request, length - later * problem.options.causal
-    requests, limits = requests.to(t.q.device), limits.to(t.q.device)
-    return requests.clamp(min=0), requests >= 0, limits
+        misaligned = problem.options.causal and queries.overflows(request) and length > 0
+        overflows[rows] = bool(keys.overflows(request) or misaligned)
+    return requests.to(t.q.device), limits.to(t.q.device), overflows.to(t.q.device)
 
 
-def _slots(t: Tensors, problem: Problem) -> tuple[Tensor, Tensor]:
-    """Each token's (k,) cache slots, -1 where an entry is skipped, and whether it is in use."""
+def _slots(t: Tensors, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's (k,) cache slots or -1, whether it is in use, and whether it lacks a key."""
     pages, size = len(t.kv), math.prod(t.kv.shape[1:-1])
     width = pages if t.page_table is None else t.page_table.shape[1]
-    requests, used, limits = _limits(t, problem, width * size)
+    requests, limits, missing = _limits(t, problem, width * size)
     slots = t.indices.flatten(0, -2).long()
-    valid = (slots >= 0) & (slots < limits[:, None])
+    followed = (requests >= 0)[:, None].expand_as(slots)
     if (counts := t.topk_length) is not None:
         counts = counts.reshape(*counts.shape, *[1] * (t.indices.dim() - counts.dim()))
         entries = torch.arange(slots.shape[1], device=slots.device)
-        valid &= (entries < counts).expand(t.indices.shape).flatten(0, -2)
+        followed = followed & (entries < counts).expand(t.indices.shape).flatten(0, -2)
+    valid = followed & (slots >= 0) & (slots < limits[:, None])
+    missing = missing | (followed & (slots == MISSING_INDEX)).any(-1)
     if t.page_table is not None and valid.any():
-        page = t.page_table[requests[:, None], slots.where(valid, 0) // size].long()
-        slots, valid = page * size + slots % size, valid & (page >= 0) & (page < pages)
-    return slots.where(valid, -1), used
+        page = t.page_table[requests.clamp(min=0)[:, None], slots.where(valid, 0) // size].long()
+        exists = (page >= 0) & (page < pages)
+        is_padding = (t.seqlens[requests.clamp(min=0)] == 1)[:, None] & (page == -1)
+        missing = missing | (valid & ~exists & ~is_padding).any(-1)
+        slots, valid = page * size + slots % size, valid & exists
+    return slots.where(valid, -1), requests >= 0, missing
 
 
 def _dequantised(records: Tensor, exact: torch.dtype) -> Tensor:
@@ -82,16 +91,19 @@ def _attend_tokens(
     top = torch.cat([scores, torch.full_like(sinks, -math.inf)], dim=-1).amax(-1)
     logits = torch.cat([scores, sinks], dim=-1)
     empty = (logits == -math.inf).all(-1, keepdim=True)
-    logits = logits.masked_fill(empty, 0.0)  # keeps NaN out of the gradients too
-    out = logits.softmax(-1)[..., :-1] @ keys[..., :LATENT]
-    return out, logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf), top
+    drained = sinks == math.inf
+    logits = logits.masked_fill(empty | drained, 0.0)  # keeps NaN out of the gradients too
+    out = logits.softmax(-1)[..., :-1].masked_fill(drained, 0.0) @ keys[..., :LATENT]
+    lse = logits.logsumexp(-1, keepdim=True).masked_fill(empty, -math.inf)
+    return out, lse.masked_fill(drained, math.inf)[..., 0], top
 
 
 def attend(t: Tensors, options: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the LSE and the largest scores."""
     problem, exact = describe_sparse(t, options), exact_dtype(t.q)
     _, scale, out_scale, _ = problem.options
-    scale, (slots, used) = KEY**-0.5 if scale is None else float(scale), _slots(t, problem)
+    scale = KEY**-0.5 if scale is None else float(scale)
+    slots, used, missing = _slots(t, problem)
     q = torch.cat([x.to(exact) for x in t[:2] if x is not None], dim=-1).flatten(0, -3)
     sink = q.new_full(q.shape[1:2], -math.inf) if t.sink is None else t.sink.to(exact)
     sinks = sink.where(used[:, None], -math.inf)[..., None]
@@ -100,7 +112,10 @@ def attend(t: Tensors, options: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:
         _attend_tokens(rows, _keys(t, own, problem.packed, exact), own >= 0, logits, scale)
         for rows, own, logits in zip(*(x.split(step) for x in (q, slots, sinks)), strict=True)
     ]
-    out, lse, top = (torch.cat(x).unflatten(0, t.q.shape[:-2]) for x in zip(*results, strict=True))
+    out, lse, top = map(torch.cat, zip(*results, strict=True))
+    for x in (out, lse, top):
+        x[missing] = math.nan
+    out, lse, top = (x.unflatten(0, t.q.shape[:-2]) for x in (out, lse, top))
     out = (out * out_scale).to(t.q.dtype)
     return out if t.out is None else t.out.copy_(out), lse, top
 

@@ -10,6 +10,7 @@ from cute_core.sm100.tcgen05 import fence_after_sync, fence_before_sync
 from cute_core.tma import ROW_BYTES
 
 from ..params import Step
+from ..worker import Position
 from .spec import GROUP_QUERIES, QUERIES
 from .worker import TensorWorker
 
@@ -40,7 +41,6 @@ class Weigher(TensorWorker):
         return ScoreTile((tmem.load(self.own(name), GROUP_QUERIES),), self.first_query(), sharers=1)
 
     def of_queries(self, count: Value, statistic: int) -> list[Value]:
-        """The LSE (0) or the delta (1) of each of the thread's columns."""
         start = self.statistics.buffer(count) + 4 * (statistic * QUERIES + self.first_query())
         fours = range(0, GROUP_QUERIES, 4)
         return [x for i in fours for x in load_shared(start + 4 * i, [Float32] * 4)]
@@ -48,8 +48,9 @@ class Weigher(TensorWorker):
     def write_weights(self, number: Value, step: Step, count: Value) -> ScoreTile:
         """Returns their slopes."""
         self.statistics.wait(count)
+        has_large_lse = self.has_large_lse(count)
         products = self.read("scores", self.scores, count)
-        found = self.weigh(number, step, [self.lane()], products, self.of_queries(count, 0))
+        found = self.weigh(Position(number, step, count), [self.lane()], products, has_large_lse)
         tmem.store(self.own("scores"), pack_all(found[0].values[0], self.spec.dtype))
         tmem.finish_stores()
         self.weights.publish(count)

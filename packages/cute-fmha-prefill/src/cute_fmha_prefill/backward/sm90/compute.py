@@ -17,7 +17,7 @@ from cute_core.tma import CHUNK, ELEMENT_BYTES, ROW_BYTES, tile_bytes
 
 from ..params import Step, Tile
 from ..scratch import SUMS_BYTES, offset_in_sums
-from ..worker import Worker
+from ..worker import Position, Worker
 from .spec import GROUP_KEYS, GROUPS, SCORE_STAGES, BackwardSm90
 
 Registers = tuple[Value, ...]
@@ -55,11 +55,12 @@ class Compute(Worker):
         spec = self.spec
         self.q.wait(count)
         scores = self.start_scores(self.k.buffer(number), self.q.buffer(count), spec.qk_dim)
+        self.statistics.wait(count)
+        has_large_lse = self.has_large_lse(count)  # so early that the assembler cannot delay it
         self.grad_out.wait(count)
         dp = self.start_scores(self.v.buffer(number), self.grad_out.buffer(count), spec.v_dim)
-        self.statistics.wait(count)
         products = fragments.as_scores(wgmma.wait(scores, later=1))
-        found = self.weigh(number, step, self.rows(), products, self.of_queries(count, 0))
+        found = self.weigh(Position(number, step, count), self.rows(), products, has_large_lse)
         gradients = fragments.as_scores(wgmma.wait(dp))
         ds = self.differentiate(found[-1], gradients, self.of_queries(count, 1))
         return fragments.as_operand(found[0], spec.dtype), fragments.as_operand(ds, spec.dtype)
@@ -117,7 +118,6 @@ class Compute(Worker):
         return wgmma.times_transposed(own, spec.block_keys, queries, *sizes)
 
     def of_queries(self, count: Value, statistic: int) -> list[Value]:
-        """The LSE (0) or the delta (1) of each of the thread's columns."""
         size = self.spec.block_queries
         start = self.statistics.buffer(count) + 4 * (statistic * size + transposed.rows(8)[0])
         return [x for i in range(0, size, 8) for x in load_shared(start + 4 * i, [Float32] * 2)]
