@@ -88,6 +88,13 @@ def calibrate(session: nox.Session) -> None:
 
 
 @nox.session
+def compare(session: nox.Session) -> None:
+    """Check that a refactor changed no PTX, launch or op schema: `-- OLD [NEW] [--sample N]`."""
+    install(session, None)
+    session.run("python", "tools/compare_commits.py", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and which package imports which."""
     install(session, None, "lint", "bench", "dev", bytecode=False)
