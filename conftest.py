@@ -5,9 +5,9 @@ from collections import defaultdict
 
 import pytest
 
-from cute_core.device import device_count, get_device
-from cute_core.launch import _hooked
-from cute_core.roles import LIMITS
+from cute_core.device.warp_layout import LIMITS
+from cute_core.runtime.gpus import device_count, get_device
+from cute_core.runtime.launch import hooked
 from ptxsim.hook import SimulatedGpu
 from support.target import Target
 
@@ -75,14 +75,14 @@ def target(request):
         yield Target(GPU, is_gpu=True)
         return
     # A plan is kept by its tensors' device, which is the CPU for every simulated architecture.
-    if plans := sys.modules.get("cute_attention._plans"):
+    if plans := sys.modules.get("cute_attention._runtime.plans"):
         modules = [vars(m) for name, m in sys.modules.items() if name.startswith("cute_attention.")]
         for kept in (x for module in modules for x in module.values() if type(x) is plans.Plans):
             kept._known.clear()
     # Few SMs, so that persistent CTAs take several tiles even on small inputs.
     sms = next((mark.args[0] for mark in request.node.iter_markers("sms")), 3)
     gpu = SimulatedGpu(request.param, sm_count=sms, seed=request.config.getoption("--schedule"))
-    with _hooked(gpu):
+    with hooked(gpu):
         yield Target(gpu.device, is_gpu=False, simulator=gpu)
     assert gpu.counter_value == 0, "the stream's next call would skip tiles"
     # Without this, a test could end up comparing the reference with itself.

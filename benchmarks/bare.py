@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ctypes import byref, c_float, c_void_p
 from statistics import median
 
-from cute_core import device as driver
+from cute_core.runtime import gpus as driver
 from support.target import Target
 
 

@@ -14,7 +14,10 @@ MODULES = {package.source.name for package in vendor.workspace().values()}
     [
         ("import cute_core", "from a.b import cute_core"),
         ("import cute_core as core  # why", "from a.b import cute_core as core  # why"),
-        ("if x: from cute_core.spec import (\n A)", "if x: from a.b.cute_core.spec import (\n A)"),
+        (
+            "if x: from cute_core.runtime.spec import (\n A)",
+            "if x: from a.b.cute_core.spec import (\n A)",
+        ),
         ("from .cute_core import x; import cute_core_extras", None),
         ('"""from cute_core import x"""', None),
         ('torch.ops.cute_attention.f("cute_attention::f")', 'torch.ops.N.f("N::f")'),
@@ -28,7 +31,7 @@ def test_rewriting(line, expected):
 
 def test_an_import_that_cannot_move_is_an_error():
     with pytest.raises(ValueError, match="cannot move"):
-        vendor.rewrite("import cute_core.spec", MODULES, "a")
+        vendor.rewrite("import cute_core.runtime.spec", MODULES, "a")
 
 
 def test_no_copy_names_an_original(tmp_path):

@@ -19,11 +19,11 @@ import fingerprint_calls
 import torch
 
 import cute_core
-from cute_core import cache
-from cute_core.combine import Combine
-from cute_core.device import Device
-from cute_core.launch import _hooked
-from cute_core.spec import Launch, Pointer, TensorMap, kernel_parameters
+from cute_core.attention.combine.spec import Combine
+from cute_core.runtime import cache
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.launch import hooked
+from cute_core.runtime.spec import Launch, Pointer, TensorMap, kernel_parameters
 
 _SM_COUNTS = {"sm_90a": 132, "sm_100a": 148}
 _COUNTER, _EMPTY = 1 << 60, 1 << 61  # addresses that no tensor has
@@ -65,7 +65,7 @@ def _owner(address: int, tensors: list[tuple[str, torch.Tensor]]) -> str | None:
 def launches(arch: str, labels: dict[Any, str]) -> dict[str, Any]:
     """Memory that a call allocates for itself is named by its dtype and shape."""
     found: dict[str, Any] = {}
-    with _hooked(recorder := Recorder(arch)):
+    with hooked(recorder := Recorder(arch)):
         for name, call in fingerprint_calls.calls():
             with _allocations() as allocations:
                 results = call.function(**call.arguments)

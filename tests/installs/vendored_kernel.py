@@ -6,9 +6,9 @@ import numpy as np
 from cutlass import Int64, cute
 
 from cute_core import Address, Record, Sequences
-from cute_core.launch import _hooked
 from cute_core.ptx import store_global
-from cute_core.spec import Block, Pointer, Spec
+from cute_core.runtime.launch import hooked
+from cute_core.runtime.spec import Block, Pointer, Spec
 from cute_schedulers import Scheduler, Strided, ragged
 from ptxsim.hook import SimulatedGpu
 from support.target import Target
@@ -46,7 +46,7 @@ class WriteOwners(Spec):
         write_owners(params)
 
 
-with _hooked(gpu := SimulatedGpu("sm_90a")):
+with hooked(gpu := SimulatedGpu("sm_90a")):
     target, spec = Target(gpu.device, is_gpu=False), WriteOwners("sm_90a")
     owners = target.array(np.full(sum(LENGTHS), -1, np.int32))
     offsets = target.array(np.cumsum([0, *LENGTHS], dtype=np.int32))

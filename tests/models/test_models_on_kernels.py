@@ -10,12 +10,13 @@ from transformers import DynamicCache
 import cute_attention
 import cute_core
 import triton_paged_metadata
-from cute_attention import _eager
-from cute_attention._cli import main
+from cute_attention._cli.main import main
+from cute_attention._ops import eager as _eager
 from cute_attention.integrations._tables import Added
-from cute_core import CompileError, cache
-from cute_core.device import Device
-from cute_core.launch import _hooked
+from cute_core import CompileError
+from cute_core.runtime import cache
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.launch import hooked
 from ptxsim import hook
 from support.attention import make_qkv
 from support.gradients import check_gradients
@@ -241,7 +242,7 @@ def test_precompile_names_every_kernel_that_is_launched(family, arch, monkeypatc
         device=Device(-1, "recorder", arch, 132, 50 << 20),
         run=lambda launch, _: launched.add(launch.spec),
     )
-    with _hooked(recorder):
+    with hooked(recorder):
         use_in_every_way(make_models(family, dtype=torch.bfloat16)[0], "cpu")
     assert launched and launched <= asked
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from cute_core import cache, spec
-from cute_core.device import Device
-from cute_core.tensors import TensorInfo, element_bytes
+from cute_core.runtime import cache, spec
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.tensors import TensorInfo, element_bytes
 
 from .device import Report, simulate
 from .errors import BadLaunch, UncheckedForm
@@ -96,7 +96,7 @@ def require_checked_forms(report: Report) -> None:
 
 
 class SimulatedGpu:
-    """For `cute_core.launch._hooked`. With few SMs, a persistent CTA takes several tiles.
+    """For `cute_core.runtime.launch.hooked`. With few SMs, a persistent CTA takes several tiles.
 
     As on a GPU's stream, all calls share one counter. See `simulate` for `accumulator_bits`.
     """

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from on_gpu import extents_of, read, run_on_gpu
 
-from cute_core.device import device_count, get_device
+from cute_core.runtime.gpus import device_count, get_device
 from ptxsim import simulate
 from ptxsim.forms import CHECKED_FORMS, format_forms, should_update
 from ptxsim.program import load

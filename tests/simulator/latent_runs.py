@@ -5,7 +5,7 @@ from prefill_runs import RecordingGpu
 from ptx_snippets import aligned
 
 import cute_mla_decode
-from cute_core.launch import _hooked
+from cute_core.runtime.launch import hooked
 
 
 class _FirstLaunchOnly(RecordingGpu):
@@ -28,7 +28,7 @@ class LatentRun:
         self.out = aligned(np.empty((*q.shape[:-1], 512), np.float16))
         self.gpu = _FirstLaunchOnly(arch, sm_count=2 if arch == "sm_100a" and heads > 64 else 1)
         self.reset()
-        with _hooked(self.gpu):
+        with hooked(self.gpu):
             self._workspace = aligned(np.zeros(1 << 20, np.uint8))
             cute_mla_decode.mla_decode(*self._alive, out=self.out, workspace=self._workspace)
         self._expected = self.out.copy()

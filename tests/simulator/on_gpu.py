@@ -5,7 +5,7 @@ from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 
 import numpy as np
 
-from cute_core.device import _call, made_current
+from cute_core.runtime.gpus import _call, made_current
 from ptxsim import TensorMap, extent_of
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
@@ -22,8 +22,8 @@ def read(extents):
 
 
 def _encode(layout, address):
-    room = np.zeros(256, np.uint8)
-    encoded = room[-room.ctypes.data % 64 :][:128]
+    capacity = np.zeros(256, np.uint8)
+    encoded = capacity[-capacity.ctypes.data % 64 :][:128]
     rank = len(layout.sizes)
     _call(
         "cuTensorMapEncodeTiled",

@@ -3,7 +3,7 @@
 import numpy as np
 
 import cute_fmha_prefill
-from cute_core.launch import _hooked
+from cute_core.runtime.launch import hooked
 from ptxsim.hook import SimulatedGpu
 
 
@@ -39,7 +39,7 @@ class PrefillRun:
         self._alive = q, k, v, options
         self.gpu = RecordingGpu(arch, sm_count=2 if arch == "sm_100a" and not causal else 1)
         self.reset()
-        with _hooked(self.gpu):
+        with hooked(self.gpu):
             cute_fmha_prefill.attention(q, k, v, **options)
         self._expected = self.out.copy()
         assert np.isfinite(self._expected).all()

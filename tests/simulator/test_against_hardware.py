@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from cute_attention import attention
-from cute_core.device import get_device
-from cute_core.launch import _hooked
+from cute_core.runtime.gpus import get_device
+from cute_core.runtime.launch import hooked
 from ptxsim.hook import SimulatedGpu
 from support.attention import choose_tiles
 
@@ -41,7 +41,7 @@ def test_prefill(confirmed_forms, dims, dtype, ragged, options):
 
     real, real_lse = attend("cuda")
     gpu = SimulatedGpu(get_device(0).arch)
-    with _hooked(gpu):
+    with hooked(gpu):
         out, lse = attend("cpu")
     assert gpu.launches
     distance = ((out - real).norm() / real.norm()).item()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from test_launch_descriptions import DUMP_IR, as_parameter, host_arguments
 
-from cute_core.launch import _hooked
+from cute_core.runtime.launch import hooked
 from cute_fmha_prefill import ARCHITECTURES, attention_backward
 from ptxsim.hook import SimulatedGpu, translate
 from ptxsim.host_ir import HostFunction
@@ -30,7 +30,7 @@ class BackwardRun(SimulatedGpu):
         self.gradients = {f"grad_{n}": np.empty_like(x) for n, x in (("q", q), ("k", k), ("v", v))}
         options = {"out": out, "grad_out": grad_out, "lse": np.full(q.shape[:-1], 5, np.float32)}
         options |= self.gradients | {"causal": True, "deterministic": True}
-        with _hooked(self):
+        with hooked(self):
             size = attention_backward(q, k, v, workspace=None, **options)
             self.workspace = np.empty(size, np.uint8)
             attention_backward(q, k, v, workspace=self.workspace, **options)

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from prefill_runs import PrefillRun, RecordingGpu
 
-from cute_core.launch import _hooked
 from cute_core.record import leaves, rebuild
-from cute_core.spec import Pointer
+from cute_core.runtime.launch import hooked
+from cute_core.runtime.spec import Pointer
 from cute_mla_decode import mla_decode, workspace_bytes
 from ptxsim import BadLaunch, TensorMap
 from ptxsim.hook import translate
@@ -25,7 +25,7 @@ from ptxsim.parse import parse
 DUMP_IR = """
 import json, pathlib, pickle, sys
 from cutlass import cute
-from cute_core.compiler import _host_function
+from cute_core.runtime.compiler import _host_function
 folder, dumps = pathlib.Path(sys.argv[1]), []
 for spec in pickle.load(sys.stdin.buffer):
     host, arguments = _host_function(spec)
@@ -55,7 +55,7 @@ def latent_launches(arch):
         (np.zeros((2, 1, 128, n), np.float16) for n in (576, 576, 512)),
     )
     gpu.seen, table, lengths = [], np.zeros((2, 1), np.int32), np.ones(2, np.int32)
-    with _hooked(gpu):
+    with hooked(gpu):
         workspace = np.zeros(workspace_bytes(batch=2, heads=128), np.uint8)
         mla_decode(q, cache[:, 0], table, lengths, out=out, workspace=workspace)
     return gpu.seen
@@ -126,6 +126,6 @@ def test_each_number_reaches_its_own_parameter(launches, arch, kind):
 def test_a_pointer_to_another_slot_than_the_compiled_one_is_refused():
     gpu, _ = latent_launches("sm_100a")
     params = gpu.description.params
-    swapped = params.replace(jobs=params.final.out.start)
+    swapped = params.replace(tasks=params.final.out.start)
     with pytest.raises(BadLaunch, match="compiled into"):
         translate(dataclasses.replace(gpu.description, params=swapped), gpu.addresses)

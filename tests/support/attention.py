@@ -6,8 +6,9 @@ from itertools import accumulate
 import torch
 
 import cute_attention
-from cute_attention import _eager, reference
-from cute_fmha_prefill import plan
+from cute_attention import reference
+from cute_attention._ops import eager as _eager
+from cute_fmha_prefill.forward import plan
 
 #: Relative L2 error against float64. A single row may have three times as much.
 LIMITS = {torch.bfloat16: 5e-3, torch.float16: 1e-3}

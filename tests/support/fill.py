@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from cute_core import Address, Record
-from cute_core.spec import Block, Pointer, Spec
+from cute_core.runtime.spec import Block, Pointer, Spec
 
 
 class FillParams(Record):

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from cute_attention import reference
-from cute_core.variants.binding import bind
-from cute_core.variants.program import parse
+from cute_core.attention.variants.binding import bind
+from cute_core.attention.variants.program import parse
 from cute_fmha_prefill import attention_backward
 
 #: Relative L2 error. A row may have three times as much, of its own size or of the usual row's:

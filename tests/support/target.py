@@ -5,10 +5,10 @@ import weakref
 
 import numpy as np
 
-from cute_core import device as driver
-from cute_core.launch import launcher
-from cute_core.spec import Launch
-from cute_core.tensors import CPU, CUDA, TensorInfo, _capsule_pointer, _DLTensor
+from cute_core.runtime import gpus as driver
+from cute_core.runtime.launch import launcher
+from cute_core.runtime.spec import Launch
+from cute_core.runtime.tensors import CPU, CUDA, TensorInfo, _capsule_pointer, _DLTensor
 
 
 class HostArray:

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, cute
 from benchmarks.bare import gpu_or_exit, microseconds
 from cute_core import Address, Record
 from cute_core import fast_math as fm
-from cute_core.spec import Block, Pointer, Spec
+from cute_core.runtime.spec import Block, Pointer, Spec
 from support.memory import array, global_thread
 
 STEPS, THREADS = 4096, 1024

@@ -5,9 +5,9 @@ from typing import Any
 
 from cute_core import Address, Record
 from cute_core.fast_math import WARP_SIZE, warp_sum
-from cute_core.launch import device_of, launcher
-from cute_core.spec import Block, Launch, Pointer, Spec
-from cute_core.tensors import current_stream, views_of
+from cute_core.runtime.launch import device_of, launcher
+from cute_core.runtime.spec import Block, Launch, Pointer, Spec
+from cute_core.runtime.tensors import current_stream, views_of
 
 
 class Params(Record):

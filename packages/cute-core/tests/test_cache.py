@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import cute_core
-from cute_core import CompileError, UnsupportedDeviceError, cache, precompile
-from cute_core.device import device_count, get_device
-from cute_core.toolchain import scratch_parent
+from cute_core import CompileError, UnsupportedDeviceError, precompile
+from cute_core.runtime import cache
+from cute_core.runtime.gpus import device_count, get_device
+from cute_core.runtime.toolchain import scratch_parent
 from support.fill import Fill
 
 SPEC = Fill("sm_90a", 12345)

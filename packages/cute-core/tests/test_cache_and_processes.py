@@ -36,7 +36,7 @@ def build(spec):
     during_build()
     return SimpleNamespace(library=b"library", ptx=b"ptx")
 
-sys.modules["cute_core.compiler"] = SimpleNamespace(build=build)
+sys.modules["cute_core.runtime.compiler"] = SimpleNamespace(build=build)
 """
 
 

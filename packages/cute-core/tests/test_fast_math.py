@@ -8,7 +8,7 @@ from cutlass import Float32, Int32
 from cute_core import Address, Record
 from cute_core import fast_math as fm
 from cute_core.fast_math import Divisor
-from cute_core.spec import Block, Pointer, Spec
+from cute_core.runtime.spec import Block, Pointer, Spec
 from support.memory import array, global_thread
 
 LARGEST = 2**31 - 1

@@ -1,7 +1,7 @@
 import pytest
 
-from cute_core.roles import Columns, Pipe, Role, Team
-from cute_core.spec import Block
+from cute_core.device.warp_layout import Columns, Pipe, Role, WarpLayout
+from cute_core.runtime.spec import Block
 
 LOAD, IDLE = Role("load", range(0, 1), 24), Role("idle", range(1, 4), 24)
 MATH = Role("math", range(4, 12), 240)
@@ -10,10 +10,10 @@ K = Pipe("k", "load", ("math",), 2, 32768)
 
 def test_layout_and_arrivals_follow_from_the_declaration():
     mail = Pipe("mail", "load", ("idle", "math"), 3, 48, align=16)
-    team = Team("sm_90a", (LOAD, IDLE, MATH), (mail, K))
-    assert team.block == Block(384, 65536 + 3 * 48 + 5 * 16)
-    assert team.placements["k"][2:7] == (0, 65680, 65696, 1, 8)
-    assert team.placements["mail"][2:7] == (65536, 65712, 65736, 1, 11)
+    warp_layout = WarpLayout("sm_90a", (LOAD, IDLE, MATH), (mail, K))
+    assert warp_layout.block == Block(384, 65536 + 3 * 48 + 5 * 16)
+    assert warp_layout.placements["k"][2:7] == (0, 65680, 65696, 1, 8)
+    assert warp_layout.placements["mail"][2:7] == (65536, 65712, 65736, 1, 11)
 
 
 ROLES = (
@@ -27,15 +27,15 @@ TMEM = Columns("scores", 128, 2), Columns("output", 96, 2)
 
 
 def pair(pipes=(SCORES,), tmem=TMEM):
-    return Team("sm_100a", ROLES, pipes, tmem, cluster=2, leaders=("mma",))
+    return WarpLayout("sm_100a", ROLES, pipes, tmem, cluster=2, leaders=("mma",))
 
 
 def test_a_pairs_arrivals_cover_the_cluster():
     keys = Pipe("k", "load", ("mma",), 2, 1024, paired=True)
-    team = pair((SCORES, keys))
-    assert team.block == Block(512, 2048 + 64, cluster=2)
-    assert team.placements["scores"][5:9] == (1, 8, False, True)  # one group of 4, in 2 CTAs
-    assert team.placements["k"][5:9] == (6, 1, True, False)
+    warp_layout = pair((SCORES, keys))
+    assert warp_layout.block == Block(512, 2048 + 64, cluster=2)
+    assert warp_layout.placements["scores"][5:9] == (1, 8, False, True)  # one group of 4, in 2 CTAs
+    assert warp_layout.placements["k"][5:9] == (6, 1, True, False)
     by_lanes = pair((SCORES._replace(lanes_read=True), keys._replace(lanes_write=True))).placements
     assert (by_lanes["scores"][5:7], by_lanes["k"][5:7]) == ((1, 256), (192, 1))
 
@@ -73,7 +73,7 @@ def test_inconsistent_pair(changes, message):
 )
 def test_inconsistent_roles(roles, message):
     with pytest.raises(ValueError, match=message):
-        Team("sm_90a", roles, (K,))
+        WarpLayout("sm_90a", roles, (K,))
 
 
 @pytest.mark.parametrize(
@@ -90,4 +90,4 @@ def test_inconsistent_roles(roles, message):
 )
 def test_inconsistent_pipes(pipes, message):
     with pytest.raises(ValueError, match=message):
-        Team("sm_90a", (LOAD, IDLE, MATH), pipes)
+        WarpLayout("sm_90a", (LOAD, IDLE, MATH), pipes)

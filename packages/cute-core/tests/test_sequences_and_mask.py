@@ -3,7 +3,7 @@ import random
 import pytest
 
 from cute_core import Sequences, Span
-from cute_core.mask import UNBOUNDED, Mask
+from cute_core.attention.mask import UNBOUNDED, Mask
 
 
 def spans(sequences):
@@ -30,7 +30,7 @@ def test_margins_and_beyond():
         Span(0, 0, 0, 1),
         Span(0, 0, 0, 0),
     ]
-    assert [dense.read(r).room for r in (2, 3, 4)] == [0, 0, 0]
+    assert [dense.read(r).capacity for r in (2, 3, 4)] == [0, 0, 0]
 
 
 def test_any_values_stay_inside_the_tensor():
@@ -38,7 +38,9 @@ def test_any_values_stay_inside_the_tensor():
     for _ in range(300):
         wild = [rng.choice([-(2**31), -1, 0, 3, 10, 11, 2**31 - 1]) for _ in range(7)]
         for span in map(Sequences(3, 10, wild[:4], wild[4:]).read, range(6)):
-            assert 0 <= span.offset <= span.offset + span.length <= span.offset + span.room <= 10
+            assert (
+                0 <= span.offset <= span.offset + span.length <= span.offset + span.capacity <= 10
+            )
 
 
 def test_mask_options():

@@ -7,13 +7,14 @@ import pytest
 from cutlass import Float32, Int32, cute
 
 from cute_core import Address, Record
+from cute_core.attention.mask import KeyBlocks, Mask
+from cute_core.attention.masking import apply_mask
+from cute_core.attention.softmax import Arithmetic, Softmax
+from cute_core.device.pipeline import open_pipelines
+from cute_core.device.score_tile import ScoreTile
+from cute_core.device.warp_layout import Pipe, Role, WarpLayout
 from cute_core.fast_math import LOG2_E
-from cute_core.mask import KeyBlocks, Mask
-from cute_core.pipeline import open_rings
-from cute_core.roles import Pipe, Role, Team
-from cute_core.scores import ScoreTile, apply_mask
-from cute_core.softmax import Arithmetic, Softmax
-from cute_core.spec import Pointer, Spec
+from cute_core.runtime.spec import Pointer, Spec
 from support.memory import array
 
 ROWS, KEYS, WIDTH = 96, 120, 8
@@ -35,19 +36,21 @@ class MeanKey(Spec):
     """Each row's LSE, and its mean key index under the softmax. One warp announces the blocks."""
 
     @property
-    def team(self):
+    def warp_layout(self):
         roles = Role("announce", range(0, 1), 128), Role("softmax", range(1, 4), 128)
-        return Team(self.arch, roles, (Pipe("mail", "announce", ("softmax",), 3, 32, align=16),))
+        return WarpLayout(
+            self.arch, roles, (Pipe("mail", "announce", ("softmax",), 3, 32, align=16),)
+        )
 
     @property
     def block(self):
-        return self.team.block
+        return self.warp_layout.block
 
     def example(self):
         return Params(Pointer(0), Pointer(1), Mask())
 
     def trace(self, params):
-        mean_key(params, open_rings(self.team)["mail"])
+        mean_key(params, open_pipelines(self.warp_layout)["mail"])
 
 
 def masked_block(params, mail, item, row):

@@ -9,8 +9,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from cute_core.compiler import build
-from cute_fmha_prefill.kernels import kernel_spec
+from cute_core.runtime.compiler import build
+from cute_fmha_prefill.forward.spec import kernel_spec
 from support import sass
 
 #: Column: the opcodes that it counts.

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from cute_core import SoftCap
-from cute_core.compiler import build
+from cute_core.runtime.compiler import build
 from cute_fmha_prefill import ARCHITECTURES, backward_kernel_specs
 from support import sass
 

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from cute_core.compiler import build
+from cute_core.runtime.compiler import build
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.kernels import HEAD_DIMS
+from cute_fmha_prefill.forward.spec import HEAD_DIMS
 from support import sass
 
 USUAL = {(128, 128)}
@@ -24,7 +24,7 @@ def every_kernel():
             for spec in kernel_specs(arch, dtype=dtype, head_dim=dims[0], value_dim=dims[1])[:-1]:
                 usual = dims in USUAL and spec.ragged and not spec.serves and dtype == "bfloat16"
                 name = f"{arch}-{dtype}-{dims[0]}x{dims[1]}-{spec.ragged=}-{spec.ctas=}"
-                name += f"-{spec.slab_rows}" + "-serves" * spec.serves + "-gathers" * spec.gathers
+                name += f"-{spec.tile_m}" + "-serves" * spec.serves + "-gathers" * spec.gathers
                 yield pytest.param(spec, id=name, marks=() if usual else pytest.mark.full)
 
 

@@ -2,13 +2,14 @@ import itertools
 
 import pytest
 
-from cute_core import SoftCap, UnsupportedDeviceError, launch
-from cute_core.device import Device
-from cute_core.tensors import TensorInfo
+from cute_core import SoftCap, UnsupportedDeviceError
+from cute_core.runtime import launch
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.tensors import TensorInfo
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.kernels import HEAD_DIMS
-from cute_fmha_prefill.plan import plan
-from cute_fmha_prefill.problem import Problem, Tensors
+from cute_fmha_prefill.forward.operation import Problem, Tensors
+from cute_fmha_prefill.forward.plan import plan
+from cute_fmha_prefill.forward.spec import HEAD_DIMS
 
 H100 = Device(0, "H100", "sm_90a", 132, 50 << 20)
 
@@ -26,14 +27,14 @@ def test_a_decode_step_packs_the_whole_group(group):
 @pytest.mark.parametrize("group", [4, 5, 7, 12, 71, 256])
 def test_packing_never_costs_a_long_prompt_tiles(group):
     made = launch_for(6144, group)
-    assert made.params.scheduler.order.size == 2 * 6144 * group // made.spec.slab_rows
+    assert made.params.scheduler.order.size == 2 * 6144 * group // made.spec.tile_m
 
 
 @pytest.mark.parametrize(
     ("tokens", "heads", "rows"), [(8192, 32, 192), (1024, 256, 192), (1024, 8, 128), (40, 1, 128)]
 )
 def test_tiles_are_tall_if_there_are_enough_of_them(tokens, heads, rows):
-    assert launch_for(tokens, heads).spec.slab_rows == rows
+    assert launch_for(tokens, heads).spec.tile_m == rows
 
 
 def test_at_most_one_cta_for_each_sm():
@@ -51,7 +52,7 @@ def test_every_pair_of_head_dims_fits_the_budgets(arch):
         for spec in kernel_specs(arch, variant=variant, **shape)[:-1]:
             assert spec.block.shared_bytes <= 227 << 10
             assert spec.kv_stages >= 2
-            assert spec.q_stages >= spec.slabs
+            assert spec.q_stages >= spec.q_tiles
 
 
 def test_unsupported_gpu():
@@ -82,7 +83,7 @@ def test_keys_are_split_for_decode_steps_and_for_few_tiles(batch, tokens, keys, 
     assert planned.attend.spec.serves == splits
     # Whichever runs first, the other kernel is made ready too.
     assert any(getattr(spec, "serves", None) is not splits for spec in planned.others)
-    assert {128, 192} <= {getattr(spec, "slab_rows", None) for spec in planned.others}
+    assert {128, 192} <= {getattr(spec, "tile_m", None) for spec in planned.others}
 
 
 @pytest.mark.parametrize("tokens", [1, 100])

@@ -7,9 +7,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from cute_core.compiler import build
+from cute_core.runtime.compiler import build
+from cute_mla_decode.kernel.sm100 import MlaSm100
 from cute_mla_decode.sizes import FP8
-from cute_mla_decode.sm100 import MlaSm100
 from support import sass
 
 _MMAS = "UTCHMMA", "UTCQMMA"

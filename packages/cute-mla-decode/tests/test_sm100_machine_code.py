@@ -5,10 +5,10 @@ from itertools import product
 
 import pytest
 
-from cute_core.compiler import build
+from cute_core.runtime.compiler import build
 from cute_mla_decode import kernel_specs, sparse_kernel_specs
+from cute_mla_decode.kernel.sm100 import MlaSm100
 from cute_mla_decode.sizes import DTYPES
-from cute_mla_decode.sm100 import MlaSm100
 from support import sass
 
 pytestmark = pytest.mark.skipif(

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from cute_core.compiler import build
+from cute_core.runtime.compiler import build
 from cute_mla_decode import kernel_specs, sparse_kernel_specs
 from cute_mla_decode.sizes import DTYPES
 from support import sass
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 def every_kernel():
     for dtype in DTYPES:
         for spec in kernel_specs("sm_90a", dtype=dtype)[:-1]:
-            tight = spec.tile_rows == 64 and dtype != "float16" and not spec.gathers
+            tight = spec.tile_m == 64 and dtype != "float16" and not spec.gathers
             name = f"{dtype}-{spec.tile_rows}-{spec.gathers=}"
             yield pytest.param(spec, id=name, marks=() if tight else pytest.mark.full)
     for dtype, packed in product(DTYPES[:2], (False, True)):

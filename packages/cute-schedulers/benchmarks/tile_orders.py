@@ -13,10 +13,10 @@ from cutlass import Int32, Int64, cute, range_constexpr
 import cute_schedulers as cs
 from benchmarks.bare import gpu_or_exit, microseconds
 from cute_core import Address, Record, Sequences
-from cute_core.pipeline import Ring, open_rings
+from cute_core.device.pipeline import Pipeline, open_pipelines
+from cute_core.device.warp_layout import LIMITS, Pipe, Role, WarpLayout
 from cute_core.ptx import asm
-from cute_core.roles import LIMITS, Pipe, Role, Team
-from cute_core.spec import Block, Pointer, Spec
+from cute_core.runtime.spec import Block, Pointer, Spec
 from support.memory import array
 
 BLOCKS, HEADS, BATCH = 64, 16, 2
@@ -62,25 +62,27 @@ class ReadKeys(Spec):
     dispatch: str
 
     @property
-    def team(self) -> Team:
+    def warp_layout(self) -> WarpLayout:
         roles = (
             Role("schedule", range(0, 1), 96),
             Role("idle", range(1, 4), 96),
             Role("read", range(4, 20), 96),
         )
-        return Team(self.arch, roles, (Pipe("tiles", "schedule", ("read",), 1, 48, align=16),))
+        return WarpLayout(
+            self.arch, roles, (Pipe("tiles", "schedule", ("read",), 1, 48, align=16),)
+        )
 
     @property
     def block(self) -> Block:
         # All the shared memory, as attention would take it: one CTA to an SM.
-        return self.team.block._replace(shared_bytes=LIMITS[self.arch].shared_bytes)
+        return self.warp_layout.block._replace(shared_bytes=LIMITS[self.arch].shared_bytes)
 
     def example(self, sm_count: int = 1) -> Params:
         scheduler = cs.Scheduler(ORDERS[self.order], dispatches(sm_count)[self.dispatch])
         return Params((KEYS, COUNTER, OFFSETS), scheduler)
 
     def trace(self, params: Params) -> None:
-        read_keys(params.slots[0], params.scheduler, open_rings(self.team)["tiles"])
+        read_keys(params.slots[0], params.scheduler, open_pipelines(self.warp_layout)["tiles"])
 
     @classmethod
     def sources(cls) -> tuple[Path, ...]:
@@ -88,7 +90,7 @@ class ReadKeys(Spec):
 
 
 @cute.jit
-def read_keys(keys: Address, scheduler: cs.Scheduler, tiles: Ring) -> None:
+def read_keys(keys: Address, scheduler: cs.Scheduler, tiles: Pipeline) -> None:
     number, reader = Int32(0), cute.arch.thread_idx()[0] - 128
     cursor = scheduler.first()
     if cute.arch.warp_idx() == 0:

@@ -12,7 +12,7 @@ from cutlass import Int32, cute
 
 import cute_schedulers as cs
 from cute_core import Address, Record, Sequences
-from cute_core.spec import Block, Pointer, Spec
+from cute_core.runtime.spec import Block, Pointer, Spec
 from support.memory import array
 
 TILE_ROWS, BLOCK_KEYS = 8, 4

@@ -12,8 +12,8 @@ from cutlass import Int32, cute
 
 import cute_schedulers as cs
 from cute_core import Address, Record, Sequences
-from cute_core.pipeline import shared_start
-from cute_core.spec import Block, Pointer, Spec
+from cute_core.device.pipeline import shared_start
+from cute_core.runtime.spec import Block, Pointer, Spec
 from support.memory import array
 
 ORDERS = ["linear", "longest_first", "backward", "backward_descending", "ragged", "ragged_longest"]

@@ -70,16 +70,16 @@ def make_step(model: Any, case: Case) -> Callable[[], Tensor]:
 
     config, device = model.config, model.device
     ids = torch.randint(config.vocab_size, (case.batch, case.tokens), device=device)
-    room = case.tokens + (ROUNDS + 1) * DECODE_STEPS
-    mask = case.mask(room, device)
+    capacity = case.tokens + (ROUNDS + 1) * DECODE_STEPS
+    mask = case.mask(capacity, device)
     if case.cache is None:
         return lambda: model(ids, attention_mask=mask[:, : case.tokens], logits_to_keep=1).logits
-    cache = StaticCache(config, room) if case.cache == "static" else DynamicCache(config=config)
+    cache = StaticCache(config, capacity) if case.cache == "static" else DynamicCache(config=config)
     shape = 2, case.batch, config.num_key_value_heads, case.tokens, config.head_dim
     for layer in range(config.num_hidden_layers):
         keys, values = torch.randn(shape, dtype=model.dtype, device=device)
         cache.update(keys, values, layer)
-    masks = (mask[:, : end + 1] for end in range(case.tokens, room))
+    masks = (mask[:, : end + 1] for end in range(case.tokens, capacity))
     return lambda: model(ids[:, :1], attention_mask=next(masks), past_key_values=cache).logits
 
 

@@ -18,13 +18,13 @@ import cute_core
 from benchmarks.case import Call, Case, causal_scores
 from benchmarks.timing import measure
 from cute_attention import attention
-from cute_attention._arguments import infos_of
-from cute_attention._launching import gpu_of
-from cute_core.launch import launcher
-from cute_fmha_prefill.backward import layout
+from cute_attention._runtime.describe import infos_of
+from cute_attention._runtime.launching import gpu_of
+from cute_core.runtime.launch import launcher
+from cute_fmha_prefill.backward import params_builder as layout
+from cute_fmha_prefill.backward.config import BackwardConfig
+from cute_fmha_prefill.backward.operation import REQUIRED, Problem, Tensors
 from cute_fmha_prefill.backward.plan import head_dims, kernel_spec, plan, with_ends
-from cute_fmha_prefill.backward.problem import REQUIRED, Problem, Tensors
-from cute_fmha_prefill.backward.spec import BackwardSpec
 
 
 class Shape(NamedTuple):
@@ -47,16 +47,16 @@ ORDERS = [("_L2_SHARE", (0.2, 0.4, 1.0, 2.0)), ("_PACKS_IN_L2", (0, 1, 1000))]
 LIMIT = 1e-2
 
 
-def candidates(usual: BackwardSpec) -> Iterator[BackwardSpec]:
+def candidates(usual: BackwardConfig) -> Iterator[BackwardConfig]:
     """Shorter steps leave room for more stages. Blackwell's steps have one length."""
-    shorter = (0, 32 if usual.block_queries > 96 else 16) if usual.arch == "sm_90a" else (0,)
-    sums = usual.sum_stages
+    shorter = (0, 32 if usual.tile_m > 96 else 16) if usual.arch == "sm_90a" else (0,)
+    sums = usual.dq_stages
     stages = (2, 1, sums), (3, 1, sums), (2, 2, sums), (3, 2, sums), (2, 1, 2 * sums)
     for less, (q, kv, adds) in product(shorter, stages):
-        spec = replace(usual, block_queries=usual.block_queries - less)
-        spec = replace(spec, q_stages=q, kv_stages=kv, sum_stages=adds)
+        spec = replace(usual, tile_m=usual.tile_m - less)
+        spec = replace(spec, q_stages=q, kv_stages=kv, dq_stages=adds)
         with suppress(ValueError):  # it does not fit shared memory
-            if spec.team and spec != usual:
+            if spec.warp_layout and spec != usual:
                 yield spec
 
 
@@ -77,7 +77,7 @@ class Backward:
         self.flops = shape.batch * heads * scores * (6 * dims[0] + 4 * dims[1])
         self.expected = self.result(self.call())
 
-    def call(self, spec: BackwardSpec | None = None, kernels: int = 3) -> Call:
+    def call(self, spec: BackwardConfig | None = None, kernels: int = 3) -> Call:
         q = self.tensors.q
         launches, offsets, size = plan(self.problem, gpu_of(q), spec)
         run = launcher(launches[0], gpu_of(q), *launches[1:kernels])
@@ -99,7 +99,7 @@ class Backward:
         pairs = zip(self.result(call), self.expected, strict=True)
         return all((x - usual).norm() <= LIMIT * usual.norm() for x, usual in pairs)
 
-    def choices(self, usual: BackwardSpec) -> Iterator[tuple[str, Call]]:
+    def choices(self, usual: BackwardConfig) -> Iterator[tuple[str, Call]]:
         yield f"usual: {label(usual)}", self.call()
         for spec in candidates(usual):
             yield label(spec), self.call(spec)
@@ -109,12 +109,12 @@ class Backward:
             yield f"{name} = {value}", call
 
 
-def label(spec: BackwardSpec) -> str:
-    stages = f"q {spec.q_stages}, kv {spec.kv_stages}, sums {spec.sum_stages}"
-    return f"{spec.block_queries} queries; stages {stages}"
+def label(spec: BackwardConfig) -> str:
+    stages = f"q {spec.q_stages}, kv {spec.kv_stages}, sums {spec.dq_stages}"
+    return f"{spec.tile_m} queries; stages {stages}"
 
 
-def time_shape(shape: Shape, usual: BackwardSpec) -> dict[str, str]:
+def time_shape(shape: Shape, usual: BackwardConfig) -> dict[str, str]:
     """A column of the table. All its calls are timed in turn, so they share the GPU's clock."""
     backward = Backward(shape, (usual.qk_dim, usual.v_dim))
     calls = dict(backward.choices(usual))

@@ -20,10 +20,11 @@ from benchmarks.attention_cases import dense, ragged
 from benchmarks.case import Call, Case, serving_lengths
 from benchmarks.latent_cases import mla
 from benchmarks.timing import measure
-from cute_attention import _eager
-from cute_core.spec import Spec
-from cute_fmha_prefill import layout, plan
-from cute_mla_decode import plan as latent
+from cute_attention._ops import eager as _eager
+from cute_core.runtime.spec import Spec
+from cute_fmha_prefill.forward import params_builder as layout
+from cute_fmha_prefill.forward import plan
+from cute_mla_decode.dense import plan as latent
 
 ARCH, BF16, FP8 = "sm_90a", "bfloat16", "float8_e4m3fn"
 LIMIT = 4e-2
@@ -101,7 +102,7 @@ def fields(
 
 def tiles(dtype: str, dims: tuple[int, int], *sizes: tuple[int, int, int]) -> Choice:
     """Rows, keys and stages of keys, beside those of the tall tile."""
-    changes = (dict(zip(("slab_rows", "block_keys", "kv_stages"), x, strict=True)) for x in sizes)
+    changes = (dict(zip(("tile_m", "tile_n", "kv_stages"), x, strict=True)) for x in sizes)
     name = f"tiles-{'fp8' if dtype == FP8 else 'bf16'}-{dims[0]}"
     kind = dtype, *dims, False, True, None, "", True
     return fields(name, plan, kind, prompts(dims, dtype == FP8), *changes)
@@ -128,7 +129,7 @@ def choices() -> Iterator[Choice]:
     yield constant(layout, "_GANGS", STEPS, (4, 2, 1), (2, 1), (1,))
     yield constant(layout, "_OVERHEAD", STEPS, 2, 4)
     yield constant(latent, "_ROWS_PER_LOAD", LATENT, 0, 100, 300)
-    changes = {"overhead": 1}, {"overhead": 6}, {"head_start": 64}
+    changes = {"overhead": 1}, {"overhead": 6}, {"l2_prefetch_keys": 64}
     yield fields("latent", latent, (BF16, 128, False), LATENT, *changes)
 
 

@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_attention import _eager, attention
-from cute_fmha_prefill import plan
+from cute_attention import attention
+from cute_attention._ops import eager as _eager
+from cute_fmha_prefill.forward import plan
 from support.attention import check, choose_tiles, int32, make_qkv, offsets
 
 BF16, FP16 = torch.bfloat16, torch.float16

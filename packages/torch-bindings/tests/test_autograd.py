@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from cute_attention import Alibi, Sigmoid, SoftCap, _backward, attention, reference
+from cute_attention import Alibi, Sigmoid, SoftCap, attention, reference
+from cute_attention._ops import backward as _backward
 from support.attention import FP8, int32, make_qkv, offsets
 from support.gradients import check_gradients, gradients, upstream
 from support.variants import Everything

@@ -8,11 +8,11 @@ import torch
 import cute_attention
 import cute_core
 import cute_mla_decode
-from cute_attention._cli import main
-from cute_core import cache
-from cute_core.combine import Combine
+from cute_attention._cli.main import main
+from cute_core.attention.combine.spec import Combine
+from cute_core.runtime import cache
 from cute_fmha_prefill import backward_kernel_specs, kernel_specs
-from cute_fmha_prefill.kernels import kernel_spec
+from cute_fmha_prefill.forward.spec import kernel_spec
 
 
 def output(capsys, *arguments):
@@ -38,7 +38,7 @@ def test_precompile_list_and_clear(capsys, monkeypatch, tmp_path):
         cute_attention.precompile(head_dims=[64], dtypes=[torch.float16], architectures=["sm_90a"])
         == 0
     )
-    assert output(capsys, "cache", "list").count("PrefillSm90-sm_90a") == 4
+    assert output(capsys, "cache", "list").count("ForwardSm90-sm_90a") == 4
     assert "Removed 5 kernels" in output(capsys, "cache", "clear")
     assert "0 kernels" in output(capsys, "cache")
 

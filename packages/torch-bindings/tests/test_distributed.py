@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from cute_attention import Alibi, SoftCap, distributed, reference
-from cute_core.launch import _hooked
+from cute_core.runtime.launch import hooked
 from ptxsim.hook import SimulatedGpu
 from support.attention import assert_close, int32, make_qkv
 from support.latent import make_keys, paginate
@@ -122,7 +122,7 @@ def work(rank, store, place):
     gpu = SimulatedGpu(place if place.startswith("sm_") else "sm_90a")
     target = Target(gpu.device, is_gpu=place == "cuda")
     sink = torch.linspace(2, 9, 6, device=target.torch_device)
-    with _hooked(gpu) if place.startswith("sm_") else nullcontext():
+    with hooked(gpu) if place.startswith("sm_") else nullcontext():
         check_dense(target, rank, 1, causal=True)
         check_dense(target, rank, 3, causal=True, last_rank=3, sink=sink, variant=SoftCap(8))
         check_latent(target, rank)

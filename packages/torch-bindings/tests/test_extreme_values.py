@@ -8,7 +8,8 @@ import torch
 
 from cute_attention import Sigmoid, SoftCap, Variant, attention, reference, sparse_mla
 from cute_fmha_prefill import attention as attention_into
-from cute_fmha_prefill import attention_backward, plan
+from cute_fmha_prefill import attention_backward
+from cute_fmha_prefill.forward import plan
 from ptxsim.numerics import TENSOR_CORE_BITS
 from support import latent
 from support.attention import FP8, LIMITS, check, make_batch, make_qkv

@@ -8,7 +8,7 @@ import pytest
 
 SCRIPT = """
 import os, torch, cute_attention, triton_paged_metadata
-from cute_core.device import architectures_present
+from cute_core.runtime.gpus import architectures_present
 
 assert cute_attention.precompile(head_dims=[], merge_dtypes=[torch.bfloat16], jobs=1) > 0
 triton_paged_metadata.precompile(architectures_present()[0])

@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_attention import _eager, attention, reference
-from cute_fmha_prefill import plan
+from cute_attention import attention, reference
+from cute_attention._ops import eager as _eager
+from cute_fmha_prefill.forward import plan
 from support.attention import E5M2, FP8, check, choose_tiles, int32, make_batch, make_qkv, offsets
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -116,7 +117,7 @@ def one_signed(target, keys, dim, spread):
 def test_the_carry_and_segments(target, monkeypatch):
     """With a carry every two key blocks, and segments of eight."""
     usual = plan.kernel_spec
-    short = {"carry_blocks": 2, "segment_blocks": 8}
+    short = {"promotion_blocks": 2, "segment_blocks": 8}
     monkeypatch.setattr(_eager.attention, "_known", {})
     monkeypatch.setattr(plan, "kernel_spec", lambda *a: replace(usual(*a), **short))
     monkeypatch.setattr(plan, "_may_split", lambda *_: False)

@@ -5,7 +5,9 @@ import torch
 
 import cute_attention
 import triton_paged_metadata
-from cute_attention import _selftest, _selftest_indexer, reference
+from cute_attention import reference
+from cute_attention._cli import selftest as _selftest
+from cute_attention._cli import selftest_indexer as _selftest_indexer
 from support.indexer import int32, paged_inputs, ragged_inputs
 from support.interpreter import kernel_device
 

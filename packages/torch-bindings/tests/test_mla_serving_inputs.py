@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from cute_attention import mla_decode, mla_workspace_bytes
-from cute_core.combine import JOB_BYTES
-from cute_mla_decode import plan
+from cute_core.attention.combine.params import TASK_BYTES
+from cute_mla_decode.dense import plan
 from support.attention import int32, offsets
 from support.latent import FP8, assert_right, check, make_paged
 
@@ -148,8 +148,8 @@ def stale_workspace(q, batch, batch_invariant):
     """Full of jobs that would write far outside the output."""
     options = {"batch_invariant": batch_invariant, "device": q.device}
     size = mla_workspace_bytes(batch=batch, heads=q.shape[-2], **options)
-    job = [2, 0, 0, 0, 10**9, 0, 0, 1, *[0] * (JOB_BYTES // 4 - 8)]
-    return int32(job, q).repeat(size // JOB_BYTES + 1).view(torch.uint8)
+    job = [2, 0, 0, 0, 10**9, 0, 0, 1, *[0] * (TASK_BYTES // 4 - 8)]
+    return int32(job, q).repeat(size // TASK_BYTES + 1).view(torch.uint8)
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_attention import _eager
-from cute_core.launch import _hooked
-from cute_mla_decode import plan
+from cute_attention._ops import eager as _eager
+from cute_core.runtime.launch import hooked
+from cute_mla_decode.dense import plan
 from ptxsim.hook import SimulatedGpu
 from support.attention import offsets
 from support.latent import FP8, check, make_keys, make_paged
@@ -31,7 +31,7 @@ def test_rows_summed_in_segments(target, monkeypatch, heads):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(FP8, marks=FULL)], ids=str)
 def test_several_pairs_split_ragged_requests(request, dtype):
     gpu = SimulatedGpu("sm_100a", sm_count=6, seed=request.config.getoption("--schedule"))
-    with _hooked(gpu):
+    with hooked(gpu):
         q, *rest = make_paged(Target(gpu.device, is_gpu=False), [1300, 0, 70], (6,), 70, 16, dtype)
         sink = torch.linspace(-3, 14, 70)
         check(q, *rest, causal=True, sink=sink, cu_seqlens_q=offsets([3, 1, 1], q))

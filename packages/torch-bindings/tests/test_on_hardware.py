@@ -10,7 +10,7 @@ import torch
 
 import cute_fmha_prefill
 from cute_attention import attention, reference
-from cute_fmha_prefill import plan
+from cute_fmha_prefill.forward import plan
 from support.attention import assert_close, check, choose_tiles, int32, make_qkv, offsets
 
 pytestmark = pytest.mark.gpu

@@ -9,7 +9,7 @@ import torch
 
 import cute_fmha_prefill
 from cute_attention import attention, reference
-from cute_core.combine import JOB_BYTES
+from cute_core.attention.combine.params import TASK_BYTES
 from support.attention import assert_close, check, int32, make_batch, make_qkv, offsets
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -54,8 +54,8 @@ def test_the_counter_is_zero_again_and_stale_jobs_are_cleared(target):
     """Through the DLPack interface: with a counter, twice, and then without one."""
     qkv, options = make_batch(target, [1, 270], [700, 270], 64, heads=(2, 1))
     size, q = cute_fmha_prefill.workspace_bytes(batch=2, head_dim=128), qkv[0]
-    job = [2, 0, 0, 0, 0, 10**9, 0, 1, *[0] * (JOB_BYTES // 4 - 8)]
-    workspace = int32(job, q).repeat(size // JOB_BYTES + 1).view(torch.uint8)
+    job = [2, 0, 0, 0, 0, 10**9, 0, 1, *[0] * (TASK_BYTES // 4 - 8)]
+    workspace = int32(job, q).repeat(size // TASK_BYTES + 1).view(torch.uint8)
     exact, counter = reference.attention(*(x.double() for x in qkv), **options), int32([0], q)
     for used in (counter, counter, None):
         out = torch.full_like(q, math.nan)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from cute_attention._plans import Plans
+from cute_attention._runtime.plans import Plans
 
 
 @pytest.fixture

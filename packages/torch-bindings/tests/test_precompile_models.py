@@ -10,11 +10,12 @@ import cute_attention
 import cute_core
 import cute_mla_decode
 import triton_paged_metadata
-from cute_attention import SoftCap, _eager
-from cute_attention._cli import main
-from cute_core.device import Device
-from cute_core.launch import _hooked
-from cute_mla_decode.spec import MlaSpec
+from cute_attention import SoftCap
+from cute_attention._cli.main import main
+from cute_attention._ops import eager as _eager
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.launch import hooked
+from cute_mla_decode.config import MlaConfig
 
 LLAMA = {"hidden_size": 4096, "num_attention_heads": 32, "torch_dtype": "bfloat16"}
 GEMMA2 = LLAMA | {"head_dim": 256, "attn_logit_softcapping": 50.0, "torch_dtype": "float32"}
@@ -50,7 +51,7 @@ def indexers(monkeypatch):
 
 def launches_of(run, arch):
     launched, device = set(), Device(-1, "recorder", arch, 2, 50 << 20)
-    with _hooked(types.SimpleNamespace(device=device, run=lambda x, _: launched.add(x.spec))):
+    with hooked(types.SimpleNamespace(device=device, run=lambda x, _: launched.add(x.spec))):
         run()
     return launched
 
@@ -91,7 +92,7 @@ def test_tensor_parallel_size_chooses_the_latent_kernels(asked, monkeypatch, arc
 
     launched = launches_of(run, arch)
     assert launched <= specs
-    assert {spec for spec in specs if isinstance(spec, MlaSpec)} <= launched
+    assert {spec for spec in specs if isinstance(spec, MlaConfig)} <= launched
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
@@ -110,7 +111,7 @@ def test_an_indexer_brings_sparse_attention(asked, indexers, monkeypatch, arch, 
 
     launched = launches_of(run, arch)
     assert launched | dense <= specs
-    assert {spec for spec in specs - dense if isinstance(spec, MlaSpec)} <= launched
+    assert {spec for spec in specs - dense if isinstance(spec, MlaConfig)} <= launched
 
 
 def test_sparse_attention_without_a_model(asked, indexers):

@@ -5,8 +5,9 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cute_attention import _eager, attention, mla_decode, reference, sparse_mla
-from cute_core.launch import _hooked
+from cute_attention import attention, mla_decode, reference, sparse_mla
+from cute_attention._ops import eager as _eager
+from cute_core.runtime.launch import hooked
 from support.attention import make_qkv
 from support.latent import make_paged
 
@@ -99,5 +100,5 @@ def test_cpu_tensors_go_back_to_the_reference(target):
     q, k, v = make_qkv(target, (1, 3), (1, 5), heads=(1, 1))
     attention(q, k, v)
     q, k, v = (x.cpu() for x in (q, k, v))
-    with _hooked(None):
+    with hooked(None):
         assert torch.equal(attention(q, k, v), reference.attention(q, k, v))

@@ -5,16 +5,17 @@ import pytest
 import torch
 
 import cute_mla_decode
-from cute_attention import _selftest, _selftest_cases
-from cute_attention._arguments import describe
-from cute_attention._cli import main
+from cute_attention._cli import selftest as _selftest
+from cute_attention._cli import selftest_cases as _selftest_cases
+from cute_attention._cli.main import main
+from cute_attention._cli.selftest import SelftestError, supervise
+from cute_attention._cli.selftest_cases import BF16, Latent, Merge, Paged, Prefill, Sparse, cases
 from cute_attention._precompile import merge_specs
-from cute_attention._selftest import SelftestError, supervise
-from cute_attention._selftest_cases import BF16, Latent, Merge, Paged, Prefill, Sparse, cases
-from cute_core.device import Device
+from cute_attention._runtime.describe import describe
+from cute_core.runtime.gpus import Device
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.plan import plan
-from cute_fmha_prefill.problem import Tensors
+from cute_fmha_prefill.forward.operation import Tensors
+from cute_fmha_prefill.forward.plan import plan
 
 WORKER = """
 import os, sys, time

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from cute_attention import SoftCap, _selftest, _selftest_gradients
-from cute_attention._selftest_gradients import BF16, Gradients
+from cute_attention import SoftCap
+from cute_attention._cli import selftest as _selftest
+from cute_attention._cli import selftest_gradients as _selftest_gradients
+from cute_attention._cli.selftest_gradients import BF16, Gradients
 from cute_fmha_prefill import ARCHITECTURES, attention_backward, backward_kernel_specs
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cute_attention import attention
-from cute_core import cache
+from cute_core.runtime import cache
 from support.attention import check, int32, make_qkv, offsets
 
 
@@ -168,8 +168,8 @@ def test_scores_far_from_zero(target, dtype, size, sign):
 
 
 def test_new_shapes_and_options_need_only_the_first_calls_kernels(target, monkeypatch):
-    from cute_attention import _eager
-    from cute_fmha_prefill import prepared
+    from cute_attention._ops import eager as _eager
+    from cute_fmha_prefill.forward import prepared
 
     plans, plan = [], prepared.plan
     monkeypatch.setattr(_eager.attention, "_known", {})

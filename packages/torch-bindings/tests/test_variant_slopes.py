@@ -5,8 +5,8 @@ import torch
 
 from cute_attention import Variant, where
 from cute_attention.reference._variant import Hooks
-from cute_core.variants.binding import bind
-from cute_core.variants.derivative import with_slope
+from cute_core.attention.variants.binding import bind
+from cute_core.attention.variants.derivative import with_slope
 
 FORMULAS = {
     "arithmetic": lambda s, x: (2 - s) * (s + x) * -s / (s * s + 1) - 3 / (s + 9) + s / x,

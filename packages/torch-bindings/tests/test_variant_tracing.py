@@ -14,9 +14,9 @@ import cute_core
 import cute_fmha_prefill
 import cute_mla_decode
 from cute_attention import Alibi, SoftCap, TraceError, Variant, attention, mla_decode, where
-from cute_core import cache
-from cute_core.launch import Call
-from cute_core.variants.binding import bind
+from cute_core.attention.variants.binding import bind
+from cute_core.runtime import cache
+from cute_core.runtime.launch import Call
 from support.attention import check, make_qkv
 from support.latent import make_paged
 from support.variants import Everything
@@ -185,7 +185,7 @@ def test_the_program_follows_the_code_and_not_the_values():
     type(variant).score = lambda self, score, at: score + 3.0
     programs.append(program(variant))
     specs = (
-        cute_fmha_prefill.kernels.kernel_spec("sm_90a", "float16", 64, 64, False, variant=x)
+        cute_fmha_prefill.forward.spec.kernel_spec("sm_90a", "float16", 64, 64, False, variant=x)
         for x in programs
     )
     assert len(set(map(cache.path, specs))) == 3

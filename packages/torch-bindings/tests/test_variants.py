@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cute_attention import SoftCap, Variant, attention, mla_decode, reference
-from cute_mla_decode import plan
+from cute_mla_decode.dense import plan
 from support.attention import (
     FP8,
     assert_close,
@@ -127,7 +127,7 @@ def test_the_latent_reference(target, name):
 def test_latent_rows_summed_in_segments(target, monkeypatch, name):
     usual = plan.kernel_spec
     monkeypatch.setattr(plan, "kernel_spec", lambda *a: replace(usual(*a), segment_blocks=1))
-    monkeypatch.setattr("cute_attention._eager.mla_decode._known", {})
+    monkeypatch.setattr("cute_attention._ops.eager.mla_decode._known", {})
     check_latent(target, name, BF16, 64)
 
 

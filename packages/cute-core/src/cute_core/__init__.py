@@ -1,13 +1,13 @@
 """Building blocks for CuTe DSL attention kernels. Importing this does not import the DSL."""
 
 from . import fast_math
-from .cache import clear as clear_cache
-from .cache import folder as cache_folder
+from .attention.sequences import Sequences, Span
+from .attention.variants import Alibi, RelativeBias, Sigmoid, SoftCap, TraceError, Variant, where
 from .errors import CompileError, UnsupportedDeviceError
-from .precompiling import precompile
 from .record import Address, Long, Record, Static
-from .sequences import Sequences, Span
-from .variants import Alibi, RelativeBias, Sigmoid, SoftCap, TraceError, Variant, where
+from .runtime.cache import clear as clear_cache
+from .runtime.cache import folder as cache_folder
+from .runtime.precompiling import precompile
 
 __all__ = [
     "Address",

@@ -1,9 +1,9 @@
 """Multi-head attention kernels in CuTe DSL. Importing this imports neither the DSL nor PyTorch."""
 
-from .api import attention, workspace_bytes
 from .backward.api import attention_backward
 from .backward.plan import backward_kernel_specs
-from .kernels import ARCHITECTURES, kernel_specs
+from .forward.api import attention, workspace_bytes
+from .forward.spec import ARCHITECTURES, kernel_specs
 
 __all__ = [
     "ARCHITECTURES",

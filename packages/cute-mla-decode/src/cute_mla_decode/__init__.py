@@ -1,7 +1,7 @@
 """Latent attention kernels in CuTe DSL. Importing this imports neither the DSL nor PyTorch."""
 
-from .api import mla_decode, workspace_bytes
-from .plan import ARCHITECTURES, kernel_specs
+from .dense.api import mla_decode, workspace_bytes
+from .dense.plan import ARCHITECTURES, kernel_specs
 from .sparse.api import sparse_mla
 from .sparse.plan import sparse_kernel_specs
 

@@ -3,13 +3,13 @@
 from typing import Any
 
 from cute_core import Address, Record
-from cute_core.combine import Job, State
+from cute_core.attention.combine.params import CombineTask, Result
+from cute_core.attention.mask import Mask
+from cute_core.attention.numbers import Numbers
+from cute_core.attention.pages import Pages
+from cute_core.attention.variants.arguments import Arguments, Place
+from cute_core.device.rows import Rows
 from cute_core.fast_math import Divisor, clamp, divide, maximum, select
-from cute_core.mask import Mask
-from cute_core.numbers import Numbers
-from cute_core.pages import Pages
-from cute_core.rows import Rows
-from cute_core.variants.arguments import Arguments, Place
 from cute_schedulers import Balanced, Piece
 
 
@@ -29,7 +29,7 @@ class Tile(Record):
     token: int  # the request's first, on the token axis
     row: int  # the tile's first, in the request
     used: int  # rows that attend
-    room: int  # rows to write; those after `used` get zeros
+    capacity: int  # rows to write; those after `used` get zeros
     has_sink: bool  # it is the first piece of its rows
     earlier: int = -1  # the slot that holds the result of the tile's earlier segments
 
@@ -61,9 +61,9 @@ class Params(Record):
     latent: Any  # of the cache: `TokenTiles`, or `Rows` for a kernel that gathers
     rotary: Any
     pages: Pages
-    final: State
-    partial: State  # batch is the slot, token the row of its tile
-    jobs: Address  # for the combine kernel, one for each slot
+    final: Result
+    partial: Result  # batch is the slot, token the row of its tile
+    tasks: Address  # for the combine kernel, one for each slot
     heads: Divisor
     scale: float  # times log2(e)
     out_scale: float
@@ -79,15 +79,15 @@ class Params(Record):
         token, head = self.heads.divide(tile.row + row)
         return tile.position + token, head
 
-    def tile(self, piece: Piece, tile_rows: int, block_keys: int) -> Tile:
+    def tile(self, piece: Piece, tile_m: int, tile_n: int) -> Tile:
         queries, keys = piece.queries, piece.keys
-        room = clamp(queries.room * self.heads.value - piece.row, 0, tile_rows)
-        used = clamp(queries.length * self.heads.value - piece.row, 0, room)
+        capacity = clamp(queries.capacity * self.heads.value - piece.row, 0, tile_m)
+        used = clamp(queries.length * self.heads.value - piece.row, 0, capacity)
         position = keys.length - queries.length
 
         def whole_blocks(row: Any, spare: int) -> Any:
             own = position + self.heads.divide(piece.row + row)[0]
-            return divide(maximum(self.mask.last_key(own, keys.length) + spare, 0), block_keys)[0]
+            return divide(maximum(self.mask.last_key(own, keys.length) + spare, 0), tile_n)[0]
 
         return Tile(
             active=piece.active,
@@ -103,13 +103,13 @@ class Params(Record):
             token=queries.offset,
             row=piece.row,
             used=used,
-            room=room,
+            capacity=capacity,
             has_sink=piece.index == 0,
         )
 
-    def job(self, piece: Piece, tile: Tile, tile_rows: int) -> Job:
-        first, rest = (slot * tile_rows - tile.row for slot in (piece.first_slot, piece.rest_slot))
-        where = tile.batch, tile.token, tile.row, tile.room
+    def task(self, piece: Piece, tile: Tile, tile_m: int) -> CombineTask:
+        first, rest = (slot * tile_m - tile.row for slot in (piece.first_slot, piece.rest_slot))
+        where = tile.batch, tile.token, tile.row, tile.capacity
         merges = self.variant is not None and self.variant.program.changes_merging
         place = tile.place.moved(tile.position) if merges else None
-        return Job(piece.count, piece.index, first, rest, *where, 0, place)
+        return CombineTask(piece.count, piece.index, first, rest, *where, 0, place)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cute_core.sources import as_imported
+from cute_core.runtime.sources import as_imported
 
 from .balanced import Balanced, Piece, balanced
 from .dispatch import Atomic, Dispatch, Single, Strided

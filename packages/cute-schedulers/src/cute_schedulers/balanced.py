@@ -12,7 +12,7 @@ and each gang takes an equal number of whole passes.
 from typing import Any
 
 from cute_core import Record, Sequences, Span
-from cute_core.branch import branch
+from cute_core.device.branch import branch
 from cute_core.fast_math import (
     Divisor,
     ceil_div,
@@ -48,8 +48,8 @@ class Piece(Record):
     first_slot: int  # that of piece 0
     rest_slot: int  # that of piece 1; the others follow, `gang` apart
     slot: int
-    _covered: int
-    _worker: int
+    covered: int
+    worker: int
     _stretch: int
     _pass_length: int
     _next: int  # a position on the line
@@ -58,8 +58,9 @@ class Piece(Record):
 
 
 _NO_SPAN = Span(0, 0, 0, 0)
+_ZEROS: Any = (0,) * 14
 #: No piece follows this one.
-NO_PIECE = Piece(False, False, 0, _NO_SPAN, _NO_SPAN, *[0] * 14, _coarse=False)
+NO_PIECE = Piece(False, False, 0, _NO_SPAN, _NO_SPAN, *_ZEROS, False)
 
 
 class Balanced(Record):
@@ -98,9 +99,9 @@ class Balanced(Record):
         return maximum(self.fixed_pieces, 1)
 
     def first(self, worker: Any) -> Piece:
-        return self.next(self._start(worker))
+        return self.next(self.before_first(worker))
 
-    def _start(self, worker: Any) -> Piece:
+    def before_first(self, worker: Any) -> Piece:
         """What `next` turns into the first piece, for a loop that has one copy of its code."""
         return self._before(worker, *self._survey(on_host(worker)))
 
@@ -134,7 +135,7 @@ class Balanced(Record):
         coarse_stretch = select(passes < 0, 0, rounds * self.coarse_cost)
         stretch = select(coarse, coarse_stretch, select(fits, rounds * part, even))
         return NO_PIECE.replace(
-            _worker=worker,
+            worker=worker,
             _stretch=stretch,
             _pass_length=select(coarse, self.coarse_cost, select(fits, gangs * part, 0)),
             _next=self.gang.divide(worker)[0] * stretch,
@@ -142,7 +143,7 @@ class Balanced(Record):
         )
 
     def next(self, piece: Piece) -> Piece:
-        return self._cut(self._find(piece))
+        return self.cut(self.find(piece))
 
     def may_stay_empty(self, slot: Any, piece: Piece) -> Any:
         """Worker `slot % workers` may mark such a slot as empty before its first `piece`."""
@@ -151,7 +152,7 @@ class Balanced(Record):
         queries, blocks = self.queries.read(request), self._blocks(self._keys(request))
         most, size = self._fixed_split(self._passes(queries), blocks)
         (number, index), count = divide(place, most), ceil_div(blocks, size)
-        has_rows = self._row(number, member) < self._rows(queries)
+        has_rows = self._row(number, member) < self.rows(queries)
         taken = select(has_rows & (count > 1) & (piece._stretch > 0), count, 0)
         return (self.fixed_pieces == 0) | (taken <= index)
 
@@ -168,16 +169,16 @@ class Balanced(Record):
     def end(self, request: Any) -> Any:
         """The token after a real request's room, else 0."""
         span = self.queries.read(request)
-        return select(request < self.queries.batch, span.offset + span.room, 0)
+        return select(request < self.queries.batch, span.offset + span.capacity, 0)
 
-    def _rows(self, queries: Span) -> Any:
-        return queries.room * self.pack
+    def rows(self, queries: Span) -> Any:
+        return queries.capacity * self.pack
 
     def _keys(self, request: Any) -> Span:
         return self.keys.read(request)
 
     def _passes(self, queries: Span) -> Any:
-        return self.pass_rows.divide(self._rows(queries) + (self.pass_rows.value - 1))[0]
+        return self.pass_rows.divide(self.rows(queries) + (self.pass_rows.value - 1))[0]
 
     def _blocks(self, keys: Span) -> Any:
         """At least one: a request without keys still has zeros to write."""
@@ -198,10 +199,10 @@ class Balanced(Record):
         rounded_up = (blocks + most - 1) >> floor_log2(most)
         return most, maximum(rounded_up, self.fixed_blocks)
 
-    def _find(self, piece: Piece) -> Piece:
+    def find(self, piece: Piece) -> Piece:
         """`piece`, moved on to the request in which the next one starts."""
         line, at = self.replace(pass_length=piece._pass_length), piece._next
-        request, passed, covered = piece.request, piece._passed, piece._covered
+        request, passed, covered = piece.request, piece._passed, piece.covered
         if on_host(at):
             while request < self.requests and passed + (n := line.tiles(request, covered)) <= at:
                 request, passed, covered = request + 1, passed + n, max(covered, self.end(request))
@@ -209,13 +210,13 @@ class Balanced(Record):
             from .warp_search import find_request
 
             request, passed, covered = find_request(line, at, request, passed, covered)
-        return piece.replace(request=request, _passed=passed, _covered=covered)
+        return piece.replace(request=request, _passed=passed, covered=covered)
 
-    def _cut(self, found: Piece) -> Piece:
+    def cut(self, found: Piece) -> Piece:
         """The worker's next piece, of the request that was `found`."""
         at, request, passed, stretch = found._next, found.request, found._passed, found._stretch
-        gang, member = self.gang.divide(found._worker)
-        queries, keys = self.queries.read(request, found._covered), self._keys(request)
+        gang, member = self.gang.divide(found.worker)
+        queries, keys = self.queries.read(request, found.covered), self._keys(request)
         passes, blocks = self._passes(queries), self._blocks(keys)
         cost = self.replace(pass_length=found._pass_length)._cost(blocks)
         number, within = divide(at - passed, cost)
@@ -246,7 +247,7 @@ class Balanced(Record):
         # Whatever the arrays hold, and even if the line overflows, pieces stay in bounds.
         active = (request < self.requests) & (first < limit) & (at >= passed) & (number < passes)
         row = self._row(number, member)
-        has_rows = row < self._rows(queries)
+        has_rows = row < self.rows(queries)
         return found.replace(
             active=active & (origin >= 0),
             valid=active & has_rows & (first < stop) & (index >= 0) & (index < count),

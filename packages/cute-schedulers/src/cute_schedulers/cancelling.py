@@ -2,7 +2,7 @@
 
 from cutlass import Boolean, Int32, Int64, Int128, cute
 
-from cute_core.pipeline import shared_pointer
+from cute_core.device.pipeline import shared_pointer
 from cute_core.ptx import Value, asm
 
 _ANSWER_BYTES = 16

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from cute_core import Address, Record
-from cute_core.branch import branch
+from cute_core.device.branch import branch
 from cute_core.fast_math import divide, maximum, minimum, on_host, select
 
 from . import tickets
@@ -25,7 +25,7 @@ class Dispatch(Record, ABC):
 
     @abstractmethod
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
-        """The CTA's cursor in round `cursor._round`, which is not its first."""
+        """The CTA's cursor in round `cursor.round`, which is not its first."""
 
     def shared(self, sharers: int) -> "Dispatch":
         """This dispatch, for groups of `sharers` CTAs in place of single ones."""
@@ -68,7 +68,7 @@ class Strided(Dispatch):
         return minimum(clusters * order.cluster, order.size)
 
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
-        return order.locate(self._dealt(order, cta, cursor._round), cursor)
+        return order.locate(self._dealt(order, cta, cursor.round), cursor)
 
     def _dealt(self, order: Order, cta: Any, round: Any) -> Any:
         grid, rank = self.grid(order), divide(cta, order.cluster)[1]
@@ -106,7 +106,7 @@ class Atomic(Strided):
         if self._is_absent:
             return super().advance(order, cta, cursor)
         grid, ticket = self.grid(order), tickets.draw(self.counter)
-        dealt = self._dealt(order, cta, cursor._round)
+        dealt = self._dealt(order, cta, cursor.round)
         index = select(self.counter != 0, tickets.index_of(ticket, first=grid), dealt)
         cursor = order.locate(index, cursor)
         tickets.leave(self.counter, ticket, grid, when=cursor.active ^ True)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cute_core import Static
-from cute_core.branch import branch
+from cute_core.device.branch import branch
 from cute_core.fast_math import divide, on_host, select
 
 from .dispatch import Dispatch
@@ -39,7 +39,7 @@ class LaunchControl(Dispatch):
                 return MAX_TILES
             from .cancelling import cancel_cluster
 
-            ctas, attempt = order.cluster * self.sharers, cursor._round - 1
+            ctas, attempt = order.cluster * self.sharers, cursor.round - 1
             cancelled, other = cancel_cluster(self.scratch, ctas, attempt)
             return select(cancelled, divide(other, self.sharers)[0], MAX_TILES)
 

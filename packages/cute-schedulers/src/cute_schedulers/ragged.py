@@ -25,7 +25,7 @@ class RaggedOrder(Order):
         """Zero past the last request."""
         span = self.queries.read(request, covered)
         # Whole blocks' worth of tokens first, so that tokens x pack cannot overflow.
-        whole, rest = self.block_rows.divide(span.room if self.padding else span.length)
+        whole, rest = self.block_rows.divide(span.capacity if self.padding else span.length)
         rest_blocks = self.block_rows.divide(rest * self.pack + self.block_rows.value - 1)[0]
         return whole * self.pack + rest_blocks
 
@@ -35,7 +35,7 @@ class RaggedOrder(Order):
     def end(self, request: Any) -> Any:
         """The token after a real request's room, else 0."""
         span = self.queries.read(request)
-        return select(request < self.queries.batch, span.offset + span.room, 0)
+        return select(request < self.queries.batch, span.offset + span.capacity, 0)
 
     def locate(self, index: Any, cursor: Cursor) -> Cursor:
         request, passed, covered = cursor._request, cursor._passed, cursor.covered
@@ -57,7 +57,7 @@ class RaggedOrder(Order):
         inside = (index >= passed) & (step < blocks) & (head < self.heads)
         block = blocks - 1 - step if self.descending else step
         tile = WorkTile(block, head, select(active, request, 0), split, active & inside)
-        return Cursor(tile, active, index, cursor._round, request, passed, covered)
+        return Cursor(tile, active, index, cursor.round, request, passed, covered)
 
 
 def ragged(

@@ -54,7 +54,7 @@ class Scheduler(Record):
         return self.dispatch.shared(self.sharers).start(self.order, self._group(cta))
 
     def next(self, cursor: Cursor, cta: Any = None) -> Cursor:
-        cursor = cursor.replace(_round=cursor._round + 1)
+        cursor = cursor.replace(round=cursor.round + 1)
         return self.dispatch.shared(self.sharers).advance(self.order, self._group(cta), cursor)
 
     def _group(self, cta: Any) -> Any:

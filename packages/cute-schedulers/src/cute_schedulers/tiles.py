@@ -23,7 +23,7 @@ class Cursor(Record):
     tile: WorkTile
     active: bool
     _index: int
-    _round: int  # tiles that this CTA took before
+    round: int  # tiles that this CTA took before
     _request: int  # where a ragged order resumes its search
     _passed: int  # indices before that request
     covered: int  # for `Sequences.read`, in a ragged order with padding

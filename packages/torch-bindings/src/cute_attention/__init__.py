@@ -14,8 +14,8 @@ from cute_core import (
 from triton_paged_metadata import MISSING_INDEX
 
 from . import reference
-from ._attention import attention
-from ._indexer import (
+from ._ops.attention import attention
+from ._ops.indexer import (
     append_indexer_cache,
     append_mla_cache,
     get_paged_mqa_logits_metadata,
@@ -24,10 +24,10 @@ from ._indexer import (
     paged_mqa_logits,
     topk_indices,
 )
-from ._merge import merge_states
-from ._mla import mla_decode, mla_workspace_bytes
+from ._ops.merge import merge_states
+from ._ops.mla import mla_decode, mla_workspace_bytes
+from ._ops.sparse import sparse_mla
 from ._precompile import precompile
-from ._sparse import sparse_mla
 
 __all__ = [
     "MISSING_INDEX",

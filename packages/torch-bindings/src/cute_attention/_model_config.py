@@ -7,7 +7,7 @@ from importlib import util
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cute_core.checks import expect
+from cute_core.runtime.checks import expect
 from cute_mla_decode.sizes import LATENT, ROTARY
 
 #: A path to `config.json` or its folder, the file's contents, or a transformers configuration.

@@ -11,20 +11,20 @@ import cute_core
 import cute_mla_decode
 import triton_paged_metadata
 from cute_core import SoftCap, UnsupportedDeviceError
-from cute_core.checks import expect
-from cute_core.combine import DTYPES as MERGE_DTYPES
-from cute_core.combine import Combine
-from cute_core.device import architectures_present
-from cute_core.spec import Spec
-from cute_core.tensors import FP8_DTYPES
-from cute_core.variants import Variants
-from cute_core.variants.binding import programs_of
+from cute_core.attention.combine.params import DTYPES as MERGE_DTYPES
+from cute_core.attention.combine.spec import Combine
+from cute_core.attention.variants import Variants
+from cute_core.attention.variants.binding import programs_of
+from cute_core.runtime.checks import expect
+from cute_core.runtime.gpus import architectures_present
+from cute_core.runtime.spec import Spec
+from cute_core.runtime.tensors import FP8_DTYPES
 from cute_fmha_prefill import ARCHITECTURES, backward_kernel_specs, kernel_specs
-from cute_mla_decode import plan as latent_plan
+from cute_mla_decode.dense import plan as latent_plan
 from cute_mla_decode.sparse.plan import sparse_spec
 
-from ._arguments import dtype_name
 from ._model_config import Config, Indexer, Layers, dtype_of, layers_of, read_config
+from ._runtime.describe import dtype_name
 from .integrations._tables import any_added_mask, any_bool_mask
 
 HeadDim = int | tuple[int, int]

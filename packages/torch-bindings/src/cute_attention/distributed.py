@@ -13,13 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cute_core import SoftCap
-from cute_core.checks import ALIGN_BYTES, expect
-from cute_core.numbers import check_sink
+from cute_core.attention.numbers import check_sink
+from cute_core.runtime.checks import ALIGN_BYTES, expect
 
-from . import _attention, _merge, _mla
-from ._arguments import infos_of
-from ._routes import needs_op, refuse_gradients
-from ._states import check_states
+from ._ops import attention as _attention
+from ._ops import merge as _merge
+from ._ops import mla as _mla
+from ._runtime.describe import infos_of
+from ._runtime.routes import needs_op, refuse_gradients
+from ._runtime.states import check_states
 
 __all__ = ["attention", "merge_states", "mla_decode"]
 

@@ -3,16 +3,16 @@
 from functools import lru_cache
 from typing import Any
 
-from cute_core.checks import check_contiguous, check_flag, expect
-from cute_core.device import Device
-from cute_core.launch import Run, device_of
-from cute_core.tensors import current_stream, views_of
-from cute_core.variants import Variants
-from cute_core.variants.arguments import bind_views
+from cute_core.attention.variants import Variants
+from cute_core.attention.variants.arguments import bind_views
+from cute_core.runtime.checks import check_contiguous, check_flag, expect
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.launch import Run, device_of
+from cute_core.runtime.tensors import current_stream, views_of
 
-from ..problem import Window, check_options
+from ..forward.operation import Window, check_options
+from .operation import REQUIRED, Problem, Tensors
 from .plan import prepare
-from .problem import REQUIRED, Problem, Tensors
 
 
 @lru_cache(maxsize=1024)

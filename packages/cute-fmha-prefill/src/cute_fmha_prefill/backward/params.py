@@ -3,12 +3,12 @@
 from typing import Any
 
 from cute_core import Address, Record, Sequences, Span
+from cute_core.attention.mask import KeyBlocks, Mask
+from cute_core.attention.sequences import entry
+from cute_core.attention.variants.arguments import ANY_PLACE, Arguments, Place
+from cute_core.device.rows import Rows
+from cute_core.device.tma import TokenTiles
 from cute_core.fast_math import Divisor, clamp, divide, maximum, select
-from cute_core.mask import KeyBlocks, Mask
-from cute_core.rows import Rows
-from cute_core.sequences import entry
-from cute_core.tma import TokenTiles
-from cute_core.variants.arguments import ANY_PLACE, Arguments, Place
 from cute_schedulers import Order, WorkTile
 
 from .scratch import Scratch
@@ -62,7 +62,7 @@ class Tile(Record):
     def token_of(self, key: Any) -> Any:
         """Keys past the end of the room stand for the unseen ones, which need zeros too."""
         return self.keys.offset + select(
-            key + self.unseen < self.keys.room, key, key - self.keys.room
+            key + self.unseen < self.keys.capacity, key, key - self.keys.capacity
         )
 
 
@@ -115,27 +115,27 @@ class Params(Record):
         is_partial = self.packs.value > 1
         return self.grad_k.chosen(is_partial), self.grad_v.chosen(is_partial)
 
-    def tile(self, work: WorkTile, covered: Any, block_keys: int, block_queries: int) -> Tile:
+    def tile(self, work: WorkTile, covered: Any, tile_n: int, tile_m: int) -> Tile:
         queries, stored = self.queries.read(work.batch), self.keys.read(work.batch, covered)
         padding = entry(self.key_starts, work.batch, work.batch < self.keys.batch, 0)
         keys = self.mask.visible(queries, stored, padding)
         seeing = self.transposed_mask.visible(keys, queries)
-        key = work.block * block_keys
-        used = select(work.valid, clamp(keys.length - key, 0, block_keys), 0)
+        key = work.block * tile_n
+        used = select(work.valid, clamp(keys.length - key, 0, tile_n), 0)
         position = key + seeing.length - keys.length
-        blocks = self.transposed_mask.blocks(position, used, seeing.length, block_queries)
+        blocks = self.transposed_mask.blocks(position, used, seeing.length, tile_m)
         row, head = seeing.batch * self.queries.tokens + seeing.offset, work.head * self.pack
         length = stored.length - clamp(padding, 0, stored.length)
         place = Place(work.batch, queries.length, length, length - keys.length)
         return Tile(
             active=True,
-            blocks=blocks.replace(last_whole=select(used < block_keys, -1, blocks.last_whole)),
+            blocks=blocks.replace(last_whole=select(used < tile_n, -1, blocks.last_whole)),
             head=head,
             end_head=head + select(blocks.end > 0, self.pack, 0),
             queries=seeing,
             row=row,
-            slot=divide(row, block_queries)[0] + work.batch,
-            keys=keys.replace(room=select(work.valid, stored.room, 0)),
+            slot=divide(row, tile_m)[0] + work.batch,
+            keys=keys.replace(capacity=select(work.valid, stored.capacity, 0)),
             unseen=stored.length - keys.length,
             key=key,
             key_head=self.packs.divide(work.head)[0],
@@ -143,7 +143,7 @@ class Params(Record):
             place=None if self.variant is None else place,
         )
 
-    def turn(self, tile: Tile, query: Any, block_keys: int) -> Any:
+    def turn(self, tile: Tile, query: Any, tile_n: int) -> Any:
         """How many earlier key blocks add to the block of queries that starts at `query`."""
         first = maximum(self.mask.first_key(query + tile.shift), 0)
-        return divide(tile.key, block_keys)[0] - divide(first, block_keys)[0]
+        return divide(tile.key, tile_n)[0] - divide(first, tile_n)[0]

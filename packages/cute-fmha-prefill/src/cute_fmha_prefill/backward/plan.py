@@ -6,19 +6,19 @@ from itertools import accumulate, combinations
 from typing import NamedTuple
 
 from cute_core import UnsupportedDeviceError
-from cute_core.checks import expect
-from cute_core.device import Device
-from cute_core.launch import Call, Source, Step
-from cute_core.spec import Launch, Spec
-from cute_core.variants import Variants
-from cute_core.variants.binding import bind
+from cute_core.attention.variants import Variants
+from cute_core.attention.variants.binding import bind
+from cute_core.runtime.checks import expect
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.launch import Call, Source, Step
+from cute_core.runtime.spec import Launch, Spec
 
-from ..problem import check_head_dim
-from . import sm90, sm100
-from .ends import AfterBackward, BeforeBackward
-from .layout import make_layout
-from .problem import REQUIRED, Problem, Tensors, check, check_dtype, check_variant
-from .spec import BackwardSpec
+from ..forward.operation import check_head_dim
+from .config import BackwardConfig
+from .kernel import sm90, sm100
+from .operation import REQUIRED, Problem, Tensors, check, check_dtype, check_variant
+from .params_builder import make_layout
+from .row_params import PostprocessSpec, PreprocessSpec
 
 _CHIPS = {"sm_90a": sm90.choices, "sm_100a": sm100.choices}
 _ALIGN = 256
@@ -26,7 +26,7 @@ _ALIGN = 256
 
 def kernel_spec(
     arch: str, dtype: str, head_dim: int, value_dim: int, variant: str = ""
-) -> BackwardSpec:
+) -> BackwardConfig:
     """The first main kernel that holds these dims; TMA pads their channels."""
     if arch not in _CHIPS:
         raise UnsupportedDeviceError(
@@ -48,8 +48,8 @@ def head_dims(arch: str) -> list[tuple[int, int]]:
     return [(spec.qk_dim, spec.v_dim) for spec in _CHIPS[arch]("bfloat16", False)]
 
 
-def with_ends(spec: BackwardSpec) -> list[Spec]:
-    return [BeforeBackward(spec.arch, spec.dtype), spec, AfterBackward(spec.arch, spec.dtype)]
+def with_ends(spec: BackwardConfig) -> list[Spec]:
+    return [PreprocessSpec(spec.arch, spec.dtype), spec, PostprocessSpec(spec.arch, spec.dtype)]
 
 
 def backward_kernel_specs(
@@ -71,7 +71,7 @@ class Plan(NamedTuple):
     workspace_bytes: int
 
 
-def plan(problem: Problem, device: Device, spec: BackwardSpec | None = None) -> Plan:
+def plan(problem: Problem, device: Device, spec: BackwardConfig | None = None) -> Plan:
     """A `spec` is for trying other tiles than the usual ones."""
     check(problem)
     t, variant = problem.tensors, problem.variant
@@ -87,7 +87,7 @@ def plan(problem: Problem, device: Device, spec: BackwardSpec | None = None) -> 
     return Plan([Launch(*launch, tensors) for launch in each], offsets, total)
 
 
-def prepare(problem: Problem, device: Device, spec: BackwardSpec | None = None) -> Call:
+def prepare(problem: Problem, device: Device, spec: BackwardConfig | None = None) -> Call:
     launches, offsets, size = plan(problem, device, spec)
     parts = (Source("workspace", offset) for offset in offsets)
     sources = *map(Source, Tensors._fields), *parts, *map(Source, problem.variant.names)

@@ -3,13 +3,13 @@
 from functools import lru_cache
 from typing import Any
 
-from cute_core.device import Device
-from cute_core.launch import Run, device_of
-from cute_core.tensors import current_stream, views_of
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.launch import Run, device_of
+from cute_core.runtime.tensors import current_stream, views_of
 
-from ..problem import Options, check_options, parts
+from ..dense.operation import Options, check_options, parts
+from .operation import NAMES, REQUIRED, Problem, Tensors, check_shapes
 from .plan import prepare
-from .problem import NAMES, REQUIRED, Problem, Tensors, check_shapes
 
 
 @lru_cache(maxsize=1024)

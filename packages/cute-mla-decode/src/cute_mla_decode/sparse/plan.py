@@ -5,26 +5,26 @@ from functools import cache
 from typing import Any
 
 from cute_core import Sequences
-from cute_core.combine import State
-from cute_core.device import Device
+from cute_core.attention.combine.params import Result
+from cute_core.attention.combine.workspace import LSE, OUT, SLOTS, TASKS, Workspace
+from cute_core.attention.mask import UNBOUNDED, Mask
+from cute_core.attention.numbers import Numbers
+from cute_core.attention.pages import Pages, requests_with_keys
+from cute_core.device.rows import Rows
 from cute_core.fast_math import LOG2_E, Divisor
-from cute_core.launch import Call
-from cute_core.mask import UNBOUNDED, Mask
-from cute_core.numbers import Numbers
-from cute_core.pages import Pages, requests_with_keys
-from cute_core.rows import Rows
-from cute_core.spec import Launch, Pointer, Spec
-from cute_core.tensors import TensorInfo
-from cute_core.workspace import JOBS, LSE, OUT, SLOTS, Workspace
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.launch import Call
+from cute_core.runtime.spec import Launch, Pointer, Spec
+from cute_core.runtime.tensors import TensorInfo
+from cute_schedulers.static_split import SPLIT_ROUNDS, StaticSplit, static_split
 
-from ..plan import ROW_CLASSES, Plan, combine_spec, kernel_spec, row_class
-from ..prepared import call_of
-from ..problem import Options
+from ..config import MlaConfig
+from ..dense.operation import Options
+from ..dense.plan import ROW_CLASSES, Plan, combine_spec, kernel_spec, row_class
+from ..dense.prepared import call_of
 from ..sizes import KEY, LATENT, ROTARY_AT
-from ..spec import MlaSpec
-from .deal import LAST_TURNS, Deal, deal
-from .params import SparseParams
-from .problem import NAMES, Problem, Tensors, check_dtype, check_kernel_limits
+from ..sparse_params import SparseParams
+from .operation import NAMES, Problem, Tensors, check_dtype, check_kernel_limits
 
 #: The inputs follow the combine kernel's slots.
 _INPUTS = Tensors._fields.index("out")
@@ -32,9 +32,9 @@ _SLOTS = Tensors(*map(Pointer, range(SLOTS, SLOTS + _INPUTS)))._replace(out=OUT,
 
 
 @cache
-def sparse_spec(arch: str, dtype: str, heads: int, packed: bool) -> MlaSpec:
+def sparse_spec(arch: str, dtype: str, heads: int, packed: bool) -> MlaConfig:
     check_dtype(dtype)
-    return kernel_spec(arch, dtype, row_class(heads), True).for_chosen_keys(packed)
+    return kernel_spec(arch, dtype, row_class(heads), True).sparse_form(packed)
 
 
 def sparse_kernel_specs(arch: str, *, dtype: str, packed: bool) -> list[Spec]:
@@ -73,30 +73,30 @@ def _with_axis(x: TensorInfo) -> TensorInfo:
     return TensorInfo((*x.shape, 1), (*x.strides, 0), x.dtype)
 
 
-def _workspace(spec: MlaSpec, dealt: Deal) -> Workspace:
+def _workspace(spec: MlaConfig, schedule: StaticSplit) -> Workspace:
     """After the deal's slots, each worker may need one for `Tile.next_segment`."""
-    scratch = dealt.workers if 0 < spec.segment_blocks < dealt.blocks else 0
-    return Workspace(dealt.slots + scratch, spec.tile_rows, LATENT)
+    scratch = schedule.workers if 0 < spec.segment_blocks < schedule.blocks else 0
+    return Workspace(schedule.slots + scratch, spec.tile_m, LATENT)
 
 
-def _params(spec: MlaSpec, problem: Problem, sm_count: int) -> SparseParams:
+def _params(spec: MlaConfig, problem: Problem, sm_count: int) -> SparseParams:
     t, options, batch = _unpacked(problem.tensors), problem.options, problem.batch
     (outer, tokens, heads, _), k, workers = t.q.shape, t.indices.shape[-1], sm_count // spec.ctas
-    token_tiles, blocks = -(-heads // spec.tile_rows), max(-(-k // spec.block_keys), 1)
+    token_tiles, blocks = -(-heads // spec.tile_m), max(-(-k // spec.tile_n), 1)
     tiles = outer * tokens * token_tiles
-    dealt = deal(tiles, blocks, workers, spec.overhead, bool(options.batch_invariant))
-    room = math.prod(t.kv.shape[:2])
+    schedule = static_split(tiles, blocks, workers, spec.overhead, bool(options.batch_invariant))
+    capacity = math.prod(t.kv.shape[:2])
     if t.page_table:
-        room = min(t.page_table.shape[1] * t.kv.shape[1], UNBOUNDED - 1)
+        capacity = min(t.page_table.shape[1] * t.kv.shape[1], UNBOUNDED - 1)
     return SparseParams(
         q_latent=Rows.of(_SLOTS.q, t.q),
         q_rotary=Rows.of(_SLOTS.q_rotary, t.q_rotary),
         latent=Rows.of(_SLOTS.kv, t.kv),
         rotary=Rows.of(_SLOTS.kv_rotary, t.kv_rotary),
         pages=Pages.of(_SLOTS.page_table, t.page_table, t.kv),
-        final=State(Rows.of(_SLOTS.out, t.out), Rows.of(_SLOTS.lse, t.lse)),
-        partial=_workspace(spec, dealt).partial,
-        jobs=JOBS,
+        final=Result(Rows.of(_SLOTS.out, t.out), Rows.of(_SLOTS.lse, t.lse)),
+        partial=_workspace(spec, schedule).partial,
+        tasks=TASKS,
         heads=Divisor.of(max(heads, 1)),
         scale=(KEY**-0.5 if options.scale is None else options.scale) * LOG2_E,
         out_scale=options.out_scale,
@@ -104,11 +104,11 @@ def _params(spec: MlaSpec, problem: Problem, sm_count: int) -> SparseParams:
         kv_descale=None,
         sink=Numbers.of(_SLOTS.sink, t.sink),
         mask=Mask.of(options.causal, None),
-        scheduler=dealt,
+        scheduler=schedule,
         variant=None,
         queries=Sequences(batch if t.cu_seqlens_q else outer, tokens, _SLOTS.cu_seqlens_q),
         keys=Sequences(
-            requests_with_keys(max(batch, outer), t.page_table), room, 0, _SLOTS.seqlens
+            requests_with_keys(max(batch, outer), t.page_table), capacity, 0, _SLOTS.seqlens
         ),
         tokens=Divisor.of(max(tokens, 1)),
         token_tiles=Divisor.of(max(token_tiles, 1)),
@@ -120,7 +120,7 @@ def _params(spec: MlaSpec, problem: Problem, sm_count: int) -> SparseParams:
     )
 
 
-def example_params(spec: MlaSpec) -> SparseParams:
+def example_params(spec: MlaConfig) -> SparseParams:
     x, indices = (TensorInfo.contiguous(shape, spec.dtype) for shape in ((1, 1, KEY), (1, 1)))
     return _params(spec, Problem(Tensors(x, None, x, None, indices, out=x), Options()), 2)
 
@@ -131,11 +131,11 @@ def plan(problem: Problem, device: Device) -> Plan:
     t: Any = _unpacked(problem.tensors)
     spec = sparse_spec(device.arch, t.q.dtype, t.q.shape[2], problem.packed)
     params = _params(spec, problem, device.sm_count)
-    dealt, workspace = params.scheduler, _workspace(spec, params.scheduler)
-    entries = LAST_TURNS * dealt.workers if dealt.splits else 0
+    schedule, workspace = params.scheduler, _workspace(spec, params.scheduler)
+    entries = SPLIT_ROUNDS * schedule.workers if schedule.splits else 0
     combiners, combine = workspace.combine(params.final, entries, 1, params.heads, LATENT)
     tensors = *workspace.tensors(t.out, t.lse), *t[:_INPUTS]
-    attend = Launch(spec, dealt.workers * spec.ctas, params, tensors)
+    attend = Launch(spec, schedule.workers * spec.ctas, params, tensors)
     merge = Launch(combine_spec(spec.arch, spec.dtype), combiners, combine, tensors)
     return Plan(attend, merge, workspace)
 

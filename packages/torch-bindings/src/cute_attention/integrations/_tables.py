@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_core import Variant
-from cute_core.checks import expect
+from cute_core.runtime.checks import expect
 
 _HIDDEN = torch.finfo(torch.float16).min
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from cute_core import SoftCap, Variant
-from cute_core.checks import expect
+from cute_core.runtime.checks import expect
 
-from .._attention import attention
+from .._ops.attention import attention
 from ._bands import Band, make_mask
 from ._tables import table_variant
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from cute_core import Sequences, Span
-from cute_core.mask import Mask
-from cute_core.variants import Variants
-from cute_core.variants.binding import PLAIN, Bound
-from cute_fmha_prefill.problem import Tensors, Window
+from cute_core.attention.mask import Mask
+from cute_core.attention.variants import Variants
+from cute_core.attention.variants.binding import PLAIN, Bound
+from cute_fmha_prefill.forward.operation import Tensors, Window
 
-from .._arguments import describe
-from .._variants import bind_variant
+from .._runtime.describe import describe
+from .._runtime.variants import bind_variant
 from ._variant import Hooks
 
 #: Queries are taken in chunks of at most this many scores, so memory grows linearly.

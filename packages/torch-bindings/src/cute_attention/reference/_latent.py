@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from cute_core import Sequences, Span
-from cute_core.mask import Mask
-from cute_core.variants import Variants
-from cute_core.variants.binding import PLAIN, Bound
-from cute_mla_decode.problem import Tensors, parts
+from cute_core.attention.mask import Mask
+from cute_core.attention.variants import Variants
+from cute_core.attention.variants.binding import PLAIN, Bound
+from cute_mla_decode.dense.operation import Tensors, parts
 from cute_mla_decode.sizes import KEY, LATENT
 
-from .._arguments import describe_latent
-from .._variants import bind_variant
+from .._runtime.describe import describe_latent
+from .._runtime.variants import bind_variant
 from ._attention import (
     attend_request,
     cached_requests,
@@ -46,10 +46,10 @@ def attend(t: Tensors, options: Sequence[Any], variant: Bound = PLAIN) -> tuple[
     mask, scale = Mask.of(causal, None), KEY**-0.5 if scale is None else float(scale)
     q = torch.cat([x.to(exact) for x in (t.q, t.q_rotary) if x is not None], dim=-1)
     out, lse = q.new_zeros(problem.out_shape), q.new_full(problem.out_shape[:-1], -math.inf)
-    room = t.kv_cache.shape[t.cu_seqlens_k is None]
+    capacity = t.kv_cache.shape[t.cu_seqlens_k is None]
     arrays = (0 if x is None else x.tolist() for x in (t.cu_seqlens_k, t.seqlens))
     queries = requests(problem.batch, q, t.cu_seqlens_q, None)
-    keys = cached_requests(Sequences(problem.batch, room, *arrays), t.page_table)
+    keys = cached_requests(Sequences(problem.batch, capacity, *arrays), t.page_table)
     for request in range(problem.batch if out.numel() else 0):
         span, cached = queries.read(request), keys.read(request)
         hooks = Hooks(variant, out, request=request, seqlen_q=span.length, seqlen_k=cached.length)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._states import as_list, check_states
+from .._runtime.states import as_list, check_states
 
 
 def merge_stacks(

@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 
 from cute_core import Sequences
-from cute_mla_decode.problem import parts
+from cute_mla_decode.dense.operation import parts
 from cute_mla_decode.sizes import GROUP, KEY, LATENT, MISSING_INDEX, ROTARY_AT, SCALES_AT
-from cute_mla_decode.sparse.problem import Problem, Tensors
+from cute_mla_decode.sparse.operation import Problem, Tensors
 
-from .._arguments import describe_sparse
+from .._runtime.describe import describe_sparse
 from ._attention import exact_dtype
 
 _KEYS_AT_ONCE = 1 << 16  # bounds the memory of the gathered keys
 
 
-def _limits(t: Tensors, problem: Problem, room: int) -> tuple[Tensor, Tensor, Tensor]:
+def _limits(t: Tensors, problem: Problem, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
     """For each token: its request or -1, the bound on its indices, and whether that overflows."""
     count = math.prod(t.q.shape[:-2])
     batch = problem.batch if t.q.dim() == 4 or t.cu_seqlens_q is not None else 1
     offsets, lengths = (0 if x is None else x.tolist() for x in (t.cu_seqlens_q, t.seqlens))
     has_keys = t.page_table is None or t.page_table.shape[1] > 0
     queries = Sequences(batch, t.q.shape[-3], offsets)
-    keys = Sequences(batch * has_keys, room, 0, lengths)
+    keys = Sequences(batch * has_keys, capacity, 0, lengths)
     overflows = torch.zeros(count, dtype=torch.bool)
     requests, limits = torch.full((count,), -1), torch.zeros(count, dtype=torch.int64)
     for request in reversed(range(batch)):

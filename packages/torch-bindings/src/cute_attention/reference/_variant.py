@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_core.variants.binding import Bound
-from cute_core.variants.program import parse
-from cute_core.variants.values import BOOL, FLOAT, INT, LONG
+from cute_core.attention.variants.binding import Bound
+from cute_core.attention.variants.program import parse
+from cute_core.attention.variants.values import BOOL, FLOAT, INT, LONG
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""What attention kernels share: sequences, masks, pages, softmax, the combine and variants."""

@@ -1,0 +1,1 @@
+"""The kernel that merges partial attention results by their LSE."""

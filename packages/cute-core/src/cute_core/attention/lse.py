@@ -1,0 +1,60 @@
+"""A row's log-sum-exp as two floats, so that it stays exact enough however large the scores are.
+
+An additive mask puts a whole row near -1e9, where float32 steps by 64. One float would then lose
+the log of the sum, which weighs the row's KV splits and normalises P in the backward pass.
+"""
+
+import math
+
+from cutlass import Float32, cute
+
+from ..fast_math import LOG2_E, exp2, log2, select
+from ..ptx import Value, asm, store_global
+from ..record import Record
+
+
+def rounded_product(a: Value, b: Value) -> Value:
+    """Unlike `a * b`, this is never fused with a later addition, so every kernel gets one value."""
+    return asm("mul.rn.f32 $0, $1, $2;", Float32(a), Float32(b), returns=[Float32], pure=True)[0]
+
+
+class Lse(Record):
+    """In natural logs."""
+
+    value: float
+    residual: float = 0.0  # what rounding `value` lost
+
+    @classmethod
+    def of(cls, row_max: Value, log2_sum: Value) -> "Lse":
+        """For a sum of `exp(score - row_max)`."""
+        log = log2_sum * (1 / LOG2_E)
+        value = row_max + log
+        return cls(value, select(cute.math.abs(value) < math.inf, (row_max - value) + log, 0.0))
+
+    def weight(self, top: Value) -> Value:
+        """`exp(self - top)`, for a `top` that is no smaller. A sink can make both +inf."""
+        gap = select(self.value == math.inf, 0.0, self.value - top)
+        return exp2((gap + self.residual) * LOG2_E)
+
+    def where(self, condition: Value, other: "Lse") -> "Lse":
+        return Lse(
+            select(condition, self.value, other.value),
+            select(condition, self.residual, other.residual),
+        )
+
+    def store(self, address: Value, when: Value, paired: Value) -> None:
+        """Where LSEs are `paired`, the residual follows the value."""
+        store_global(address, [Float32(self.value)], when)
+        store_global(address + 4, [Float32(self.residual)], when & paired)
+
+
+def shares(lse: Lse, other: Lse) -> tuple[Value, Value, Lse]:
+    """Two states' shares of a row, and their joint LSE. An `other` of -inf changes no bit."""
+    top = cute.arch.fmax(lse.value, other.value)
+    own, rest = lse.weight(top), other.weight(top)
+    inverse, alone = cute.arch.rcp_approx(own + rest), other.value == -math.inf
+    return (
+        select(alone, 1.0, own * inverse),
+        select(alone, 0.0, rest * inverse),
+        lse.where(alone, Lse.of(top, log2(own + rest))),
+    )

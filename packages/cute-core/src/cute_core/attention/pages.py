@@ -1,0 +1,64 @@
+"""Page tables."""
+
+from typing import Any
+
+from ..fast_math import Divisor, select
+from ..record import Address, Long, Record
+from ..runtime.checks import expect
+from ..runtime.spec import Pointer
+from ..runtime.tensors import TensorInfo
+
+#: TMA loads runs of consecutive keys. Shorter ones than this are faster gathered by threads.
+SHORTEST_RUN = 16
+
+
+def check_table(table: TensorInfo, batch: int) -> None:
+    expect(table.dtype == "int32", "page_table", "be int32", table.dtype, TypeError)
+    fits = len(table.shape) == 2 and table.shape[0] == batch
+    expect(fits, "page_table", f"have shape ({batch}, pages a request)", table.shape)
+
+
+def requests_with_keys(batch: int, table: TensorInfo | None) -> int:
+    """For the keys' `Sequences`. Servers pass an empty table beside lengths that mean nothing."""
+    return 0 if table and table.shape[1] == 0 else batch
+
+
+class Pages(Record):
+    """A page table; without one, a request's keys are consecutive. Strides are in bytes."""
+
+    table: Address
+    request_stride: Long
+    page_stride: Long
+    size: Divisor
+    width: Divisor  # entries for each request
+    count: int  # pages in the cache
+
+    @classmethod
+    def of(cls, start: Pointer, table: TensorInfo | None, cache: TensorInfo) -> "Pages":
+        """`cache` is (pages, page size, ...)."""
+        width, strides = (table.shape[1], table.strides) if table else (1, (0, 0))
+        size, entries = (Divisor.of(max(n, 1)) for n in (cache.shape[1], width))
+        return cls(start, 4 * strides[0], 4 * strides[1], size, entries, cache.shape[0])
+
+    def find(self, request: Any, key: Any, wanted: Any, unpaged: Any) -> Any:
+        """In a kernel: a key's index on the cache's first axis; `unpaged` without a table."""
+        return self.read(request, self.size.divide(key)[0], wanted, unpaged)
+
+    def read(self, request: Any, entry: Any, wanted: Any, default: Any) -> Any:
+        """In a kernel: an entry of the table, if there is one and it is `wanted`."""
+        from ..ptx import TYPES, load_global
+
+        address = self.table + self.request_stride * request + self.page_stride * entry
+        return load_global(address, [TYPES["i32"](default)], (self.table != 0) & wanted)[0]
+
+    def token(self, key: Any) -> Any:
+        """Its index on the second axis."""
+        return select(self.table != 0, self.size.divide(key)[1], key)
+
+    def has(self, page: Any) -> Any:
+        """A page outside the cache is loaded as zeros."""
+        return (page >= 0) & (page < self.count)
+
+    def is_missing(self, page: Any, length: Any) -> Any:
+        """Whether it makes a request of that `length` NaN. One key in page -1 is padding."""
+        return (page >= self.count) | (page < select(length == 1, -1, 0))

@@ -1,0 +1,1 @@
+"""Keeps Blackwell's accumulators accurate over long rows."""

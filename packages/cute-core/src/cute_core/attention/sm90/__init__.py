@@ -1,0 +1,1 @@
+"""Keeps Hopper's truncating accumulators accurate over long rows."""

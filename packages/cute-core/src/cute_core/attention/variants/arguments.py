@@ -1,0 +1,89 @@
+"""A variant among a kernel's parameters."""
+
+from typing import Any
+
+from ...record import Address, Long, Record, Static
+from ...runtime.checks import expect
+from ...runtime.spec import Pointer
+from ...runtime.tensors import TensorInfo, View, view, views_of
+from .binding import PLAIN, Bound, bind
+from .program import Program, parse
+from .values import FLOAT, INT
+
+
+class Place(Record):
+    """A request, as hooks know it."""
+
+    request: int
+    seqlen_q: int
+    seqlen_k: int
+    origin: int  # turns a kernel's own positions into those that hooks see
+
+    def moved(self, position: Any) -> "Place":
+        return self.replace(origin=self.origin + position)
+
+
+ANY_PLACE = Place(0, 0, 0, 0)
+
+
+class Table(Record):
+    start: Address
+    sizes: tuple[int, ...]
+    strides: tuple[Long, ...]  # in bytes
+
+
+class Arguments(Record):
+    text: Static[str]
+    floats: tuple[float, ...]
+    ints: tuple[int, ...]
+    tables: tuple[Table, ...]
+    first_channel: int  # of the output, if a launch computes only part of it
+
+    @classmethod
+    def of(cls, bound: Bound, first_slot: int, first_channel: int = 0) -> "Arguments | None":
+        """For `TensorInfo`s, which are in the slots from `first_slot` on."""
+        tables = tuple(
+            Table(Pointer(slot), x.shape, tuple(stride * x.element_bytes for stride in x.strides))
+            for slot, x in enumerate(bound.tensors, first_slot)
+        )
+        return cls(*bound[:3], tables, first_channel) if bound.program else None
+
+    @property
+    def program(self) -> Program:
+        return parse(self.text)
+
+
+def example(text: str) -> Bound:
+    program = parse(text)
+    tensors = tuple(TensorInfo.contiguous((1,) * rank, dtype) for dtype, rank in program.tables)
+    return Bound(text, (0.0,) * program.numbers(FLOAT), (0,) * program.numbers(INT), tensors)
+
+
+def check_limits(bound: Bound) -> None:
+    for x in bound.tensors:
+        name = "a variant's tensor"
+        expect(x.dtype != "float64", name, "be float32 or narrower", x.dtype, TypeError)
+        expect(max(x.shape, default=0) < 1 << 31, name, "have axes under 2**31", x.shape)
+
+
+def check_not_empty(bound: Bound, has_work: bool) -> None:
+    """An index is clamped into its tensor."""
+    for x in bound.tensors if has_work else ():
+        expect(0 not in x.shape, "a variant's tensor", "not be empty", f"shape {x.shape}")
+
+
+def check_lse(bound: Bound, lse: Any) -> None:
+    """`lse` is true if one is asked for."""
+    if lse and parse(bound.program).replaces_softmax:
+        raise ValueError("return_lse and lse need softmax, and the variant's weights replace it")
+
+
+def bind_views(variant: Any, q: Any, sink: Any) -> tuple[Bound, Any, dict[str, View]]:
+    """`bind` for DLPack tensors: with their `TensorInfo`s, and then their views by name."""
+    if variant is None:
+        return PLAIN, sink, {}
+    shape = view(q, "q").info.shape
+    bound, sink = bind(variant, shape[-2] if len(shape) > 1 else 0, sink)
+    views = views_of({"q": q} | dict(zip(bound.names, bound.tensors, strict=True)))
+    del views["q"]
+    return bound._replace(tensors=tuple(x.info for x in views.values())), sink, views

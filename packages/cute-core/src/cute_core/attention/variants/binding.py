@@ -1,0 +1,141 @@
+"""Parts the `variant` argument into a program and its arguments.
+
+`torch.compile` interprets this module, so it keeps to simple Python.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from types import MemberDescriptorType
+from typing import Any, NamedTuple
+
+from ..numbers import DTYPES as SINK_DTYPES
+from .builtin import Alibi, RelativeBias, Sigmoid, Sink, SoftCap
+from .program import parse
+from .tracing import HOOKS, Outline, having, trace
+from .values import ELEMENTS, FLOAT, INT, dtype_of, is_tensor, kind_of
+from .variant import Variant
+
+_BUILT_IN = (Alibi, RelativeBias, Sigmoid, Sink, SoftCap)
+_trace_once = lru_cache(maxsize=256)(trace)
+
+
+class Bound(NamedTuple):
+    """A program and its arguments. An empty program is plain attention."""
+
+    program: str = ""
+    floats: tuple[float, ...] = ()
+    ints: tuple[int, ...] = ()
+    tensors: tuple[Any, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [f"the variant's tensor {i}" for i in range(len(self.tensors))]
+
+
+PLAIN = Bound()
+
+
+def slots_of(kind: type) -> list[str]:
+    if "__slots__" not in vars(kind):
+        return []
+    return [name for name, x in vars(kind).items() if isinstance(x, MemberDescriptorType)]
+
+
+def own_names(variant: Variant) -> list[str]:
+    slots = (name for base in type(variant).__mro__ for name in slots_of(base))
+    return sorted([*variant.__dict__, *(name for name in slots if hasattr(variant, name))])
+
+
+def is_built_in(outline: Outline) -> bool:
+    """Whether the program depends on nothing but the outline."""
+    return all(x[0] in _BUILT_IN and len(x) == 2 for _, x in outline[1:])
+
+
+def _traced_anew(outline: Outline) -> str:
+    """Unless built in: nothing else notices all changes to the code that a hook reaches."""
+    return _trace_once(outline) if is_built_in(outline) else trace(outline)
+
+
+class _Collector:
+    def __init__(self, names: Callable[[Variant], list[str]], heads: int | None) -> None:
+        self.names, self.heads = names, heads
+        self.numbers: dict[str, list[Any]] = {FLOAT: [], INT: []}
+        self.tensors: list[Any] = []
+
+    def outline(self, value: Any, name: str) -> Outline:
+        items: list[tuple[Any, Any]]
+        if isinstance(value, Variant):
+            if self.heads is not None:
+                value.check(self.heads)
+            name, items = type(value).__name__, [(x, getattr(value, x)) for x in self.names(value)]
+        elif type(value) in (tuple, list, dict):
+            items = list(value.items() if type(value) is dict else enumerate(value))
+        else:
+            return self._table(value, name) if is_tensor(value) else self._single(value, name)
+        return type(value), *[(key, self.outline(item, f"{name}.{key}")) for key, item in items]
+
+    def _single(self, value: Any, name: str) -> Outline:
+        if (kind := kind_of(value)) not in (FLOAT, INT):
+            return "code", value
+        if kind == INT and not -(1 << 31) <= value < 1 << 31:
+            raise ValueError(f"{name} must fit a 32-bit integer or be an int64 tensor, got {value}")
+        self.numbers[kind].append(float(value) if kind == FLOAT else int(value))
+        return kind, len(self.numbers[kind]) - 1
+
+    def _table(self, tensor: Any, name: str) -> Outline:
+        if (dtype := dtype_of(tensor)) not in ELEMENTS:
+            raise TypeError(f"{name} must be one of {', '.join(ELEMENTS)}, got {dtype}")
+        self.tensors.append(tensor)
+        return "table", len(self.tensors) - 1, dtype, len(tensor.shape)
+
+
+def bind(
+    variant: Any,
+    heads: int | None,
+    sink: Any = None,
+    names: Callable[[Variant], list[str]] = own_names,
+    tracer: Callable[[Outline], str] = _traced_anew,
+) -> tuple[Bound, Any]:
+    """The `variant` argument as a kernel takes it, and the sink, unless that became part of it."""
+    if variant is None:
+        return PLAIN, sink
+    variants = list(variant) if isinstance(variant, (tuple, list)) else [variant]
+    for one in variants:
+        if not isinstance(one, Variant):
+            raise TypeError(f"variant must be a Variant or a list of them, got {one!r}")
+        if not any(having([one], hook) for hook in HOOKS):
+            raise TypeError(f"{type(one).__name__} must override one of {', '.join(HOOKS)}")
+    weighers = having(variants, "weight")
+    if len(weighers) > 1:
+        raise ValueError(f"variant must have one weight hook at most, got {len(weighers)}")
+    if weighers and (sink is not None or having(variants, "statistics")):
+        name = "a statistics hook" if sink is None else "sink"
+        raise ValueError(f"{name} needs softmax, and {type(weighers[0]).__name__} replaces it")
+    if sink is not None and (having(variants, "statistics") or having(variants, "output")):
+        # Those hooks wait until a split row is merged, and must know if it had keys.
+        if not is_tensor(sink) or (heads is not None and tuple(sink.shape) != (heads,)):
+            got = tuple(sink.shape) if is_tensor(sink) else type(sink).__name__
+            raise ValueError(f"sink must be a tensor of shape (heads,) = {(heads,)}, got {got}")
+        if (dtype := dtype_of(sink)) not in SINK_DTYPES:
+            raise TypeError(f"sink must be one of {', '.join(SINK_DTYPES)}, got {dtype}")
+        variants, sink = [Sink(sink), *variants], None
+
+    found = _Collector(names, heads)
+    program = tracer(found.outline(variants, "variant"))
+    arguments = tuple(found.numbers[FLOAT]), tuple(found.numbers[INT]), tuple(found.tensors)
+    return Bound(program, *arguments) if program else PLAIN, sink
+
+
+class _AnySink(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...] = (1,)
+
+    def __dlpack__(self) -> None: ...
+
+
+def programs_of(variant: Any) -> list[str]:
+    """Those that calls with this variant can need, with or without a sink."""
+    programs = [bind(variant, None)[0].program]
+    if not parse(programs[0]).replaces_softmax:
+        programs += [bind(variant, None, _AnySink(dtype))[0].program for dtype in SINK_DTYPES]
+    return list(dict.fromkeys(programs))

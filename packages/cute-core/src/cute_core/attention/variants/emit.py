@@ -1,0 +1,274 @@
+"""Puts a variant's hooks into a kernel. Each value is computed once for all that it is the same in.
+
+Without a variant, or without that hook, every function here leaves its values alone.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from cutlass import Float32, Int32, Int64, cute
+
+from ...device.score_tile import ScoreTile
+from ...fast_math import LOG2_E, exp2, select
+from ...ptx import Value
+from . import instructions
+from .arguments import ANY_PLACE, Arguments, Place
+from .program import Node, Program, parse
+from .values import FLOAT, INT
+
+_INEXACT = frozenset(("product", "output"))
+_ALONG_ROW = _INEXACT | {"key", "channel"}
+_TINY = 2.0**-126
+
+
+class _Near(NamedTuple):
+    """An integer such as a key: a value that many share, and a constant."""
+
+    base: Value
+    offset: int
+
+
+class _Graph:
+    """A program, rewritten to take fewer instructions for each score."""
+
+    def __init__(self, program: Program) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: list[frozenset[str]] = []  # that each node depends on
+        moved: list[int] = []
+        for op, kind, text, args in program.nodes:
+            moved.append(self._add(op, kind, *(moved[arg] for arg in args), text=text))
+        self.results = {hook: moved[index] for hook, index in program.results.items()}
+        self.factor: int | None = None  # of every score; the softmax applies it for nothing
+        if "score" in self.results and not program.replaces_softmax:
+            last = self.nodes[self.results["score"]]
+            if last.op == "mul" and self._is_size(last.args[1]):
+                self.results["score"], self.factor = last.args
+
+    def _is_size(self, index: int) -> bool:
+        return self.nodes[index].op == "abs" and not self.inputs[index]
+
+    def _is_scaled_product(self, node: Node) -> bool:
+        is_product = node.op == "mul" and self.nodes[node.args[0]].text == "product"
+        return is_product and not self.varies(node.args[1])
+
+    def varies(self, index: int) -> bool:
+        return bool(self.inputs[index] & _ALONG_ROW)
+
+    def _add(self, op: str, kind: str, *args: int, text: str = "-") -> int:
+        if (op, text) == ("input", "score"):
+            product, scale = (self._add("input", FLOAT, text=name) for name in ("product", "scale"))
+            return self._add("mul", FLOAT, product, scale)
+        # These two change a result's last bit, which only a value as inexact as a score can bear.
+        if op == "div" and self.inputs[args[0]] & _INEXACT and not self.varies(args[1]):
+            return self._add("mul", FLOAT, args[0], self._add("reciprocal", FLOAT, args[1]))
+        if (op, kind) == ("mul", FLOAT):  # (product * a) * b is product * (a * b)
+            x, b = args = tuple(sorted(args, key=self.varies, reverse=True))
+            if self._is_scaled_product(self.nodes[x]) and not self.varies(b):
+                product, a = self.nodes[x].args
+                args = product, self._add("mul", FLOAT, a, b)
+        if (op, kind) == ("cast", FLOAT) and (inner := self.nodes[args[0]]).op in ("abs", "neg"):
+            # On floats, these are free.
+            return self._add(inner.op, FLOAT, self._add("cast", FLOAT, *inner.args))
+        own = frozenset([text] if op == "input" else [])
+        self.nodes.append(Node(op, kind, text, args))
+        self.inputs.append(own.union(*(self.inputs[arg] for arg in args)))
+        return len(self.nodes) - 1
+
+
+@cache
+def _graph(text: str) -> _Graph:
+    return _Graph(parse(text))
+
+
+class _Evaluation:
+    """Inputs are told apart by identity, so pass the same objects again, across no branch."""
+
+    def __init__(self, arguments: Arguments, place: Place) -> None:
+        self.arguments, self.place, self.graph = arguments, place, _graph(arguments.text)
+        self.known: dict[tuple[int, ...], tuple[Any, Any]] = {}  # values, and inputs to keep alive
+
+    def row(self, position: Value, head: Value) -> dict[str, Any]:
+        return vars(self.place) | {"query": position + self.place.origin, "head": head}
+
+    def result(self, hook: str, inputs: dict[str, Any]) -> Value:
+        return _whole(self.value(self.graph.results[hook], inputs))
+
+    def prepare(self, index: int, inputs: dict[str, Any], seen: set[int]) -> None:
+        """Compute all of a node that is the same along the row."""
+        if not self.graph.varies(index):
+            self.value(index, inputs)
+        elif index not in seen:
+            seen.add(index)
+            for arg in self.graph.nodes[index].args:
+                self.prepare(arg, inputs, seen)
+
+    def value(self, index: int, inputs: dict[str, Any]) -> Any:
+        used = [inputs[name] for name in sorted(self.graph.inputs[index])]
+        if (key := (index, *map(id, used))) not in self.known:
+            self.known[key] = self._compute(self.graph.nodes[index], inputs), used
+        return self.known[key][0]
+
+    def _compute(self, node: Node, inputs: dict[str, Any]) -> Any:
+        (op, kind, text, _), arguments = node, self.arguments
+        if op == "input":
+            return inputs[text]
+        if op == "constant":
+            return instructions.constant(kind, text)
+        if op == "number":
+            return (arguments.floats if kind == FLOAT else arguments.ints)[int(text)]
+        if op == "table":
+            return arguments.tables[int(text.split(":")[0])]
+        args = [self.value(arg, inputs) for arg in node.args]
+        source = self.graph.nodes[node.args[0]].kind
+        if op == "size":
+            return args[0].sizes[int(text)]
+        if op == "load":
+            steps = zip(args[1:], args[0].strides, strict=True)
+            address = sum((Int64(_whole(i)) * stride for i, stride in steps), args[0].start)
+            return instructions.load(address, source)
+        if op in ("add", "sub", "neg") and any(isinstance(arg, _Near) for arg in args):
+            bases, offsets = zip(
+                *(x if isinstance(x, _Near) else (x, 0) for x in args), strict=True
+            )
+            sign = -1 if op != "add" else 1
+            offset = sum(offsets[:-1]) + sign * offsets[-1]
+            return _Near(instructions.compute(op, INT, list(bases)), offset)
+        if op == "cast" and kind == FLOAT and isinstance(args[0], _Near):
+            return Float32(args[0].base) + float(args[0].offset)
+        if op == "cast":
+            return instructions.cast(_whole(args[0]), source, kind)
+        return instructions.compute(op, kind, [_whole(arg) for arg in args])
+
+
+def _whole(value: Any) -> Value:
+    return value.base + value.offset if isinstance(value, _Near) else value
+
+
+def _has(arguments: Arguments | None, hook: str) -> bool:
+    return arguments is not None and hook in arguments.program.results
+
+
+def softmax_scale(arguments: Arguments | None, scale: Value) -> Value:
+    """That of `scorer`'s results, given that of the products. Both are times log2(e)."""
+    if arguments is None or not arguments.program.changes_scores:
+        return scale
+    if (factor := _graph(arguments.text).factor) is not None:
+        size = _Evaluation(arguments, ANY_PLACE).value(factor, {}) * LOG2_E
+        return select(size < 1e-30, 1e-30, size)
+    return Float32(1.0 if arguments.program.replaces_softmax else LOG2_E)
+
+
+def masked_value(arguments: Arguments | None) -> float:
+    return 0.0 if _has(arguments, "weight") else -math.inf
+
+
+def scorer(
+    arguments: Arguments | None, place: Any, rows: Sequence[tuple[Value, Value]], scale: Value
+) -> Callable[[ScoreTile, Value], ScoreTile]:
+    """The score, weight and mask hooks for (position, head) `rows`, as a function of the products
+    and their first key. Call this before waiting for them: it loads what a whole row needs.
+    """
+    if arguments is None or not any(_has(arguments, x) for x in ("score", "weight", "mask")):
+        return lambda scores, first_key: scores
+    evaluation, natural = _Evaluation(arguments, place), scale * (1 / LOG2_E)
+    results, inputs = evaluation.graph.results, [evaluation.row(*row) for row in rows]
+    last = "weight" if "weight" in results else "score"
+    for row in inputs:
+        row["scale"] = natural
+        for hook in sorted(results.keys() & {last, "mask"}):
+            evaluation.prepare(results[hook], row, set())
+
+    def change(scores: ScoreTile, first_key: Value) -> ScoreTile:
+        first = first_key + scores.column + place.origin
+        keys = [_Near(first, scores.offset(i)) for i in range(len(scores.values[0]))]
+
+        def one(value: Value, row: int, index: int) -> Value:
+            at = inputs[row] | {"product": value, "key": keys[index]}
+            value = evaluation.result(last, at) if last in results else value
+            if "mask" in results:
+                value = select(evaluation.result("mask", at), value, masked_value(arguments))
+            return value
+
+        return scores.map(one)
+
+    return change
+
+
+def differentiate(
+    arguments: Arguments,
+    place: Any,
+    rows: Sequence[tuple[Value, Value]],
+    products: ScoreTile,
+    position: Value,
+    scale: Value,
+) -> tuple[ScoreTile, ScoreTile, ScoreTile]:
+    """What `scorer` gives, each score's slope and whether it is seen, by a `with_slope` program.
+
+    The products are transposed: `rows` are (key, head), and column 0 is the query at `position`.
+    """
+    evaluation, first = _Evaluation(arguments, place), position + products.column + place.origin
+    queries = [_Near(first, products.offset(i)) for i in range(len(products.values[0]))]
+    shared = vars(place) | {"scale": scale}
+    inputs = [shared | {"key": key + place.origin, "head": head} for key, head in rows]
+
+    def results(hook: str) -> ScoreTile:
+        def one(product: Value, row: int, index: int) -> Value:
+            at = inputs[row] | {"product": product, "query": queries[index]}
+            return evaluation.result(hook, at) if _has(arguments, hook) else True
+
+        return products.map(one)
+
+    last = "weight" if arguments.program.replaces_softmax else "score"
+    return results(last) if _has(arguments, last) else products, results("slope"), results("mask")
+
+
+def statistics(
+    arguments: Arguments | None,
+    place: Any,
+    row: tuple[Value, Value],
+    state: tuple[Value, Value],
+    is_whole: Value = True,
+) -> tuple[Value, Value]:
+    """A row's new `state`: the factor of its output, and its LSE. A piece of a row keeps its own.
+
+    For the output hook's sake, the factor is 0 only for a row without weights.
+    """
+    factor, lse = state
+    if arguments is not None and _has(arguments, "statistics"):
+        evaluation = _Evaluation(arguments, place)
+        new = evaluation.result("statistics", evaluation.row(*row) | {"statistics": lse})
+        factor = select(is_whole & (lse != -math.inf), factor * exp2((lse - new) * LOG2_E), factor)
+        lse = select(is_whole, new, lse)
+    if changes_output(arguments):
+        factor = select((factor == 0.0) & (state[1] != -math.inf), _TINY, factor)
+    return factor, lse
+
+
+def changes_output(arguments: Arguments | None) -> bool:
+    return _has(arguments, "output")
+
+
+def output(
+    arguments: Arguments | None,
+    place: Any,
+    row: tuple[Value, Value],
+    values: Sequence[Value],
+    channels: tuple[Value, Sequence[int]],
+    factor: Value,
+) -> list[Value]:
+    """Part of a whole row's output, which has been multiplied by the `factor` of `statistics`.
+
+    `channels` are a first one, and each value's distance to it.
+    """
+    if arguments is None or not _has(arguments, "output"):
+        return list(values)
+    evaluation, first = _Evaluation(arguments, place), Int32(channels[0] + arguments.first_channel)
+    at = evaluation.row(*row)
+    changed = (
+        evaluation.result("output", at | {"output": value, "channel": _Near(first, offset)})
+        for value, offset in zip(values, channels[1], strict=True)
+    )
+    # No hook revives a row without weights, or hides one that is NaN.
+    return [select(cute.math.abs(factor) > 0.0, value, factor) for value in changed]

@@ -1,0 +1,105 @@
+"""GPUs, asked through the CUDA driver so that no framework and no context is needed."""
+
+import ctypes
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_int, c_void_p
+from functools import cache
+from typing import Any, NamedTuple
+
+from ..errors import UnsupportedDeviceError
+
+# CUdevice_attribute
+_SM_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
+_OLDEST_DRIVER = 13000
+_OneInt, _OnePointer = c_int * 1, c_void_p * 1  # quicker than `byref`
+
+
+class Device(NamedTuple):
+    ordinal: int
+    name: str
+    arch: str  # as the compiler names it: "sm_90a"
+    sm_count: int
+    l2_bytes: int
+
+
+@cache
+def _driver() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return driver if driver.cuInit(0) == 0 else None
+
+
+def _call(function: str, *args: Any) -> None:
+    if status := getattr(_driver(), function)(*args):
+        raise RuntimeError(f"{function} failed with CUDA error {status}")
+
+
+def _ask(function: str, *args: int) -> int:
+    answer = c_int()
+    _call(function, byref(answer), *args)
+    return answer.value
+
+
+def device_count() -> int:
+    return _ask("cuDeviceGetCount") if _driver() else 0
+
+
+@cache
+def get_device(ordinal: int = 0) -> Device:
+    if not 0 <= ordinal < device_count():
+        raise UnsupportedDeviceError(f"there is no CUDA GPU {ordinal}: found {device_count()}")
+    name = ctypes.create_string_buffer(256)
+    _call("cuDeviceGetName", name, len(name), ordinal)
+    major, minor, sm_count, l2_bytes = (
+        _ask("cuDeviceGetAttribute", attribute, ordinal)
+        for attribute in (_MAJOR, _MINOR, _SM_COUNT, _L2_BYTES)
+    )
+    arch = f"sm_{major}{minor}" + ("a" if major >= 9 else "")
+    return Device(ordinal, name.value.decode(), arch, sm_count, l2_bytes)
+
+
+def architectures_present() -> list[str]:
+    """Those of the GPUs. Another process asks: after `cuInit`, a forked child cannot use CUDA."""
+    script = (
+        f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import device_count, get_device; "
+        "print('\\n', *(get_device(i).arch for i in range(device_count())))"
+    )
+    command = [sys.executable, "-c", script, *sys.path]
+    printed = subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True)
+    return list(dict.fromkeys(printed.splitlines()[-1].split()))
+
+
+def require_driver() -> None:
+    if (version := _ask("cuDriverGetVersion")) < _OLDEST_DRIVER:
+        raise UnsupportedDeviceError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}; "
+            "the kernels need CUDA 13 (driver 580 or later)"
+        )
+
+
+def is_current(ordinal: int) -> bool:
+    """Whether this thread has a context, and on that GPU. A new thread has none."""
+    driver: Any = _driver()
+    driver.cuCtxGetCurrent(context := _OnePointer())  # without one, the next call is an error
+    return bool(context[0]) and not driver.cuCtxGetDevice(own := _OneInt()) and own[0] == ordinal
+
+
+@cache
+def _primary_context(ordinal: int) -> c_void_p:
+    context = c_void_p()
+    _call("cuDevicePrimaryCtxRetain", byref(context), ordinal)
+    return context
+
+
+@contextmanager
+def made_current(ordinal: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _primary_context(ordinal))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))

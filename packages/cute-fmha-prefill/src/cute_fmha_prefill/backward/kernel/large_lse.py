@@ -1,0 +1,73 @@
+"""P for the rare queries whose LSE is large, as when a mask adds -1e9 to their whole row.
+
+Folding such an LSE into the scaling FMA would round away the log of the sum. So a score is rounded
+as the forward kernel rounded the row's maximum; then come the LSE and its residual, in turn.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
+
+from cutlass import Boolean, Float32, Int32, cute
+
+from cute_core import Long, Record
+from cute_core.attention.lse import rounded_product
+from cute_core.device.score_tile import ScoreTile
+from cute_core.fast_math import LOG2_E, exp2, minimum, select
+from cute_core.ptx import Value, load_global, load_shared
+
+from ..scratch import LARGE_MARK, STATISTICS_BYTES
+
+
+def has_large_lse(marks: Value, queries: int) -> Value:
+    """Whether any of a step's LSEs in shared memory is marked. Each lane looks at four."""
+    start = marks + 16 * minimum(cute.arch.lane_idx(), queries // 4 - 1)
+    lowest = reduce(minimum, load_shared(start, [Int32] * 4))
+    return Boolean(cute.arch.vote_any_sync(lowest == LARGE_MARK))
+
+
+class LargeLses(Record):
+    """Those of one step. In its tiles, a column is a query."""
+
+    marks: int  # the step's LSEs in shared memory
+    start: Long  # its large ones, in the scratch
+    log2_scale: float
+
+    def centred(self, scores: ScoreTile) -> ScoreTile:
+        """Unscaled scores that need only the LSEs in shared memory."""
+        inverse = cute.arch.rcp_approx(self._scale())
+        columns = [
+            [select(_is_marked(lse), gap * inverse, score) for score, gap in pairs]
+            for lse, pairs in self._columns(scores)
+        ]
+        return scores.replace(values=tuple(zip(*columns, strict=True)))
+
+    def weights(self, scores: ScoreTile) -> ScoreTile:
+        """P for all queries, large or not."""
+        columns = [
+            [
+                exp2(select(_is_marked(lse), gap * LOG2_E, x * self.log2_scale - lse))
+                for x, gap in pairs
+            ]
+            for lse, pairs in self._columns(scores)
+        ]
+        return scores.replace(values=tuple(zip(*columns, strict=True)))
+
+    def _scale(self) -> Value:
+        return self.log2_scale * (1 / LOG2_E)
+
+    def _columns(self, scores: ScoreTile) -> Iterator[tuple[Value, list[tuple[Value, Value]]]]:
+        """Each one's LSE in shared memory, and its scores with their distance to its large LSE."""
+        marks = self.marks + 4 * scores.column
+        start = self.start + STATISTICS_BYTES * scores.column
+        for i, column in enumerate(zip(*scores.values, strict=True)):
+            (lse,) = load_shared(marks + 4 * scores.offset(i), [Float32])
+            address = start + STATISTICS_BYTES * scores.offset(i)
+            large, residual = load_global(address, [Float32(0.0)] * 2, _is_marked(lse))
+            gaps = ((rounded_product(x, self._scale()) - large) - residual for x in column)
+            capped = (select(gap > 0.0, 0.0, gap) for gap in gaps)  # P is at most 1
+            yield lse, list(zip(column, capped, strict=True))
+            cute.arch.sync_warp()  # or the assembler loads all columns at once, and spills
+
+
+def _is_marked(lse: Value) -> Value:
+    return lse.bitcast(Int32) == LARGE_MARK

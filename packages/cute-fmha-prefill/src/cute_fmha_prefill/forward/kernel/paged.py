@@ -1,0 +1,135 @@
+"""Loads key blocks through a page table: by TMA a run at a time, or row by row with `cp.async`."""
+
+import operator
+from functools import reduce
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Int32, const_expr, cute
+
+from cute_core import Record, Static
+from cute_core.attention.pages import Pages
+from cute_core.device import gather, transfers
+from cute_core.device.pipeline import Pipeline
+from cute_core.device.tma import ELEMENT_BYTES, ROW_BYTES, tile_bytes
+from cute_core.fast_math import WARP_SIZE, clamp, maximum, minimum, select
+from cute_core.ptx import Value
+
+from ..config import ForwardConfig
+from ..params import Tile
+
+#: In key blocks: about as long as finding the next tile takes.
+_NOTICE = 3
+
+
+class Part(Record):
+    """What one warp loads of every block. Channels count 16 bits each."""
+
+    source: Any
+    pipeline: Pipeline
+    rows: Static[int]
+    first_key: int
+    channels: Static[int]
+    first_channel: int
+    width: int  # of the tensor's own rows, in bytes
+    chunk_bytes: Static[int]  # from one chunk to the next, in a stage
+
+
+class PagedLoader(Record):
+    config: Static[ForwardConfig]
+    pages: Pages
+    tile: Tile
+    part: Part
+
+    @cute.jit
+    def run(self, step: Value, wanted: Any, number: Value) -> tuple[Value, Value]:
+        """Returns the next step, and whether this lane met a page outside the cache.
+
+        Near the end of tile `number`, it asks for the next, if there is a ring `wanted`.
+        """
+        blocks, missing = self.tile.blocks, Boolean(False)
+        pages = self.find_pages(blocks.last)
+        for block in cutlass.range(blocks.last, blocks.first - 1, -1, unroll=1):
+            now, pages = pages, self.find_pages(block - 1)  # early, as the table may be in DRAM
+            if const_expr(self.config.gathers):
+                self.gather_rows(block, now, step)
+            else:
+                self.load_runs(self.own_keys(block)[0], now[0], step)
+            missing |= self.is_missing(block, now)
+            if const_expr(wanted is not None):  # noqa: SIM102 (only this test is static)
+                if block == minimum(blocks.first + _NOTICE, blocks.last):
+                    wanted.publish(number)
+            step += 1
+        return step, missing
+
+    def is_missing(self, block: Value, pages: tuple[Value, ...]) -> Value:
+        count, length = self.tile.key_count, self.tile.key_offset + self.tile.key_count
+        found = zip(self.own_keys(block), pages, strict=True)
+        flags = ((key < count) & self.pages.is_missing(page, length) for key, page in found)
+        return reduce(operator.or_, flags)
+
+    def own_keys(self, block: Value) -> list[Value]:
+        """The keys that this lane looks up: every 32nd, or the first of a run."""
+        part, lane = self.part, cute.arch.lane_idx()
+        start = block * self.config.tile_n + part.first_key
+        if self.config.gathers:
+            return [start + first + lane for first in range(0, part.rows, WARP_SIZE)]
+        return [start + lane * part.source.tokens]
+
+    def find_pages(self, block: Value) -> tuple[Value, ...]:
+        tile, pages = self.tile, self.pages
+        return tuple(
+            pages.find(
+                tile.key_batch,
+                tile.key_offset + key,
+                (key >= 0) & (key < tile.key_count),
+                tile.key_batch,
+            )
+            for key in self.own_keys(block)
+        )
+
+    def gather_rows(self, block: Value, pages: tuple[Value, ...], step: Value) -> None:
+        tile, part = self.tile, self.part
+        part.pipeline.acquire(step)
+        for i, (key, page) in enumerate(zip(self.own_keys(block), pages, strict=True)):
+            address = part.source.address(
+                page, self.pages.token(tile.key_offset + key), tile.key_head
+            )
+            rows = gather.Part(
+                select((key < tile.key_count) & self.pages.has(page), address, 0),
+                range(part.channels * ELEMENT_BYTES),
+                part.first_channel * ELEMENT_BYTES,
+                part.pipeline.buffer(step) + i * WARP_SIZE * ROW_BYTES,
+                width=part.width,
+                policy=gather.streaming(tile.streams),
+            )
+            count = min(part.rows - i * WARP_SIZE, WARP_SIZE)
+            gather.gather_parts((rows,), part.chunk_bytes, count, unroll=8)
+        part.pipeline.publish_copies(step)
+
+    @cute.jit
+    def load_runs(self, key: Value, page: Value, step: Value) -> None:
+        tile, part, run = self.tile, self.part, self.part.source.tokens
+        count = select(self.pages.has(page), clamp(tile.key_count - key, 0, run), 0)
+        skipped = select(count > 0, maximum(tile.blocks.begin - key, 0), 0)
+        token = self.pages.token(tile.key_offset + key)
+        # A box that starts before its axis leaves zeros in its first rows.
+        corner = part.source.corner(page, token, count + skipped, tile.key_head)
+        policy, lane = gather.streaming(tile.streams), Int32(0)
+        part.pipeline.acquire(step)
+        with cute.arch.elect_one():
+            part.pipeline.expect(step, tile_bytes(part.rows, part.channels))
+        while lane * run < part.rows:
+            own = (corner[0], *[cute.arch.shuffle_sync(x, lane) for x in corner[1:]])
+            transfers.load_run(
+                part.source,
+                own,
+                part.channels,
+                part.pipeline,
+                step,
+                part.first_channel,
+                part.chunk_bytes,
+                lane * run,
+                policy,
+            )
+            lane += 1

@@ -1,0 +1,166 @@
+"""What a prefill kernel is given, and what it derives for each tile. The same on every chip."""
+
+from typing import Any
+
+from cute_core import Address, Record, Sequences
+from cute_core.attention.combine.params import Result
+from cute_core.attention.keys import Keys
+from cute_core.attention.mask import NEGATED, KeyBlocks
+from cute_core.attention.numbers import Numbers
+from cute_core.attention.pages import Pages
+from cute_core.attention.variants.arguments import ANY_PLACE, Arguments, Place
+from cute_core.device.rows import Rows
+from cute_core.device.tma import TokenTiles
+from cute_core.fast_math import Divisor, clamp, maximum, minimum, select
+from cute_core.record import leaves
+from cute_schedulers import WorkTile
+from cute_schedulers.mixed import MixedLine, MixedQueue
+
+from .config import ForwardConfig
+from .descales import Descales
+
+
+class Tile(Record):
+    """A work tile with its request looked up: all that any role needs to know of it."""
+
+    active: bool
+    position: int  # of its first token, among the request's keys
+    blocks: KeyBlocks
+    batch: int
+    token: int  # its first, on the token axis
+    head: int  # its first query head
+    used: int  # tokens that attend
+    capacity: int  # tokens to write; those after `used` get zeros
+    key_batch: int
+    key_offset: int
+    key_head: int
+    key_count: int  # of the request; 0 if the tile sees none
+    request: int
+    segment: int = 0  # from 1 up, if the tile's keys are summed in several segments
+    slot: Any = None  # its first row in the workspace; -1 if its result is final
+    has_sink: bool | None = None  # a split tile has it in its first piece only
+    streams: bool | None = None  # no other tile reads its keys
+    scale: float | None = None  # with the descales of an FP8 cache
+    out_scale: float | None = None
+    place: Place | None = None  # for a variant
+
+    def next_segment(self, blocks: int) -> tuple["Tile", "Tile"]:
+        """The tile's last keys, down to a multiple of `blocks`, and the rest, if it is active.
+
+        Only the final segment has rows to write.
+        """
+        first = maximum(self.blocks.first, self.blocks.last & -blocks)
+        more = first > self.blocks.first
+        number = select(more | (self.segment > 0), self.segment + 1, 0)
+        taken = self.replace(blocks=self.blocks.replace(first=first), segment=number)
+        rest = taken.replace(blocks=self.blocks.replace(last=first - 1), active=more)
+        return taken.replace(capacity=select(more, 0, self.capacity)), rest
+
+    def with_positive_scale(self) -> "Tile":
+        """As the softmax needs. An all-zero input may have a descale of 0."""
+        scale: Any = self.scale
+        size = select(scale < 0.0, -scale, scale)
+        last_whole = select(scale < 0.0, NEGATED, self.blocks.last_whole)
+        return self.replace(
+            scale=select(size < 1e-30, 1e-30, size),
+            blocks=self.blocks.replace(last_whole=last_whole),
+        )
+
+    def part(self, index: Any, tokens: Any, pack: Any) -> "Tile":
+        """The tile's `index`th run of `tokens` tokens. It keeps the whole tile's key blocks."""
+        skipped = index * tokens
+        slot = None if self.slot is None else select(self.slot >= 0, self.slot + skipped * pack, -1)
+        return self.replace(
+            slot=slot,
+            position=self.position + skipped,
+            token=self.token + minimum(skipped, self.capacity),
+            used=clamp(self.used - skipped, 0, tokens),
+            capacity=clamp(self.capacity - skipped, 0, tokens),
+        )
+
+
+def any_tile(config: ForwardConfig) -> Tile:
+    """The shape of a tile, for reading one from shared memory."""
+    tile = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+    if config.serves:
+        tile = tile.replace(blocks=tile.blocks.after(0), slot=0, has_sink=False, streams=False)
+    if config.fp8_cache:
+        tile = tile.replace(scale=0.0, out_scale=0.0)
+    return tile.replace(place=ANY_PLACE) if config.variant else tile
+
+
+def tile_record_bytes(config: ForwardConfig) -> int:
+    """Of shared memory."""
+    return -(-4 * len(leaves(any_tile(config))) // 16) * 16
+
+
+class Serving(Record):
+    pages: Pages
+    line: MixedLine
+    queue: MixedQueue
+    counter: Address
+    partial: Result  # a row for each token of its batch 0
+    tasks: Address
+    key_dim: int
+
+
+class Params(Record):
+    q: TokenTiles
+    k: Any  # `TokenTiles`, or `Rows` for a kernel that gathers
+    v: Any
+    out: Any  # `Rows`, or `TokenTiles` for a kernel that stores by TMA
+    lse: Rows
+    lse_words: int  # 2 where each is followed by its residual
+    value_dim: int
+    scale: float  # times log2(e)
+    sink: Numbers | None  # only a kernel that serves has one
+    queries: Sequences
+    keys: Keys
+    pack: Divisor  # query heads in a tile
+    packs: Divisor  # tiles' worth of query heads for each key head
+    scheduler: Any  # a `Scheduler`, or `Serving`
+    descales: Descales | None
+    variant: Arguments | None
+
+    def overflows(self, tile: Tile) -> Any:
+        """Whether its request claims tokens that do not exist."""
+        misaligned = self.queries.overflows(tile.request) & (tile.key_count > 0)
+        return self.keys.requests.overflows(tile.request) | misaligned
+
+    def scale_of(self, tile: Tile) -> Any:
+        return self.scale if tile.scale is None else tile.scale
+
+    def tile(self, work: WorkTile, covered: Any, config: ForwardConfig) -> Tile:
+        tokens, queries = config.parts * self.q.tokens, self.queries.read(work.batch, covered)
+        keys, lead = self.keys.read(work.batch, queries)
+        first = work.block * tokens
+        capacity = select(work.valid, clamp(queries.capacity - first, 0, tokens), 0)
+        used = clamp(queries.length - first, 0, capacity)
+        position = first + keys.length - queries.length
+        blocks = self.keys.mask.blocks(position, used, keys.length, config.tile_n)
+        tile = Tile(
+            active=True,
+            position=position,
+            blocks=blocks,
+            batch=queries.batch,
+            token=queries.offset + first,
+            head=work.head * self.pack.value,
+            used=used,
+            capacity=capacity,
+            key_batch=keys.batch,
+            key_offset=keys.offset,
+            key_head=self.packs.divide(work.head)[0],
+            key_count=select(blocks.end > 0, keys.length, 0),
+            request=work.batch,
+        )
+        if lead is not None:
+            tile = tile.replace(blocks=blocks.after(lead), slot=-1, has_sink=True, streams=False)
+        if self.descales is not None:
+            of_scores, of_values = self.descales.read(work.batch, tile.key_head, tile.key_count > 0)
+            tile = tile.replace(scale=self.scale * of_scores, out_scale=of_values)
+            tile = tile.with_positive_scale() if config.negates else tile
+        if self.variant is not None:
+            length = self.keys.length(work.batch)
+            place = Place(work.batch, queries.length, length, length - keys.length)
+            tile = tile.replace(place=place)
+        return tile

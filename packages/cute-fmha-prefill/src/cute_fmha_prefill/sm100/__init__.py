@@ -1,5 +1,0 @@
-"""Prefill attention on Blackwell."""
-
-from .spec import PrefillSm100
-
-__all__ = ["PrefillSm100"]

@@ -1,0 +1,1 @@
+"""Latent attention over all of a request's keys."""

@@ -1,0 +1,47 @@
+"""Keeps DRAM busy for the microseconds in which a CTA works out its first tile.
+
+Nothing here affects a result. Any keys that some CTA will need are worth having in L2, so it is
+enough to guess where the CTA's own work ends, which is where it begins to read.
+"""
+
+import cutlass
+from cutlass import Int64, cute
+
+from cute_core.device.rows import Rows
+from cute_core.fast_math import WARP_SIZE, divide, maximum, minimum
+from cute_core.ptx import Value, asm
+
+from ..params import ANY_TILE, Params
+from ..sizes import LATENT, ROTARY
+from .addresses import find_page, key_address
+
+_LINE_ENTRIES = 32  # int32s in a line of L2
+
+
+def prefetch_tables(params: Params) -> None:
+    """The lengths and the start of the page table at once, not one after the other."""
+    thread, pages, keys = cute.arch.thread_idx()[0], params.pages, params.scheduler.keys
+    text, entry = "prefetch.global.L2 [$0];", thread * _LINE_ENTRIES
+    asm(text, keys.seqused + Int64(entry) * 4, when=(keys.seqused != 0) & (entry < keys.batch))
+    request, page = pages.width.divide(entry + cute.arch.block_idx()[0] * WARP_SIZE * _LINE_ENTRIES)
+    address = pages.table + pages.request_stride * request + pages.page_stride * page
+    has_entry = (pages.table != 0) & (request < keys.batch) & (keys.tokens > 0)
+    asm(text, address, when=has_entry & (thread < WARP_SIZE))
+
+
+def prefetch_keys(params: Params, element_bytes: int, back: Value, when: Value) -> None:
+    """The key that lies `back` before the guess."""
+    keys, cta, ctas = params.scheduler.keys, cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+    request, within = divide(cta * keys.batch, ctas)
+    span = keys.read(request)
+    split = cutlass.Float32(minimum(within + keys.batch, ctas)) * cute.arch.rcp_approx(
+        cutlass.Float32(ctas)
+    )
+    key = minimum(cutlass.Int32(split * span.length + 1), span.length) - 1 - back
+    tile = ANY_TILE.replace(request=request, key_count=span.length, key_offset=span.offset)
+    page = find_page(params, tile, key)
+    for part, width in ((params.latent, LATENT), (params.rotary, ROTARY)):
+        rows = Rows(part.start, part.batch_stride, part.token_stride, 0)
+        address = key_address(params, rows, tile, maximum(key, 0), page)
+        text = f"cp.async.bulk.prefetch.L2.global [$0], {width * element_bytes};"
+        asm(text, address, when=when & (address != 0) & (key >= 0))

@@ -1,0 +1,5 @@
+"""Latent attention on Blackwell."""
+
+from .config import MlaSm100
+
+__all__ = ["MlaSm100"]

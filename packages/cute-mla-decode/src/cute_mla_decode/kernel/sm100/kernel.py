@@ -1,0 +1,92 @@
+"""The Blackwell latent attention kernel: persistent CTAs of 64 query rows, alone or in pairs.
+
+    Role      Warps  Waits for                        Signals
+    softmax   0-3    scores ready, weights free       scores free, weights ready, finished
+    scores    4      q, latent, rotary; scores free   scores ready; q and rotary free
+    output    5      weights and values ready         weights and values free
+    schedule  6      tiles free                       tiles ready
+    rotary    7      rotary free                      rotary ready
+    latent    8-9    latent free                      latent ready
+    queries   10-11  q and values free                q and values ready
+
+    16 bits  Shared memory: 224 KiB of 227                     Tensor memory, columns
+    Alone    Q 16 + latent 6 x 32 + rotary 8 + weights 8       output 256 + scores 32 + Q 224
+    Paired   Q 72 + latent and values 4 x 32 + 8 + weights 16  output 256 + scores 2 x 64
+
+In a lone CTA the latent stages are also the values. In a pair, each CTA loads half of the keys, and
+half of the channels of all values; the first CTA multiplies for both.
+
+In a sparse kernel the scheduling warp also sends picks to the loading and softmax warps, and the
+last two roles have four warps each, or eight for a lone CTA's FP8 records.
+"""
+
+from typing import Any
+
+from cutlass import cute
+
+from cute_core.device.pipeline import shared_start
+from cute_core.device.sm100 import tmem
+from cute_core.device.tma import TokenTiles
+from cute_core.device.transfers import prefetch_map
+from cute_core.device.warp_layout import WarpLayout
+from cute_core.ptx import Value, asm
+
+from ..l2_prefetch import prefetch_tables
+from ..schedule import Schedule
+from ..sparse_schedule import SparseSchedule
+from .config import EXCHANGE_BYTES, MlaSm100
+from .load import Loader
+from .pv import Output
+from .qk import Scores
+from .softmax import SoftmaxWarps
+from .sparse_load import SparseLoader
+
+
+def run(config: MlaSm100, params: Any) -> None:
+    if not config.sparse:
+        prefetch_tables(params)
+    for cache in (params.latent, params.rotary):
+        if isinstance(cache, TokenTiles):
+            prefetch_map(cache)
+    asm("griddepcontrol.launch_dependents;")
+    pipelines, start = tmem.open_with_tmem(
+        config.warp_layout, shared_start() + config.warp_layout.spare + EXCHANGE_BYTES
+    )
+    absent: dict[str, Any] = {"values": pipelines["latent"], "topk_slots": None}
+    pipelines = absent | pipelines
+    scheduling, loading = (SparseSchedule, SparseLoader) if config.sparse else (Schedule, Loader)
+    schedule = scheduling(
+        config, params, pipelines["tiles"], pipelines["missing"], pipelines["topk_slots"]
+    )
+    roles = (
+        role(config, params, **pipelines, tmem=start)
+        for role in (SoftmaxWarps, Scores, Output, loading)
+    )
+    _part(config.warp_layout, cute.arch.warp_idx(), schedule, *roles)
+
+
+@cute.jit
+def _part(
+    warp_layout: WarpLayout,
+    warp: Value,
+    schedule: Schedule | SparseSchedule,
+    softmax: SoftmaxWarps,
+    scores: Scores,
+    output: Output,
+    loader: Loader | SparseLoader,
+) -> None:
+    if warp < warp_layout.role("softmax").warps.stop:
+        softmax.run()
+    elif warp < warp_layout.role("scores").warps.stop:
+        scores.run()
+        tmem.free(warp_layout, scores.tmem, scores.finished)
+    elif warp < warp_layout.role("output").warps.stop:
+        output.run()
+    elif warp < warp_layout.role("schedule").warps.stop:
+        schedule.run()
+    elif warp < warp_layout.role("rotary").warps.stop:
+        loader.load_rotary()
+    elif warp < warp_layout.role("latent").warps.stop:
+        loader.load_latent()
+    else:
+        loader.load_queries_and_values()

@@ -1,0 +1,89 @@
+"""What every role holds."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import cute
+
+from cute_core import Record, Static
+from cute_core.attention.mask import NEGATED
+from cute_core.attention.masking import apply_sign
+from cute_core.attention.softmax import Arithmetic, Softmax
+from cute_core.attention.variants import emit
+from cute_core.device.pipeline import Pipeline
+from cute_core.device.score_tile import ScoreTile
+from cute_core.fast_math import select
+from cute_core.ptx import Value
+
+from ..config import MlaConfig
+from ..params import ANY_TILE, Params, Tile
+from . import topk_slots as topk_slots
+
+
+class Worker(Record):
+    config: Static[MlaConfig]
+    params: Params
+    tiles: Pipeline
+    missing: Pipeline  # for each tile: whether it needs a key that does not exist
+    topk_slots: Any  # a `Pipeline` that counts key blocks, if the kernel is sparse
+
+    def receive(self, number: Value) -> Tile:
+        """The CTA's tile `number`; one that is not active ends the work."""
+        self.tiles.wait(number)
+        return self.reread(number)
+
+    def reread(self, number: Value) -> Tile:
+        """A tile that this role has not freed yet; that spares registers in between."""
+        return self.tiles.read(number, ANY_TILE)
+
+    def empty_softmax(
+        self, kind: type[Softmax], rows: int, scale: Value, sharers: int, **chip: Any
+    ) -> Softmax:
+        """For products of that `scale`, before the variant."""
+        arithmetic = Arithmetic(**chip).for_p_dtype(self.config.dtype, self.config.replaces_softmax)
+        # The softmax needs a positive scale, and an all-zero input may have a descale of 0.
+        size = cute.arch.fmax(cute.math.abs(scale), 1e-30, nan=True)
+        return kind.empty(rows, emit.softmax_scale(self.params.variant, size), sharers, arithmetic)
+
+    def last_whole(self, tile: Tile, scale: Value) -> Value:
+        """Later blocks go through `before`."""
+        if not self.config.negates:
+            return tile.last_whole
+        return select(scale < 0.0, NEGATED, tile.last_whole)
+
+    def scorer(self, tile: Tile, rows: Sequence[Value], scale: Value, block: Value) -> Any:
+        """The variant, as a function of a block's products. Call this before waiting for them."""
+        places = [self.params.place(tile, row) for row in rows]
+        change = emit.scorer(self.params.variant, tile.place, places, scale)
+        return lambda products: change(products, block * self.config.tile_n)
+
+    def no_tops(self, rows: int) -> tuple[Value, ...]:
+        """A sparse kernel keeps the largest of the thread's scores in each row."""
+        return topk_slots.no_tops(rows if self.config.sparse else 0)
+
+    def valid_keys(self, step: Value, first: Value, words: int) -> tuple[Value, ...]:
+        """In a sparse kernel, a bit for each of a block's keys from the `first` on."""
+        return (
+            topk_slots.read_mask(self.topk_slots, step, first, words) if self.config.sparse else ()
+        )
+
+    def report(
+        self, number: Value, rows: list[Value], tops: tuple[Value, ...], missing: Value
+    ) -> None:
+        if tops:
+            tops = tuple(select(missing, math.nan, top) for top in tops)
+            topk_slots.report_tops(self.params, self.reread(number), rows, tops)
+
+    def before(self, scores: ScoreTile, ends: Sequence[Value], last_whole: Value) -> ScoreTile:
+        """Mask each row from its end on."""
+        if self.config.negates:
+            scores = apply_sign(scores, last_whole, keeps_hidden=self.params.variant is not None)
+        return scores.keep([(0, end) for end in ends], emit.masked_value(self.params.variant))
+
+    def hooked(
+        self, tile: Tile, row: Value, values: Sequence[Value], channels: Any, factor: Value
+    ) -> list[Value]:
+        """Part of a final output, after the variant."""
+        place = self.params.place(tile, row)
+        return emit.output(self.params.variant, tile.place, place, values, channels, factor)

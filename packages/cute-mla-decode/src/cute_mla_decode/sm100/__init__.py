@@ -1,5 +1,0 @@
-"""Latent attention on Blackwell."""
-
-from .spec import MlaSm100
-
-__all__ = ["MlaSm100"]

@@ -1,5 +1,0 @@
-"""Latent attention on Hopper."""
-
-from .spec import MlaSm90
-
-__all__ = ["MlaSm90"]

@@ -1,0 +1,1 @@
+"""The public functions, and the registered ops that tracers see."""

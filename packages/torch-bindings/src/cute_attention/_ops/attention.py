@@ -1,0 +1,174 @@
+"""The public `attention`: chooses between the kernel, the registered op and the reference."""
+
+from typing import Any, Literal, TypedDict, overload
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from typing_extensions import Unpack
+
+from cute_core.attention.mask import UNBOUNDED
+from cute_core.attention.variants import Variants
+from cute_core.attention.variants.binding import PLAIN, Bound
+from cute_core.runtime.checks import check_flag
+from cute_fmha_prefill.forward.operation import Tensors, Window
+
+from .._runtime.describe import describe
+from .._runtime.routes import is_traced, needs_op, runs_kernel, to_op
+from .._runtime.variants import bind_variant, replaces_softmax
+from ..reference._attention import attend
+from . import attention_ops  # noqa: F401
+from . import eager as _eager
+from .autograd import check_kernel_exists, needs_gradient
+from .validate import check_values
+
+
+class _Options(TypedDict, total=False):
+    causal: bool
+    window: Window | None
+    scale: float | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    seqused_q: Tensor | None
+    seqused_k: Tensor | None
+    seqstart_k: Tensor | None
+    page_table: Tensor | None
+    sink: Tensor | None
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    variant: Variants | None
+    batch_invariant: bool
+    deterministic: bool
+    out: Tensor | None
+    validate: bool
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[_Options]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[_Options]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    seqstart_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    sink: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    variant: Variants | None = None,
+    batch_invariant: bool = False,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    validate: bool = False,
+) -> Any:
+    """`softmax(scale * q @ k.T) @ v` for each request and head.
+
+    CUDA tensors run a kernel or raise; CPU tensors run `reference.attention`. `q`, `k`, `v` and
+    `sink` get gradients, through the output and the LSE, except with pages, FP8 or `out`.
+
+    Args:
+        q: `(batch, tokens, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`.
+            bf16, fp16 or FP8.
+        k: Likewise, with `cu_seqlens_k`; or `(pages, page size, heads, dim)` with `page_table`.
+            Its number of heads divides that of `q`. It has `q`'s dtype, or is FP8 (or uint8).
+        v: Like `k`; its head dim may differ.
+        causal: A query sees no later key. The last query sits at the last key.
+        window: `(left, right)`: how many keys a query sees before and after its own position, with
+            None for no bound.
+        scale: Positive; `dim ** -0.5` by default.
+        cu_seqlens_q: int32 `(batch + 1,)`: where each request starts, then where the last ends.
+        cu_seqlens_k: The same for `k` and `v`.
+        seqused_q: int32 `(batch,)`: how many of a request's queries are in use.
+        seqused_k: The same for keys. Those not in use may hold anything.
+        seqstart_k: int32 `(batch,)`: how many of those keys, at the start, are padding.
+        page_table: int32 `(batch, pages a request)`; it needs `seqused_k`.
+        sink: `(heads,)`: a logit that joins each row's softmax denominator.
+        q_descale: For FP8 keys: float32, one number or `(batch, KV heads)`; it multiplies `q`.
+        k_descale: The same for `k`.
+        v_descale: The same for `v`.
+        variant: A `Variant`, such as `SoftCap(50)`, or a list of them.
+        batch_invariant: A request's bits do not depend on the rest of the batch.
+        deterministic: The backward pass gives the same bits on every run, as the forward pass
+            always does. `torch.use_deterministic_algorithms(True)` has the same effect.
+        return_lse: Also return the natural log of each row's softmax denominator.
+        out: Written in place and returned. It must not overlap k or v, nor q unless it is q.
+        validate: Raise for an offset, length or page that is out of range, which otherwise makes
+            its request NaN. This waits for the GPU.
+
+    Returns:
+        The output, shaped like `q` with `v`'s head dim, in `q`'s dtype or bf16 for FP8; with
+        `return_lse`, a pair of that and the float32 LSE, which has no last axis. Rows that see no
+        key, or are not in use, get zeros and an LSE of `-inf`, or of their sink if they are in use.
+    """
+    bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink, return_lse)
+    tensors = (
+        q, k, v, out, None, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, seqstart_k,
+        page_table, sink, q_descale, k_descale, v_descale,
+    )  # fmt: skip
+    window = tuple(window) if type(window) is list else window
+    options = causal, window, scale, batch_invariant, return_lse
+    if deterministic is not False:
+        check_flag("deterministic", deterministic)
+    if not (is_compiling() or validate) and (
+        done := _eager.attention.repeat(tensors, options, bound)
+    ):
+        return tuple(done) if return_lse else done[0]
+    traced = needs_op(Tensors._fields, tensors, bound)
+    if validate or (traced and not is_compiling() and q.is_meta):
+        describe(Tensors(*tensors), *options[:-1], bound)
+    if validate:
+        check_values(Tensors(*tensors))
+    lse: Tensor | None
+    if not (traced or runs_kernel("q", q)):
+        result, lse = attend(Tensors(*tensors), *options[:-1], bound)
+    elif needs_gradient(tensors, bound):
+        if not (is_compiling() or is_traced(q)):
+            describe(Tensors(*tensors), *options[:-1], bound)
+            check_kernel_exists(q, v, bound)
+        saves_lse = return_lse or not replaces_softmax(bound.program)
+        training = bool(deterministic), saves_lse
+        result, pairs = _through_op(tensors, (*options[:-1], saves_lse), bound, training)
+        lse = pairs[..., 0].contiguous() if return_lse else None
+    else:
+        result, lse = (_through_op if traced else _eager.attention.run)(tensors, options, bound)
+    return (result, lse) if return_lse else result
+
+
+def _through_op(
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    variant: Bound,
+    training: tuple[bool, ...] = (),
+) -> tuple[Tensor, Tensor]:
+    """`training` has the op's `deterministic` and `paired_lse`."""
+    (q, k, v, out, _, *others), (causal, window, *middle, return_lse) = tensors, options
+    left, right = (b if b is None else min(b, UNBOUNDED) for b in window or (None, None))
+    rest = (*others, causal, left, right, *middle, *to_op(variant), return_lse)
+    if out is None:
+        return torch.ops.cute_attention.attention(q, k, v, *rest, *training)
+    return out, torch.ops.cute_attention.attention_out(q, k, v, out, *rest)

@@ -1,0 +1,123 @@
+"""The public `mla_decode`: chooses between the kernels, the registered op and the reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+import cute_mla_decode
+from cute_core.attention.variants import Variants
+from cute_core.attention.variants.binding import PLAIN
+from cute_core.runtime.launch import runs_host_tensors
+from cute_mla_decode.dense.operation import NAMES, Tensors, parts
+
+from .._runtime.describe import describe_latent
+from .._runtime.routes import needs_op, refuse_gradients, runs_kernel
+from .._runtime.variants import bind_variant
+from ..reference import _latent
+from . import eager as _eager
+from .mla_ops import through_op
+from .validate import check_latent_values
+
+
+def mla_decode(
+    q: Tensor | Sequence[Tensor],
+    kv_cache: Tensor | Sequence[Tensor],
+    page_table: Tensor | None = None,
+    seqlens: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    kv_descale: Tensor | None = None,
+    out_scale: float = 1.0,
+    sink: Tensor | None = None,
+    variant: Variants | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    validate: bool = False,
+) -> Any:
+    """Absorbed latent attention: all heads share keys of 576 channels, whose first 512 are values.
+
+    CUDA tensors run kernels or raise; CPU tensors run `reference.mla_decode`.
+
+    Args:
+        q: `(batch, tokens, heads, 576)`, or `(tokens, heads, 576)` with `cu_seqlens_q`; or a
+            (latent, rotary) pair, 512 and 64 wide. bf16, fp16 or e4m3.
+        kv_cache: `(pages, page size, 576)` with `page_table`; else `(batch, tokens, 576)`, or
+            `(tokens, 576)` with `cu_seqlens_k`. It may have a head axis of size 1 before the last,
+            and be a pair. It has `q`'s dtype; e4m3 may come as uint8.
+        page_table: int32 `(batch, pages a request)`.
+        seqlens: int32 `(batch,)`: how many keys each request has. Others may hold anything.
+        causal: A query sees no later key. The last query sits at the last key.
+        scale: Positive; `576 ** -0.5` by default, which is not the scale of most models.
+        cu_seqlens_q: int32 `(batch + 1,)`: where each request starts, then where the last ends.
+        cu_seqlens_k: The same for an unpaged cache.
+        q_descale: float32, one number or one for each request; it multiplies `q`.
+        kv_descale: The same for the cache.
+        out_scale: Multiplies the output.
+        sink: `(heads,)`: a logit that joins each row's softmax denominator.
+        variant: A `Variant`, or a list of them. Its output hook comes after `out_scale`.
+        batch_invariant: A request's bits do not depend on the rest of the batch.
+        return_lse: Also return the natural log of each row's softmax denominator.
+        out: Written in place and returned. It must not overlap an input.
+        workspace: uint8 of `mla_workspace_bytes`, in place of a temporary allocation.
+        validate: Raise for an offset, length or page that is out of range. This waits for the GPU.
+
+    Returns:
+        The output, shaped like `q` but 512 wide, in its dtype or bf16 for e4m3; with `return_lse`,
+        a pair of that and the float32 LSE. Rows that see no key get zeros and an LSE of `-inf`, or
+        of their sink.
+    """
+    q, q_rotary = (q, None) if type(q) is Tensor else parts("q", q)
+    kv, kv_rotary = (kv_cache, None) if type(kv_cache) is Tensor else parts("kv_cache", kv_cache)
+    bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink, return_lse)
+    tensors = (
+        q, q_rotary, kv, kv_rotary, page_table, seqlens, cu_seqlens_q, cu_seqlens_k,
+        q_descale, kv_descale, sink, out, None, workspace,
+    )  # fmt: skip
+    options = causal, scale, out_scale, batch_invariant, return_lse
+    if not (is_compiling() or validate) and (
+        done := _eager.mla_decode.repeat(tensors, options, bound)
+    ):
+        return tuple(done) if return_lse else done[0]
+    lse: Tensor | None
+    traced = needs_op(NAMES, tensors, bound)
+    if validate or (traced and not is_compiling() and q.is_meta):
+        describe_latent(tensors, options[:-1], bound)
+    if validate:
+        check_latent_values(Tensors(*tensors))
+    if traced or runs_kernel("q", q):
+        refuse_gradients("mla_decode", NAMES, tensors, bound)
+        result, lse = (through_op if traced else _eager.mla_decode.run)(tensors, options, bound)
+    else:
+        result, lse = _latent.attend(Tensors(*tensors), options[:-1], bound)
+    return (result, lse) if return_lse else result
+
+
+def mla_workspace_bytes(
+    *,
+    batch: int,
+    heads: int,
+    batch_invariant: bool = False,
+    device: torch.device | str | int = "cuda",
+) -> int:
+    """The most workspace that `mla_decode` needs for these heads and up to this batch.
+
+    Pass the calls' own `batch_invariant`. The size never depends on lengths, and without that flag
+    on nothing but the GPU.
+    """
+    place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if place.type != "cuda" and not runs_host_tensors():
+        return 0  # the reference needs none
+    current = place.index is None and place.type == "cuda" and torch.cuda.is_available()
+    ordinal = torch.cuda.current_device() if current else place.index or 0
+    return cute_mla_decode.workspace_bytes(
+        batch=batch, heads=heads, batch_invariant=batch_invariant, device=ordinal
+    )
