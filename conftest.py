@@ -1,22 +1,31 @@
-"""Chooses where kernels run, and which part of the matrix does."""
+"""Chooses where kernels run, and which part of the matrix does.
 
-import sys
+triton-paged-metadata is tested without cute-core, so only functions here may import that.
+"""
+
 from collections import defaultdict
+from importlib.util import find_spec
 
 import pytest
 
-from cute_core.device.warp_layout import LIMITS
-from cute_core.runtime.gpus import device_count, get_device
-from cute_core.runtime.launch import hooked
-from ptxsim.hook import SimulatedGpu
-from support.target import Target
+CHECKERS = "attention", "call_sequences", "dlpack", "gradients", "indexer", "latent", "sparse"
+pytest.register_assert_rewrite(*(f"support.{name}" for name in CHECKERS))
 
-pytest.register_assert_rewrite(
-    *(f"support.{name}" for name in ("attention", "gradients", "indexer", "latent", "sparse"))
-)
-
-GPU = get_device(0) if device_count() and get_device(0).arch in LIMITS else None
 SIMULATED = ["sm_90a", "sm_100a"]
+
+
+def find_gpu():
+    """GPU 0, if there is one that the installed kernels run on."""
+    if not find_spec("cute_core"):
+        import torch
+
+        return torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
+    from cute_core.runtime.gpus import device_count, get_device
+
+    return get_device(0) if device_count() and get_device(0).arch in SIMULATED else None
+
+
+GPU = find_gpu()
 
 
 def pytest_addoption(parser):
@@ -69,16 +78,17 @@ def is_for_gpu(node):
 @pytest.fixture
 def target(request):
     """Where this test's kernels run: on the GPU if there is one, else in the simulator."""
+    from cute_core.operation import forget_plans
+    from cute_core.runtime.hook import hooked
+    from ptxsim.hook import SimulatedGpu
+    from support.target import Target
+
     if GPU and request.param != GPU.arch:
         pytest.skip(f"is for {request.param}")
+    forget_plans()  # the last test may have changed a heuristic, or the simulated architecture
     if GPU:
         yield Target(GPU, is_gpu=True)
         return
-    # A plan is kept by its tensors' device, which is the CPU for every simulated architecture.
-    if plans := sys.modules.get("cute_attention._runtime.plans"):
-        modules = [vars(m) for name, m in sys.modules.items() if name.startswith("cute_attention.")]
-        for kept in (x for module in modules for x in module.values() if type(x) is plans.Plans):
-            kept._known.clear()
     # Few SMs, so that persistent CTAs take several tiles even on small inputs.
     sms = next((mark.args[0] for mark in request.node.iter_markers("sms")), 3)
     gpu = SimulatedGpu(request.param, sm_count=sms, seed=request.config.getoption("--schedule"))

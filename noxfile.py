@@ -13,6 +13,12 @@ nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "test"]
 
 PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml"))
+#: Siblings that a package's tests need, and the package does not. torch-bindings has the reference.
+TEST_SIBLINGS = {
+    "cute-core": ("cute-schedulers",),
+    "cute-fmha-prefill": ("torch-bindings",),
+    "cute-mla-decode": ("torch-bindings",),
+}
 PARALLEL = "--numprocesses=auto", "--maxprocesses=8"
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
@@ -28,6 +34,7 @@ def install(
     session: nox.Session,
     package: str | None,
     *groups: str,
+    siblings: tuple[str, ...] = (),
     exact: bool = True,
     bytecode: bool = True,
     pins: tuple[str, ...] = (),
@@ -36,7 +43,8 @@ def install(
 
     Compiling all the `bytecode` pays only if several processes will import it.
     """
-    folders = [f"--editable=packages/{name}" for name in ([package] if package else PACKAGES)]
+    names = [package, *siblings] if package else PACKAGES
+    folders = [f"--editable=packages/{name}" for name in names]
     options = [f"--group={group}" for group in groups] + (["--exact"] if exact else [])
     options += [] if bytecode else ["--no-compile-bytecode"]  # which the variable would contradict
     session.install("--quiet", *options, *folders, *pins, env={"UV_COMPILE_BYTECODE": None})
@@ -46,7 +54,7 @@ def install(
 def test(session: nox.Session) -> None:
     """Run the tests on the GPU if there is one; `-- --full` adds the whole kernel matrix."""
     package, arguments = chosen(session)
-    install(session, package, "test")
+    install(session, package, "test", siblings=TEST_SIBLINGS.get(package or "", ()))
     folders = [f"packages/{package}"] if package else []
     elsewhere = "--ignore=tests/calibration", "--ignore=tests/models"
     session.run("pytest", *PARALLEL, *elsewhere, *folders, *arguments, env=ONE_THREAD)

@@ -1,6 +1,8 @@
 """Blocks marked `python` in the docs run, and links lead somewhere."""
 
+import ast
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,20 @@ EXAMPLES = [
 def test_example_holds(code):
     assert "assert " in code
     exec(code, {})
+
+
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("packages/*")), ids=lambda folder: folder.name)
+def test_a_readme_uses_only_public_names(folder):
+    (module,) = (source.parent.name for source in folder.glob("src/*/__init__.py"))
+    blocks = re.findall(r"```py(?:thon)?\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
+    code, used = "".join(blocks), set()
+    aliases = module, *re.findall(rf"import {module} as (\w+)", code)
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith(module):
+            used |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in aliases:
+            used.add(f"{module}.{node.attr}")
+    assert used and used <= {f"{module}.{name}" for name in import_module(module).__all__}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

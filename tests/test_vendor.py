@@ -16,7 +16,7 @@ MODULES = {package.source.name for package in vendor.workspace().values()}
         ("import cute_core as core  # why", "from a.b import cute_core as core  # why"),
         (
             "if x: from cute_core.runtime.spec import (\n A)",
-            "if x: from a.b.cute_core.spec import (\n A)",
+            "if x: from a.b.cute_core.runtime.spec import (\n A)",
         ),
         ("from .cute_core import x; import cute_core_extras", None),
         ('"""from cute_core import x"""', None),
@@ -47,7 +47,7 @@ def test_only_an_earlier_copy_is_replaced(tmp_path):
     assert copy == tmp_path / "a/b/cute_core"
     (copy / "__pycache__").mkdir()
     (stale := copy / "__pycache__/stale.pyc").touch()
-    (copy / "spec.py").write_bytes((copy / "spec.py").read_bytes().replace(b"\n", b"\r\n"))
+    (copy / "errors.py").write_bytes((copy / "errors.py").read_bytes().replace(b"\n", b"\r\n"))
     assert vendor.vendor("cute-core", tmp_path / "a/b", "a.b") == [copy]
     assert not stale.exists()
     (copy / vendor.NOTE).unlink()

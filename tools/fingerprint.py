@@ -10,7 +10,7 @@ import json
 import random
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -22,7 +22,7 @@ import cute_core
 from cute_core.attention.combine.spec import Combine
 from cute_core.runtime import cache
 from cute_core.runtime.gpus import Device
-from cute_core.runtime.launch import hooked
+from cute_core.runtime.hook import hooked
 from cute_core.runtime.spec import Launch, Pointer, TensorMap, kernel_parameters
 
 _SM_COUNTS = {"sm_90a": 132, "sm_100a": 148}
@@ -37,11 +37,11 @@ class Recorder:
         self.counter = _COUNTER
         self.launches: list[tuple[Any, list[Any], list[int]]] = []
 
-    def run(self, launch: Launch, addresses: tuple[int, ...]) -> None:
+    def run(self, launch: Launch, addresses: Mapping[str, int]) -> None:
         values = (value for _, value in kernel_parameters(launch.params))
-        slots = [x.slot for x in values if isinstance(x, (Pointer, TensorMap))]
-        empty = {i for i, x in enumerate(launch.tensors) if x and 0 in x.shape}
-        used = [_EMPTY if slot in empty else addresses[slot] for slot in slots]
+        names = [x.name for x in values if isinstance(x, (Pointer, TensorMap))]
+        empty = {name for name, x in launch.tensors.items() if 0 in x.shape}
+        used = [_EMPTY if name in empty else addresses[name] for name in names]
         self.launches.append((launch.spec, list(launch.words()), used))
 
 

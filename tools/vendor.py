@@ -24,12 +24,14 @@ _OP_NAMESPACE = re.compile(r'(torch\.ops\.|Library\(")cute_attention\b|\bcute_at
 class Package(NamedTuple):
     source: Path  # what is imported
     project: dict[str, Any]
+    version: str
 
     @classmethod
     def read(cls, folder: Path) -> "Package":
         settings = tomllib.loads((folder / "pyproject.toml").read_text())
         (source,) = folder.glob("src/*/__init__.py")
-        return cls(source.parent, settings["project"])
+        version = re.findall(r'^__version__ = "(.+)"', source.read_text("utf-8"), re.MULTILINE)[0]
+        return cls(source.parent, settings["project"], version)
 
 
 def workspace() -> dict[str, Package]:
@@ -106,7 +108,7 @@ def _copy(package: Package, target: Path, modules: set[str], parent: str) -> Non
     for file in target.rglob("*.py"):
         file.write_text(rewrite(file.read_text("utf-8"), modules, parent), "utf-8")
     (target / NOTE).write_text(
-        f"A copy of {package.project['name']} {package.project['version']} under `{parent}`; "
+        f"A copy of {package.project['name']} {package.version} under `{parent}`; "
         "see LICENSE.\nVendoring it again replaces this folder, if it still has this digest:\n"
         f"{_digest(target)}\n"
     )

@@ -134,6 +134,7 @@ def test_installs_alone_and_runs_its_example(place, repository, dist, name, sour
     )
     assert_only_what_it_needs(place, name, repository)
     run_example(place, readme_example(name))
+    assert place.installed()[name][0] == PACKAGES[name].version
     (site,) = place.folder.glob("env/lib/*/site-packages")
     assert (site / PACKAGES[name].source.name / "py.typed").exists()
     assert list(site.glob(f"{name.replace('-', '_')}-*.dist-info/licenses/LICENSE"))

@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from cute_core.runtime.launch import hooked
+from cute_core.runtime.hook import hooked
 from ptxsim.hook import SimulatedGpu
 
 cupy = sys.modules["cupy"] = ModuleType("cupy")

@@ -7,7 +7,7 @@ from cutlass import Int64, cute
 
 from cute_core import Address, Record, Sequences
 from cute_core.ptx import store_global
-from cute_core.runtime.launch import hooked
+from cute_core.runtime.hook import hooked
 from cute_core.runtime.spec import Block, Pointer, Spec
 from cute_schedulers import Scheduler, Strided, ragged
 from ptxsim.hook import SimulatedGpu
@@ -38,9 +38,9 @@ class WriteOwners(Spec):
     block = Block(THREADS)
 
     def example(self):
-        requests = Sequences(len(LENGTHS), sum(LENGTHS), Pointer(1))
+        requests = Sequences(len(LENGTHS), sum(LENGTHS), Pointer("offsets"))
         scheduler = Scheduler(ragged(requests, heads=1, block_rows=THREADS), Strided(3))
-        return Params(Pointer(0), requests, scheduler)
+        return Params(Pointer("owners"), requests, scheduler)
 
     def trace(self, params):
         write_owners(params)
@@ -50,5 +50,7 @@ with hooked(gpu := SimulatedGpu("sm_90a")):
     target, spec = Target(gpu.device, is_gpu=False), WriteOwners("sm_90a")
     owners = target.array(np.full(sum(LENGTHS), -1, np.int32))
     offsets = target.array(np.cumsum([0, *LENGTHS], dtype=np.int32))
-    target.launch(spec, spec.example().scheduler.grid, spec.example(), owners, offsets)
+    target.launch(
+        spec, spec.example().scheduler.grid, spec.example(), owners=owners, offsets=offsets
+    )
 assert owners.numpy().tolist() == np.arange(len(LENGTHS)).repeat(LENGTHS).tolist()

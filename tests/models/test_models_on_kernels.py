@@ -16,7 +16,7 @@ from cute_attention.integrations._tables import Added
 from cute_core import CompileError
 from cute_core.runtime import cache
 from cute_core.runtime.gpus import Device
-from cute_core.runtime.launch import hooked
+from cute_core.runtime.hook import hooked
 from ptxsim import hook
 from support.attention import make_qkv
 from support.gradients import check_gradients

@@ -1,8 +1,9 @@
-"""The simulator behind cute-core's launcher hook: it runs the packages' own launch descriptions."""
+"""The simulator behind cute-core's launch hook: it runs the packages' own launch descriptions."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -43,9 +44,9 @@ def _extent(tensor: TensorInfo, address: int) -> tuple[int, int]:
     return address + low, address + high + size
 
 
-def _argument(kind: str, value: Any, addresses: tuple[int, ...]) -> Argument:
+def _argument(kind: str, value: Any, addresses: Mapping[str, int]) -> Argument:
     if isinstance(value, spec.TensorMap):
-        address = addresses[value.slot] & -spec.MAP_ALIGN
+        address = addresses[value.name] & -spec.MAP_ALIGN
         if not address:
             raise BadLaunch(
                 "a tensor map needs a mapped origin, even if its boxes are all zero fill"
@@ -53,7 +54,7 @@ def _argument(kind: str, value: Any, addresses: tuple[int, ...]) -> Argument:
         size = element_bytes(value.dtype)
         return TensorMap(address, size, value.dims, value.strides, value.box, _SWIZZLE)
     if isinstance(value, spec.Pointer):
-        return addresses[value.slot]
+        return addresses[value.name]
     if kind == "i32" and not -(1 << 31) <= value < 1 << 32:
         raise BadLaunch(f"{value} does not fit a 32-bit parameter")
     return float(value) if kind == "f32" else int(value)
@@ -62,20 +63,22 @@ def _argument(kind: str, value: Any, addresses: tuple[int, ...]) -> Argument:
 def _compiled_in(parameters: list[tuple[str, Any]]) -> list[Any]:
     """What a host function takes from its spec's example, and not from the launch."""
     return [
-        (type(value), value.slot, getattr(value, "dtype", None))
+        (type(value), value.name, getattr(value, "dtype", None))
         if isinstance(value, (spec.Pointer, spec.TensorMap))
         else kind
         for kind, value in parameters
     ]
 
 
-def translate(launch: spec.Launch, addresses: tuple[int, ...]) -> Launch:
+def translate(launch: spec.Launch, addresses: Mapping[str, int]) -> Launch:
     """What the kernel's host function would hand to the driver."""
     block = launch.spec.block
     parameters = spec.kernel_parameters(launch.params)
     if _compiled_in(parameters) != _compiled_in(spec.kernel_parameters(launch.spec.example())):
-        raise BadLaunch(f"the parameters' slots or types are not those compiled into {launch.spec}")
-    tensors = zip(launch.tensors, addresses, strict=False)
+        raise BadLaunch(
+            f"the parameters' tensors or types are not those compiled into {launch.spec}"
+        )
+    tensors = launch.tensors.items()
     return Launch(
         ptx=_ptx(launch.spec),
         arguments=[_argument(kind, value, addresses) for kind, value in parameters],
@@ -83,7 +86,7 @@ def translate(launch: spec.Launch, addresses: tuple[int, ...]) -> Launch:
         block=(block.threads, 1, 1),
         cluster=(block.cluster, 1, 1),
         shared_bytes=block.shared_bytes,
-        extents=[_extent(one, address) for one, address in tensors if one and 0 not in one.shape],
+        extents=[_extent(one, addresses[name]) for name, one in tensors if 0 not in one.shape],
     )
 
 
@@ -96,7 +99,7 @@ def require_checked_forms(report: Report) -> None:
 
 
 class SimulatedGpu:
-    """For `cute_core.runtime.launch.hooked`. With few SMs, a persistent CTA takes several tiles.
+    """For `cute_core.runtime.hook.hooked`. With few SMs, a persistent CTA takes several tiles.
 
     As on a GPU's stream, all calls share one counter. See `simulate` for `accumulator_bits`.
     """
@@ -113,7 +116,7 @@ class SimulatedGpu:
     def launches(self) -> int:
         return len(self.reports)
 
-    def run(self, launch: spec.Launch, addresses: tuple[int, ...]) -> None:
+    def run(self, launch: spec.Launch, addresses: Mapping[str, int]) -> None:
         if launch.spec.arch != self.device.arch:
             raise BadLaunch(f"a kernel for {launch.spec.arch} on {self.device.name}")
         self.execute(translate(launch, addresses))

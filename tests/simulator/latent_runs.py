@@ -5,7 +5,7 @@ from prefill_runs import RecordingGpu
 from ptx_snippets import aligned
 
 import cute_mla_decode
-from cute_core.runtime.launch import hooked
+from cute_core.runtime.hook import hooked
 
 
 class _FirstLaunchOnly(RecordingGpu):

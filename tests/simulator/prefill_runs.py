@@ -3,7 +3,7 @@
 import numpy as np
 
 import cute_fmha_prefill
-from cute_core.runtime.launch import hooked
+from cute_core.runtime.hook import hooked
 from ptxsim.hook import SimulatedGpu
 
 

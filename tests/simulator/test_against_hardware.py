@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from cute_attention import attention
 from cute_core.runtime.gpus import get_device
-from cute_core.runtime.launch import hooked
+from cute_core.runtime.hook import hooked
 from ptxsim.hook import SimulatedGpu
-from support.attention import choose_tiles
+from support.dlpack import attention
+from support.overrides import choose_tiles
 
 # The two differ in the order of sums and in exp2's last bit. That now and then flips the rounding
 # of a weight or of a result, so few elements differ, and those by about one unit in the last place.
@@ -52,7 +52,7 @@ def test_prefill(confirmed_forms, dims, dtype, ragged, options):
     confirmed_forms.update(*(report.executed_forms for report in gpu.reports))
 
 
-@pytest.fixture(autouse=True, params=["short", "tall"])
+@pytest.fixture(autouse=True, params=["short", "large"])
 def same_plan(request, monkeypatch):
     """Splits and tiles depend on the number of SMs, and change how weights are rounded."""
-    choose_tiles(monkeypatch, request.param == "tall")
+    choose_tiles(monkeypatch, request.param == "large")

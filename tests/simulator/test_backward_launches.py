@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from test_launch_descriptions import DUMP_IR, as_parameter, host_arguments
 
-from cute_core.runtime.launch import hooked
+from cute_core.runtime.hook import hooked
 from cute_fmha_prefill import ARCHITECTURES, attention_backward
 from ptxsim.hook import SimulatedGpu, translate
 from ptxsim.host_ir import HostFunction

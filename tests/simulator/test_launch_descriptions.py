@@ -1,7 +1,6 @@
 """The simulator launches from a description; a GPU, from the host function. They must agree."""
 
 import copy
-import dataclasses
 import json
 import os
 import pickle
@@ -13,8 +12,8 @@ import pytest
 from prefill_runs import PrefillRun, RecordingGpu
 
 from cute_core.record import leaves, rebuild
-from cute_core.runtime.launch import hooked
-from cute_core.runtime.spec import Pointer
+from cute_core.runtime.hook import hooked
+from cute_core.runtime.spec import Pointer, tensor_names
 from cute_mla_decode import mla_decode, workspace_bytes
 from ptxsim import BadLaunch, TensorMap
 from ptxsim.hook import translate
@@ -79,7 +78,7 @@ def launches(tmp_path_factory):
 
 
 def host_arguments(description, addresses):
-    return [*description.words(), *addresses[: description.slots]]
+    return [*description.words(), *map(addresses.get, tensor_names(description.spec))]
 
 
 def as_parameter(value, kind):
@@ -104,7 +103,7 @@ def test_each_number_reaches_its_own_parameter(launches, arch, kind):
     """A real launch has many equal numbers, which could be swapped unseen. These all differ."""
     gpu, host = launches[arch, kind]
     description = gpu.description
-    addresses = tuple((slot + 1) << 32 for slot in range(len(gpu.addresses)))
+    addresses = {name: (i + 1) << 32 for i, name in enumerate(gpu.addresses)}
     fresh = (16 * number for number in range(1, 1000))
 
     def distinct(kind, value):
@@ -118,14 +117,14 @@ def test_each_number_reaches_its_own_parameter(launches, arch, kind):
         return float(next(fresh)) if kind == "f32" else next(fresh)
 
     params = rebuild(description.params, (distinct(*leaf) for leaf in leaves(description.params)))
-    description = dataclasses.replace(description, params=params)
+    description = description._replace(params=params)
     real = host.launch(host_arguments(description, addresses))
     assert real.arguments == translate(description, addresses).arguments
 
 
-def test_a_pointer_to_another_slot_than_the_compiled_one_is_refused():
+def test_a_pointer_to_another_tensor_than_the_compiled_one_is_refused():
     gpu, _ = latent_launches("sm_100a")
     params = gpu.description.params
     swapped = params.replace(tasks=params.final.out.start)
     with pytest.raises(BadLaunch, match="compiled into"):
-        translate(dataclasses.replace(gpu.description, params=swapped), gpu.addresses)
+        translate(gpu.description._replace(params=swapped), gpu.addresses)

@@ -5,10 +5,9 @@ from itertools import accumulate
 
 import torch
 
-import cute_attention
 from cute_attention import reference
-from cute_attention._ops import eager as _eager
-from cute_fmha_prefill.forward import plan
+
+from . import dlpack
 
 #: Relative L2 error against float64. A single row may have three times as much.
 LIMITS = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
@@ -61,13 +60,6 @@ def make_batch(
     return (q, *caches), options | {"page_table": table}
 
 
-def choose_tiles(monkeypatch, tall):
-    """Overrule the choice between Hopper's two heights of tile, and split no keys."""
-    monkeypatch.setattr(_eager.attention, "_known", {})
-    monkeypatch.setattr(plan, "_TALL_COST", 0 if tall else math.inf)
-    monkeypatch.setattr(plan, "_may_split", lambda *_: False)
-
-
 def assert_close(out, lse, expected, expected_lse, limit=None, lse_limit=LSE_LIMIT):
     limit = limit or LIMITS[out.dtype]
     assert out.shape == expected.shape
@@ -86,16 +78,65 @@ def limits_of(q, k):
     return FP8_CACHE_LIMIT if k.itemsize == 1 else None, LSE_LIMIT
 
 
-def check(q, k, v, return_lse=True, **options):
+def check(q, k, v, return_lse=True, through=dlpack.attention, **options):
     """Run the kernel into an output full of NaN, and hold it to the float64 reference."""
     out, dtype = options.pop("out", None), torch.bfloat16 if q.itemsize == 1 else q.dtype
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype) if out is None else out
     # The allocator will hand this block out again for the LSE.
     q.new_full(q.shape[:-1], math.nan, dtype=torch.float32)
     options["return_lse"] = return_lse
-    result = cute_attention.attention(q, k, v, out=out.fill_(math.nan), **options)
+    result = through(q, k, v, out=out.fill_(math.nan), **options)
     exact = reference.attention(q.double(), k.double(), v.double(), **options)
     (result, lse), exact = (x if return_lse else (x, None) for x in (result, exact))
     assert result is out
     assert_close(out, lse, *exact, *limits_of(q, k))
     return out, lse
+
+
+def descales(q, batch, key_heads):
+    """One of each kind: for every request and head, expanded over requests, and a lone number."""
+    each = torch.linspace(0.4, 1.3, batch * key_heads, device=q.device).view(batch, key_heads)
+    return {
+        "q_descale": torch.tensor(0.8, device=q.device),
+        "k_descale": each,
+        "v_descale": 3 * each[-1:].expand(batch, key_heads),
+    }
+
+
+def assert_only_nan(name, inputs, good, bad, rows, **options):
+    """The `bad` options spoil these `rows`, in the kernel and the reference, and no others."""
+    exact_inputs = [x.double() if x.is_floating_point() else x for x in inputs]
+    options["return_lse"] = True
+    exact = getattr(reference, name)(*exact_inputs, **good, **options)
+    spoilt = torch.zeros(len(exact[0]), dtype=torch.bool)
+    spoilt[rows] = True
+    for module in (dlpack, reference):
+        out, lse = getattr(module, name)(*inputs, **good | bad, **options)
+        assert out[spoilt].isnan().all() and lse[spoilt].isnan().all()
+        rest = (x[~spoilt] for x in (out, lse, *exact))
+        assert_close(*rest, *limits_of(*inputs[:2]))
+
+
+def equal_huge_scores(target, keys):
+    """Three rows in four are at -2**40, 2**40 or -2**20, and all their keys tie."""
+    q, k, v = make_qkv(target, (1, 8), (1, keys), heads=(1, 1))
+    k[..., 0] = 2.0**20
+    q[..., 0] = 0
+    for row, size in enumerate((-(2.0**20), 2.0**20, -1.0)):
+        q[:, row::4], q[:, row::4, :, 0] = 0, size
+    return q, k, v
+
+
+def assert_repeats(call):
+    """A thousand runs on a GPU, while another stream now and then takes SMs and bandwidth away."""
+    first, side = call(), torch.cuda.Stream()
+    noise, differs = torch.ones(2048, 2048, device="cuda"), torch.zeros((), device="cuda")
+    assert not any(x.isnan().any() for x in first)
+    for run in range(1000):
+        if run % 10 == 0:
+            with torch.cuda.stream(side):
+                noise @ noise
+        for x, expected in zip(call(), first, strict=True):
+            differs += (x != expected).any()
+    side.synchronize()
+    assert differs == 0

@@ -17,7 +17,7 @@ class Fill(Spec):
     block = Block(32)
 
     def example(self):
-        return FillParams(Pointer(0))
+        return FillParams(Pointer("out"))
 
     def trace(self, params):
         from cute_core.ptx import asm

@@ -1,14 +1,11 @@
 """Holds `attention`'s gradients to those of float64 autograd through the reference."""
 
-import math
-from functools import partial
-
 import torch
 
 from cute_attention import reference
-from cute_core.attention.variants.binding import bind
-from cute_core.attention.variants.program import parse
-from cute_fmha_prefill import attention_backward
+
+from . import dlpack
+from .attention import make_qkv
 
 #: Relative L2 error. A row may have three times as much, of its own size or of the usual row's:
 #: where one key has nearly all the weight, a query's exact gradient is nearly zero.
@@ -46,16 +43,11 @@ def gradients(function, inputs, given, **options):
 
 def run_kernels(q, k, v, given, sink=None, **options):
     """The backward kernels alone, after the reference, on outputs and a workspace full of NaN."""
-    inputs = {"q": q, "k": k, "v": v} | ({} if sink is None else {"sink": sink.float()})
-    has_lse = not parse(bind(options.get("variant"), None)[0].program).weighs
+    has_lse = dlpack.has_lse(options.get("variant"))
     results = reference.attention(q, k, v, sink=sink, return_lse=has_lse, **options)
-    found = {name: x.new_full(x.shape, math.nan) for name, x in inputs.items()}
     tensors = dict(zip(("out", "lse"), results if has_lse else (results, None), strict=True))
     tensors |= dict(zip(("grad_out", "grad_lse"), given, strict=False))
-    tensors |= {f"grad_{name}": x for name, x in found.items()}
-    call = partial(attention_backward, q, k, v, sink=sink, **tensors, **options)
-    call(workspace=q.new_full((call(workspace=None),), 0xFF, dtype=torch.uint8))
-    return found
+    return dlpack.attention_backward(q, k, v, sink=sink, **tensors, **options)
 
 
 def check_gradients(q, k, v, given=None, sink=None, through=None, **options):
@@ -70,3 +62,17 @@ def check_gradients(q, k, v, given=None, sink=None, through=None, **options):
     for name, exact in gradients(reference.attention, doubles, given, **options).items():
         assert_gradient_close(name, found[name], exact, LIMITS[q.dtype])
     return found
+
+
+def spread_qkv(*arguments, **options):
+    """Where few keys have all the weight, the output's rounding fails an odd row of thousands."""
+    q, k, v = make_qkv(*arguments, **options)
+    return q, k / 4, v
+
+
+def named(qkv):
+    return dict(zip("qkv", qkv, strict=True))
+
+
+def same_bits(a, b):
+    return all(torch.equal(a[name], b[name]) for name in a)

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-import cute_attention
 from cute_attention import reference
 
+from . import dlpack
 from .attention import FP8, FP8_LIMIT, FP8_LSE_LIMIT, assert_close, int32
 
 
@@ -50,23 +50,10 @@ def assert_right(out, lse, q, cache, *arguments, **options):
     assert_close(out, lse, *exact, *((FP8_LIMIT, FP8_LSE_LIMIT) if fp8 else ()))
 
 
-def check(q, cache, *arguments, out=None, **options):
+def check(q, cache, *arguments, out=None, through=dlpack.mla_decode, **options):
     """Run with NaN in the output and the workspace, and hold it to the float64 reference."""
-    first = q[0] if isinstance(q, tuple) else q
-    if out is None:
-        dtype = torch.bfloat16 if first.dtype == FP8 else first.dtype
-        out = first.new_empty((*first.shape[:-1], 512), dtype=dtype)
-    size = cute_attention.mla_workspace_bytes(
-        batch=len(first) if first.dim() == 4 else len(options["cu_seqlens_q"]) - 1,
-        heads=first.shape[-2],
-        batch_invariant=options.get("batch_invariant", False),
-        device=first.device,
-    )
-    # NaN as a float, and as an integer a count that no job should have.
-    workspace = first.new_full((size // 4,), math.nan, dtype=torch.float32).view(torch.uint8)
-    outputs = {"out": out.fill_(math.nan), "workspace": workspace, "return_lse": True}
-    first.new_full(first.shape[:-1], math.nan, dtype=torch.float32)  # the LSE gets this block
-    result, lse = cute_attention.mla_decode(q, cache, *arguments, **outputs, **options)
-    assert result is out
-    assert_right(out, lse, q, cache, *arguments, **options)
-    return out, lse
+    given = {} if out is None else {"out": out.fill_(math.nan)}
+    result, lse = through(q, cache, *arguments, return_lse=True, **given, **options)
+    assert out is None or result is out
+    assert_right(result, lse, q, cache, *arguments, **options)
+    return result, lse

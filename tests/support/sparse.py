@@ -4,9 +4,9 @@ import math
 
 import torch
 
-import cute_attention
 from cute_attention import reference
 
+from . import dlpack
 from .attention import FP8, FP8_CACHE_LIMIT, LSE_LIMIT, assert_close
 from .latent import make_keys
 
@@ -70,20 +70,10 @@ def assert_right(results, q, kv, indices, **options):
     torch.testing.assert_close(top.double(), exact[2], **LSE_LIMIT)
 
 
-def check(q, kv, indices, out=None, **options):
+def check(q, kv, indices, out=None, through=dlpack.sparse_mla, **options):
     """Run with NaN in the output and the workspace, and hold it to the float64 reference."""
-    first = q[0] if isinstance(q, tuple) else q
-    out = first.new_empty((*first.shape[:-1], 512)) if out is None else out
-    invariant = options.get("batch_invariant", False)
-    size = cute_attention.mla_workspace_bytes(
-        batch=0, heads=first.shape[-2], batch_invariant=invariant, device=first.device
-    )
-    workspace = first.new_full((size // 4,), math.nan, dtype=torch.float32).view(torch.uint8)
-    outputs = {"out": out.fill_(math.nan), "workspace": workspace}
-    first.new_full(first.shape[:-1], math.nan, dtype=torch.float32)  # the LSE gets this block
-    results = cute_attention.sparse_mla(
-        q, kv, indices, return_lse=True, return_max_score=True, **outputs, **options
-    )
-    assert results[0] is out
+    given = {} if out is None else {"out": out.fill_(math.nan)}
+    results = through(q, kv, indices, return_lse=True, return_max_score=True, **given, **options)
+    assert out is None or results[0] is out
     assert_right(results, q, kv, indices, **options)
     return results

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 
 from cute_core.runtime import gpus as driver
-from cute_core.runtime.launch import launcher
+from cute_core.runtime.launch import Plan
 from cute_core.runtime.spec import Launch
 from cute_core.runtime.tensors import CPU, CUDA, TensorInfo, _capsule_pointer, _DLTensor
 
@@ -73,10 +73,12 @@ class Target:
         self.array = GpuArray if is_gpu else HostArray
         self.torch_device = "cuda" if is_gpu else "cpu"
 
-    def prepare(self, spec, grid, params, *arrays):
-        """A function that runs a kernel whose `Pointer(i)` is `arrays[i]`."""
-        run = launcher(Launch(spec, grid, params, tuple(x and x.info for x in arrays)), self.device)
-        return lambda: run(tuple(x.address if x else 0 for x in arrays), 0)
+    def prepare(self, spec, grid, params, **arrays):
+        """A function that runs a kernel whose `Pointer(name)` is `arrays[name]`."""
+        given = {name: x for name, x in arrays.items() if x}
+        plan = Plan([Launch(spec, grid, params, {name: x.info for name, x in given.items()})])
+        run = plan.bind(self.device, list(given), aligned={}).ready()
+        return lambda: run([x.address for x in given.values()], 0)
 
-    def launch(self, *arguments):
-        self.prepare(*arguments)()
+    def launch(self, *arguments, **arrays):
+        self.prepare(*arguments, **arrays)()

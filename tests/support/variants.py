@@ -1,11 +1,17 @@
 """Variants, each beside a formula for it that shares no code with the library."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
+import pytest
 import torch
 
-from cute_attention import Alibi, RelativeBias, Sigmoid, SoftCap, Variant, where
+from cute_core import Alibi, RelativeBias, Sigmoid, SoftCap, Variant, where
+
+from . import dlpack
+from .attention import assert_close, int32, limits_of
+from .latent import make_keys, paginate
 
 
 class Everything(Variant):
@@ -119,3 +125,45 @@ def expected(case, queries, keys, values, scale, **options):
     requests = enumerate(zip(queries, keys, values, strict=True))
     outs, lses = zip(*(formula(case, i, *x, scale, **options) for i, x in requests), strict=True)
     return torch.cat(outs), None if case.weight else torch.cat(lses)
+
+
+NAMES = ["softcap", "alibi", "relative", "composed", "sigmoid", "signed", "everything"]
+
+
+def some(usual, *axes):
+    others = (case for case in itertools.product(*axes) if case not in usual)
+    return [*usual, *(pytest.param(*case, marks=pytest.mark.full) for case in others)]
+
+
+def run(function, case, *arguments, sink, **options):
+    """The output and the LSE, and the sink; weights of a variant have neither."""
+    if case.weight:
+        return (function(*arguments, variant=case.variant, causal=True, **options), None), None
+    options |= {"sink": sink, "return_lse": True}
+    return function(*arguments, variant=case.variant, causal=True, **options), sink
+
+
+def sinks(heads, q):
+    """A larger one would push a row of one key below fp16's normal numbers."""
+    return torch.linspace(
+        -1, 2 if q.dtype == torch.float16 else 6, heads, device=q.device
+    ).bfloat16()
+
+
+def check_latent(target, name, dtype, heads, function=dlpack.mla_decode):
+    generator, tokens, device = torch.Generator().manual_seed(0), [2, 2, 2], target.torch_device
+    keys = [make_keys(n, generator).to(dtype).float() for n in (700, 2, 0)]
+    cache, table = (x.to(device) for x in paginate(keys, 64, generator))
+    q = torch.randn(3, 2, heads, 576, generator=generator).to(device, dtype)
+    case, keys = make_case(name, heads, device), [x[:, None].to(device) for x in keys]
+    arguments = q, cache.to(dtype), table, int32([700, 2, 0], q)
+    (out, lse), sink = run(function, case, *arguments, sink=sinks(heads, q), out_scale=0.5)
+    values = [0.5 * x[..., :512] for x in keys]
+    exact = expected(case, q.flatten(0, 1).split(tokens), keys, values, 576**-0.5, sink=sink)
+    flat = (x if x is None else x.flatten(0, 1) for x in (out, lse))
+    assert_close(*flat, *exact, *limits_of(q, q))
+
+
+class EvenKeys(Variant):
+    def mask(self, at):
+        return at.key % 2 == 0

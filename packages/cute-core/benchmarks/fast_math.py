@@ -66,7 +66,7 @@ class Chain(Spec):
     block = Block(THREADS)
 
     def example(self) -> Params:
-        return Params(Pointer(0), fm.Divisor.of(7))
+        return Params(Pointer("values"), fm.Divisor.of(7))
 
     def trace(self, params: Params) -> None:
         dtype, fast, plain = PAIRS[self.name]
@@ -90,7 +90,7 @@ def main() -> None:
         values = gpu.array(np.ones(2 * grid * THREADS, np.int32 if dtype is Int32 else np.float32))
         specs = Chain(gpu.arch, name, True), Chain(gpu.arch, name, False)
         fast, plain = (
-            1e3 * microseconds(gpu.prepare(spec, grid, spec.example(), values)) / STEPS
+            1e3 * microseconds(gpu.prepare(spec, grid, spec.example(), values=values)) / STEPS
             for spec in specs
         )
         print(f"| {name} | {fast:.0f} | {plain:.0f} | {plain / fast:.1f} |")

@@ -5,7 +5,8 @@ from typing import Any
 
 from cute_core import Address, Record
 from cute_core.fast_math import WARP_SIZE, warp_sum
-from cute_core.runtime.launch import device_of, launcher
+from cute_core.runtime.hook import device_of
+from cute_core.runtime.launch import run_launch
 from cute_core.runtime.spec import Block, Launch, Pointer, Spec
 from cute_core.runtime.tensors import current_stream, views_of
 
@@ -30,7 +31,7 @@ class RowSums(Spec):
         return Block(threads=WARP_SIZE)
 
     def example(self) -> Params:
-        return Params(Pointer(0), Pointer(1), 0, 0)
+        return Params(Pointer("matrix"), Pointer("sums"), columns=0, row_bytes=0)
 
     def trace(self, params: Params) -> None:
         # Only a cache miss gets here, so only a miss imports the DSL.
@@ -48,10 +49,12 @@ class RowSums(Spec):
 
 def row_sums(matrix: Any, sums: Any) -> None:
     """For DLPack tensors whose last stride is 1."""
-    views = list(views_of({"matrix": matrix, "sums": sums}).values())
-    (rows, columns), place = views[0].info.shape, views[0].device
+    views = views_of({"matrix": matrix, "sums": sums})
+    (rows, columns), (row_stride, _), _ = views["matrix"].info
+    place = views["matrix"].device
     device = device_of(*place)
     spec = RowSums(device.arch, most_columns=-(-columns // 128) * 128)
-    params = Params(Pointer(0), Pointer(1), columns, 4 * views[0].info.strides[0])
-    run = launcher(Launch(spec, rows, params, tuple(x.info for x in views)), device)
-    run(tuple(x.address for x in views), current_stream(matrix, place))
+    params = spec.example().replace(columns=columns, row_bytes=4 * row_stride)
+    launch = Launch(spec, rows, params, tensors={name: x.info for name, x in views.items()})
+    addresses = {name: x.address for name, x in views.items()}
+    run_launch(launch, device, addresses, current_stream(matrix, place))

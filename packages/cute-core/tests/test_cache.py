@@ -90,7 +90,7 @@ def test_unwritable_cache_warns_and_the_kernel_runs(folder, target):
     folder.write_text("a file, so that not even root can write under it")
     out = target.array(np.zeros(1, np.int32))
     with pytest.warns(UserWarning, match="cannot write to the kernel cache"):
-        target.launch(Fill(target.arch, 31), 1, Fill(target.arch).example(), out)
+        target.launch(Fill(target.arch, 31), 1, Fill(target.arch).example(), out=out)
     assert out.numpy() == [31]
     with pytest.raises(CompileError, match="cannot write"):
         precompile([SPEC])

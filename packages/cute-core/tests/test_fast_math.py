@@ -48,7 +48,7 @@ class EveryFunction(Spec):
     block = Block(64)
 
     def example(self):
-        return Arrays(Pointer(0), Pointer(1), Pointer(2), Divisor.of(7))
+        return Arrays(Pointer("x"), Pointer("y"), Pointer("out"), Divisor.of(7))
 
     def trace(self, params):
         kind, i = Float32 if self.floats else Int32, global_thread()
@@ -68,7 +68,7 @@ def run(target, x, y):
         EveryFunction(target.arch, x.dtype.kind == "f"),
         target.array(np.zeros((12, 128), x.dtype)),
     )
-    target.launch(spec, 2, spec.example(), target.array(x), target.array(y), out)
+    target.launch(spec, 2, spec.example(), x=target.array(x), y=target.array(y), out=out)
     results, warps = out.numpy(), y.reshape(4, 32)
     assert (results[0] == warps.cumsum(1).ravel()).all()
     assert (results[1] == warps.sum(1).repeat(32)).all()
@@ -106,7 +106,7 @@ class Polynomial(Spec):
     block = Block(1024)
 
     def example(self):
-        return Arrays(Pointer(0), Pointer(0), Pointer(1), Divisor.of(1))
+        return Arrays(Pointer("x"), Pointer("x"), Pointer("out"), Divisor.of(1))
 
     def trace(self, params):
         x, out, i = array(Float32, params.first), array(Float32, params.out), 2 * global_thread()
@@ -119,6 +119,6 @@ def test_polynomial_exp2_error_bound(target):
     edges = [-np.inf, -1e30, -127, 0, 8, -126, -1e-9, 127.5]
     x = np.array([*edges, *np.linspace(-1, 1, 8184), *rng.uniform(-126, 127, 8192)], np.float32)
     out = target.array(np.zeros_like(x))
-    target.launch(spec, 8, spec.example(), target.array(x), out)
+    target.launch(spec, 8, spec.example(), x=target.array(x), out=out)
     assert out.numpy()[:5].tolist() == [0, 0, 0, 1, 256]
     np.testing.assert_allclose(out.numpy()[3:], np.exp2(x[3:].astype(float)), rtol=9e-5)

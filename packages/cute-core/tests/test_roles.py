@@ -22,7 +22,7 @@ ROLES = (
     Role("mma", range(12, 13), 48),
     Role("load", range(13, 16), 48),
 )
-SCORES = Pipe("scores", "mma", ("softmax",), 2, 0, alternating=True, paired=True)
+SCORES = Pipe("scores", "mma", ("softmax",), 2, 0, alternating=True, cta_pair=True)
 TMEM = Columns("scores", 128, 2), Columns("output", 96, 2)
 
 
@@ -31,7 +31,7 @@ def pair(pipes=(SCORES,), tmem=TMEM):
 
 
 def test_a_pairs_arrivals_cover_the_cluster():
-    keys = Pipe("k", "load", ("mma",), 2, 1024, paired=True)
+    keys = Pipe("k", "load", ("mma",), 2, 1024, cta_pair=True)
     warp_layout = pair((SCORES, keys))
     assert warp_layout.block == Block(512, 2048 + 64, cluster=2)
     assert warp_layout.placements["scores"][5:9] == (1, 8, False, True)  # one group of 4, in 2 CTAs

@@ -47,7 +47,7 @@ class MeanKey(Spec):
         return self.warp_layout.block
 
     def example(self):
-        return Params(Pointer(0), Pointer(1), Mask())
+        return Params(Pointer("scores"), Pointer("out"), Mask())
 
     def trace(self, params):
         mean_key(params, open_pipelines(self.warp_layout)["mail"])
@@ -59,7 +59,7 @@ def masked_block(params, mail, item, row):
     mail.done(item)
     first = message.block * WIDTH
     values = tuple(array(Float32, params.scores)[row * KEYS + first + c] for c in range(WIDTH))
-    scores = ScoreTile((values,), Int32(0), sharers=1)
+    scores = ScoreTile((values,), Int32(0), lanes_per_row=1)
     position = [row + KEYS - ROWS]
     return apply_mask(scores, params.mask, position, message.blocks, message.block, WIDTH), first
 
@@ -78,12 +78,12 @@ def mean_key(params, mail):
     else:
         scores, first = masked_block(params, mail, Int32(0), row)
         softmax, shifted = Softmax.start(scores, Float32(LOG2_E), Arithmetic())
-        softmax, weights = softmax.weigh(shifted)
+        softmax, weights = softmax.probabilities(shifted)
         total = weighted(weights, first)
         for item in range(1, blocks.last + 1 - blocks.first):
             scores, first = masked_block(params, mail, item, row)
-            softmax, shifted, rescale = softmax.advance(scores)
-            softmax, weights = softmax.weigh(shifted)
+            softmax, shifted, rescale = softmax.update_max(scores)
+            softmax, weights = softmax.probabilities(shifted)
             total = total * rescale.factors[0] + weighted(weights, first)
         inverses, lses = softmax.finish()
         out = array(Float32, params.out)
@@ -99,7 +99,7 @@ def test_row_per_thread_softmax(target, mask, offset):
     scores = (rng.normal(size=(ROWS, KEYS)) * (1 + keys / 8) + offset).astype(np.float32)
     out = target.array(np.full((2, ROWS), np.nan, np.float32))
     spec = MeanKey(target.arch)
-    target.launch(spec, 1, spec.example().replace(mask=mask), target.array(scores), out)
+    target.launch(spec, 1, spec.example().replace(mask=mask), scores=target.array(scores), out=out)
 
     distance = keys - np.arange(KEYS - ROWS, KEYS)[:, None]
     weights = np.exp(scores.astype(float) - offset) * (

@@ -22,9 +22,18 @@ def every_kernel():
     for arch, dims in itertools.product(ARCHITECTURES, itertools.product(HEAD_DIMS, repeat=2)):
         for dtype in ("bfloat16", "float16"):
             for spec in kernel_specs(arch, dtype=dtype, head_dim=dims[0], value_dim=dims[1])[:-1]:
-                usual = dims in USUAL and spec.ragged and not spec.serves and dtype == "bfloat16"
-                name = f"{arch}-{dtype}-{dims[0]}x{dims[1]}-{spec.ragged=}-{spec.ctas=}"
-                name += f"-{spec.tile_m}" + "-serves" * spec.serves + "-gathers" * spec.gathers
+                usual = (
+                    dims in USUAL
+                    and spec.config.ragged
+                    and not spec.config.serves
+                    and dtype == "bfloat16"
+                )
+                name = f"{arch}-{dtype}-{dims[0]}x{dims[1]}-ragged={spec.config.ragged}-ctas={spec.config.ctas}"
+                name += (
+                    f"-{spec.config.tile_m}"
+                    + "-serves" * spec.config.serves
+                    + "-gathers" * spec.config.gathers
+                )
                 yield pytest.param(spec, id=name, marks=() if usual else pytest.mark.full)
 
 
@@ -37,14 +46,14 @@ def test_no_spills_and_products_stay_asynchronous(tmp_path, spec):
     assert next(x.opcode for x in code if x.opcode.startswith(("LDG", "ACQBULK"))) == "ACQBULK"
     # An assembler that gives up on overlapping Hopper's products waits after each one.
     assert 3 * sass.count(opcodes, "WARPGROUP.DEPBAR") < sass.count(opcodes, "HGMMA", "UTCHMMA")
-    if spec.serves:  # its scheduling warp may spill between tiles
+    if spec.config.serves:  # its scheduling warp may spill between tiles
         rounds = (sass.usual_round(code, loop) for loop in sass.loops(code))
         main = next(one for one in rounds if sass.count(one, "MUFU.EX2") >= 32)
         assert sass.count(main, "STL", "LDL") == 0
         return
     # The only local memory is the subtotal of very long rows, four words at a time.
     if spec.arch == "sm_90a":  # an output, two sums and two references
-        stores = loads = (spec.v_dim // 2 + 4) // 4
+        stores = loads = (spec.config.v_dim // 2 + 4) // 4
     else:  # 32 channels and a factor are taken and given back, and the factor is rescaled
         stores, loads = 8 + 2, 2 * 8 + 3
     assert (sass.count(opcodes, "STL"), sass.count(opcodes, "LDL")) == (stores, loads)

@@ -5,18 +5,23 @@ import pytest
 from cute_core import SoftCap, UnsupportedDeviceError
 from cute_core.runtime import launch
 from cute_core.runtime.gpus import Device
+from cute_core.runtime.launch import Plan
 from cute_core.runtime.tensors import TensorInfo
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.forward.operation import Problem, Tensors
+from cute_fmha_prefill.forward import HEAD_DIMS, Attention
 from cute_fmha_prefill.forward.plan import plan
-from cute_fmha_prefill.forward.spec import HEAD_DIMS
 
 H100 = Device(0, "H100", "sm_90a", 132, 50 << 20)
+WORKSPACE = TensorInfo.contiguous((1 << 40,), "uint8")
+
+
+def plan_for(q, k, device=H100, workspace=WORKSPACE):
+    return plan(Attention(q=q, k=k, v=k, out=q, causal=True, workspace=workspace), device)
 
 
 def launch_for(tokens, heads, device=H100):
     q, k = (TensorInfo.contiguous((2, tokens, n, 128), "bfloat16") for n in (heads, 1))
-    return plan(Problem(Tensors(q, k, k, q), True, None, None), device, has_workspace=False).attend
+    return plan_for(q, k, device, workspace=None).launches[0]
 
 
 @pytest.mark.parametrize("group", [1, 4, 5, 7, 12, 71, 128])
@@ -27,14 +32,14 @@ def test_a_decode_step_packs_the_whole_group(group):
 @pytest.mark.parametrize("group", [4, 5, 7, 12, 71, 256])
 def test_packing_never_costs_a_long_prompt_tiles(group):
     made = launch_for(6144, group)
-    assert made.params.scheduler.order.size == 2 * 6144 * group // made.spec.tile_m
+    assert made.params.scheduler.order.size == 2 * 6144 * group // made.spec.config.tile_m
 
 
 @pytest.mark.parametrize(
     ("tokens", "heads", "rows"), [(8192, 32, 192), (1024, 256, 192), (1024, 8, 128), (40, 1, 128)]
 )
-def test_tiles_are_tall_if_there_are_enough_of_them(tokens, heads, rows):
-    assert launch_for(tokens, heads).spec.tile_m == rows
+def test_tile_m_is_large_if_there_are_enough_of_them(tokens, heads, rows):
+    assert launch_for(tokens, heads).spec.config.tile_m == rows
 
 
 def test_at_most_one_cta_for_each_sm():
@@ -51,8 +56,8 @@ def test_every_pair_of_head_dims_fits_the_budgets(arch):
         shape = {"head_dim": qk_dim, "value_dim": v_dim, "dtype": dtype, "kv_dtype": kv_dtype}
         for spec in kernel_specs(arch, variant=variant, **shape)[:-1]:
             assert spec.block.shared_bytes <= 227 << 10
-            assert spec.kv_stages >= 2
-            assert spec.q_stages >= spec.q_tiles
+            assert spec.config.kv_stages >= 2
+            assert spec.config.q_stages >= spec.config.q_tiles
 
 
 def test_unsupported_gpu():
@@ -66,10 +71,10 @@ def test_first_use_on_blackwell_warns_once(monkeypatch):
     monkeypatch.setattr(launch.cache, "load", lambda spec: None)
     launch._warn_once.cache_clear()
     b200 = H100._replace(arch="sm_100a")
-    launch.launcher(launch_for(1, 1), H100)
+    Plan([launch_for(1, 1)]).bind(H100, [], {})
     with pytest.warns(UserWarning, match="simulated only.*cute-attention selftest") as caught:
         for tokens in (1, 2):
-            launch.launcher(launch_for(tokens, 1, b200), b200)
+            Plan([launch_for(tokens, 1, b200)]).bind(b200, [], {})
     assert len(caught) == 1
 
 
@@ -79,17 +84,18 @@ def test_first_use_on_blackwell_warns_once(monkeypatch):
 )
 def test_keys_are_split_for_decode_steps_and_for_few_tiles(batch, tokens, keys, splits):
     q, k = (TensorInfo.contiguous((batch, *n, 128), "bfloat16") for n in ((tokens, 32), (keys, 8)))
-    planned = plan(Problem(Tensors(q, k, k, q), True, None, None), H100)
-    assert planned.attend.spec.serves == splits
+    planned = plan_for(q, k)
+    assert planned.launches[0].spec.config.serves == splits
     # Whichever runs first, the other kernel is made ready too.
-    assert any(getattr(spec, "serves", None) is not splits for spec in planned.others)
-    assert {128, 192} <= {getattr(spec, "tile_m", None) for spec in planned.others}
+    others = [spec.config for spec in planned.others if hasattr(spec, "config")]
+    assert any(config.serves is not splits for config in others)
+    assert {config.tile_m for config in others} == {128, 192}
 
 
 @pytest.mark.parametrize("tokens", [1, 100])
 def test_the_gangs_on_the_line_lie_evenly_among_the_others(tokens):
     q, k = (TensorInfo.contiguous((1, *n, 128), "bfloat16") for n in ((tokens, 32), (32768, 8)))
-    line = plan(Problem(Tensors(q, k, k, q), True, None, None), H100).attend.params.scheduler.line
+    line = plan_for(q, k).launches[0].params.scheduler.line
     gang = line.gang.value
     for taken in range(1, line.all_gangs + 1):
         numbers = [line._spread(worker, taken) for worker in range(line.workers)]
@@ -111,7 +117,10 @@ def test_the_gangs_on_the_line_lie_evenly_among_the_others(tokens):
 def test_the_workspace_is_as_documented_at_any_size(device, dims, in_all, each):
     for qk, v, (batch, keys) in itertools.product(dims, dims, [(3, 1 << 20), (5000, 4096)]):
         shapes = (1, 32, qk), (keys, 8, qk), (keys, 8, min(v, 256)), (1, 32, min(v, 256))
-        tensors = Tensors(*(TensorInfo.contiguous((batch, *x), "bfloat16") for x in shapes))
+        infos = (TensorInfo.contiguous((batch, *x), "bfloat16") for x in shapes)
+        call = Attention(
+            **dict(zip(("q", "k", "v", "out"), infos, strict=True)), workspace=WORKSPACE
+        )
         for invariant, bound in ((False, in_all), (True, batch * each)):
-            problem = Problem(tensors, True, None, None, invariant)
-            assert 0 < plan(problem, device).workspace.bytes <= bound
+            planned = plan(call.replace(batch_invariant=invariant), device)
+            assert 0 < planned.workspace_bytes <= bound

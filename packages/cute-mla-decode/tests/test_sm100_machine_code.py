@@ -7,8 +7,8 @@ import pytest
 
 from cute_core.runtime.compiler import build
 from cute_mla_decode import kernel_specs, sparse_kernel_specs
-from cute_mla_decode.kernel.sm100 import MlaSm100
 from cute_mla_decode.sizes import DTYPES
+from cute_mla_decode.spec import MlaSpec
 from support import sass
 
 pytestmark = pytest.mark.skipif(
@@ -19,13 +19,15 @@ pytestmark = pytest.mark.skipif(
 def every_kernel():
     specs = (spec for dtype in DTYPES for spec in kernel_specs("sm_100a", dtype=dtype))
     for spec in specs:
-        if isinstance(spec, MlaSm100):
-            usual = spec.dtype == "bfloat16" and not spec.gathers
-            name = f"sm_100a-{spec.dtype}-{spec.ctas=}-{spec.gathers=}"
+        if isinstance(spec, MlaSpec):
+            usual = spec.config.dtype == "bfloat16" and not spec.config.gathers
+            name = (
+                f"sm_100a-{spec.config.dtype}-ctas={spec.config.ctas}-gathers={spec.config.gathers}"
+            )
             yield pytest.param(spec, id=name, marks=() if usual else pytest.mark.full)
     for dtype, packed in product(DTYPES[:2], (False, True)):
         for spec in sparse_kernel_specs("sm_100a", dtype=dtype, packed=packed)[:-1]:
-            name = f"sm_100a-sparse-{dtype}-{spec.ctas=}-{packed=}"
+            name = f"sm_100a-sparse-{dtype}-ctas={spec.config.ctas}-{packed=}"
             yield pytest.param(spec, id=name, marks=pytest.mark.full)
 
 
@@ -33,5 +35,5 @@ def every_kernel():
 def test_no_spills(tmp_path, spec):
     (tmp_path / "kernel.cubin").write_bytes(build(spec).cubin)
     opcodes = Counter(x.opcode for x in sass.read(tmp_path / "kernel.cubin"))
-    assert sass.count(opcodes, "UTCQMMA" if spec.fp8 else "UTCHMMA") > 0
+    assert sass.count(opcodes, "UTCQMMA" if spec.config.fp8 else "UTCHMMA") > 0
     assert sass.count(opcodes, "STL", "LDL") == 0

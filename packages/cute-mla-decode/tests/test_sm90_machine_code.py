@@ -17,12 +17,12 @@ pytestmark = pytest.mark.skipif(
 def every_kernel():
     for dtype in DTYPES:
         for spec in kernel_specs("sm_90a", dtype=dtype)[:-1]:
-            tight = spec.tile_m == 64 and dtype != "float16" and not spec.gathers
-            name = f"{dtype}-{spec.tile_rows}-{spec.gathers=}"
+            tight = spec.config.tile_m == 64 and dtype != "float16" and not spec.config.gathers
+            name = f"{dtype}-{spec.config.tile_m}-gathers={spec.config.gathers}"
             yield pytest.param(spec, id=name, marks=() if tight else pytest.mark.full)
     for dtype, packed in product(DTYPES[:2], (False, True)):
         for spec in sparse_kernel_specs("sm_90a", dtype=dtype, packed=packed)[:-1]:
-            name = f"sparse-{dtype}-{spec.tile_rows}-{packed=}"
+            name = f"sparse-{dtype}-{spec.config.tile_m}-{packed=}"
             yield pytest.param(spec, id=name, marks=pytest.mark.full)
 
 

@@ -14,15 +14,16 @@ import cute_schedulers as cs
 from benchmarks.bare import gpu_or_exit, microseconds
 from cute_core import Address, Record, Sequences
 from cute_core.device.pipeline import Pipeline, open_pipelines
-from cute_core.device.warp_layout import LIMITS, Pipe, Role, WarpLayout
+from cute_core.device.warp_layout import Pipe, Role, WarpLayout
 from cute_core.ptx import asm
+from cute_core.runtime.architectures import ARCHITECTURES
 from cute_core.runtime.spec import Block, Pointer, Spec
 from support.memory import array
 
 BLOCKS, HEADS, BATCH = 64, 16, 2
 BLOCK_BYTES, READERS = 64 << 10, 512
 HEAD_BYTES, L2_BYTES = BLOCKS * BLOCK_BYTES, 16 << 20
-KEYS, COUNTER, OFFSETS = map(Pointer, range(3))
+KEYS, COUNTER, OFFSETS = Pointer("keys"), Pointer("counter"), Pointer("offsets")
 
 ORDERS = {
     "linear": cs.linear(BLOCKS, HEADS, BATCH),
@@ -75,7 +76,7 @@ class ReadKeys(Spec):
     @property
     def block(self) -> Block:
         # All the shared memory, as attention would take it: one CTA to an SM.
-        return self.warp_layout.block._replace(shared_bytes=LIMITS[self.arch].shared_bytes)
+        return self.warp_layout.block._replace(shared_bytes=ARCHITECTURES[self.arch].shared_bytes)
 
     def example(self, sm_count: int = 1) -> Params:
         scheduler = cs.Scheduler(ORDERS[self.order], dispatches(sm_count)[self.dispatch])
@@ -124,15 +125,18 @@ def read_keys(keys: Address, scheduler: cs.Scheduler, tiles: Pipeline) -> None:
 def main() -> None:
     gpu = gpu_or_exit()
     sm_count = gpu.device.sm_count
-    memory = np.zeros(BATCH * HEADS * HEAD_BYTES, np.uint8), np.zeros(1, np.int32)
-    arrays = [*map(gpu.array, (*memory, np.arange(BATCH + 1, dtype=np.int32) * BLOCKS))]
+    arrays = {
+        "keys": gpu.array(np.zeros(BATCH * HEADS * HEAD_BYTES, np.uint8)),
+        "counter": gpu.array(np.zeros(1, np.int32)),
+        "offsets": gpu.array(np.arange(BATCH + 1, dtype=np.int32) * BLOCKS),
+    }
     print(f"| Order, µs | {' | '.join(dispatches(1))} |\n|---|---:|---:|---:|")
     for order in ORDERS:
         times = []
         for dispatch in dispatches(1):
             spec = ReadKeys(gpu.arch, order, dispatch)
             params = spec.example(sm_count)
-            times.append(microseconds(gpu.prepare(spec, params.scheduler.grid, params, *arrays)))
+            times.append(microseconds(gpu.prepare(spec, params.scheduler.grid, params, **arrays)))
         print(f"| {order} | {' | '.join(f'{us:.0f}' for us in times)} |")
 
 

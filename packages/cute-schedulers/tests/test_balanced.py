@@ -18,7 +18,7 @@ from support.memory import array
 TILE_ROWS, BLOCK_KEYS = 8, 4
 
 
-def make(seed, memory=lambda slot, values: values):
+def make(seed, memory=lambda name, values: values):
     """A schedule, and the blocks of each (request, first row) that it must cover.
 
     A negative seed gives so many keys that the line is coarse.
@@ -35,8 +35,8 @@ def make(seed, memory=lambda slot, values: values):
         lengths = rng.sample([*(rng.randrange(1 << 29, 1 << 30) for _ in range(8)), 5], 9)
     starts, margin = list(accumulate(tokens, initial=0)), seed % 2
     line = cs.balanced(
-        Sequences(batch, starts[-1] + margin, memory(1, starts)),
-        Sequences(batch, 1 << 30, 0, memory(2, lengths)),
+        Sequences(batch, starts[-1] + margin, memory("offsets", starts)),
+        Sequences(batch, 1 << 30, 0, memory("lengths", lengths)),
         rng.choice([3, 7, 132]),
         tile_rows=TILE_ROWS,
         block_keys=BLOCK_KEYS,
@@ -133,7 +133,7 @@ class CountBlocks(Spec):
         return Block(32)
 
     def example(self):
-        return Params(Pointer(0), make(0, lambda slot, values: Pointer(slot))[0])
+        return Params(Pointer("counts"), make(0, lambda name, values: Pointer(name))[0])
 
     def trace(self, params):
         count_blocks(params)
@@ -156,14 +156,14 @@ def count_blocks(params):
 @pytest.mark.one_arch
 def test_every_block_once_in_a_kernel(target):
     for seed in range(-30, 120) if target.is_gpu else range(-3, 6):
-        arrays = {0: target.array(np.zeros((71, 80), np.int32))}
+        arrays = {"counts": target.array(np.zeros((71, 80), np.int32))}
 
-        def memory(slot, values, arrays=arrays):
-            arrays[slot] = target.array(np.array(values, np.int32))
-            return Pointer(slot)
+        def memory(name, values, arrays=arrays):
+            arrays[name] = target.array(np.array(values, np.int32))
+            return Pointer(name)
 
         line, expected = make(seed, memory)
-        params = Params(Pointer(0), line)
-        target.launch(CountBlocks(target.arch), line.workers, params, *arrays.values())
-        found = arrays[0].numpy()
+        params = Params(Pointer("counts"), line)
+        target.launch(CountBlocks(target.arch), line.workers, params, **arrays)
+        found = arrays["counts"].numpy()
         assert {key: found[key] for key in zip(*found.nonzero(), strict=True)} == expected

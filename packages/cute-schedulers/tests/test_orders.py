@@ -21,7 +21,7 @@ DISPATCHES = ["single", "strided", "atomic", "launch_control"]
 MOST_BLOCKS = 16
 
 
-def make(order, dispatch, seed, memory=lambda slot, values: values, cluster=None):
+def make(order, dispatch, seed, memory=lambda name, values: values, cluster=None):
     """A random scheduler, and all its tiles as (block, head, batch, split)."""
     rng = random.Random(seed)
     heads, splits = rng.randint(1, 5), 1 if "backward" in order else rng.choice([1, 1, 3])
@@ -31,8 +31,8 @@ def make(order, dispatch, seed, memory=lambda slot, values: values, cluster=None
             rng.choice([0, 0, 0, 1, 7, 8, 9, 16]) for _ in range(rng.choice([1, 31, 32, 70]))
         ]
         used = [rng.randint(-1, length) for length in lengths] if rng.random() < 0.5 else None
-        starts = memory(1, list(accumulate(lengths, initial=0)))
-        queries = Sequences(len(lengths), sum(lengths), starts, memory(2, used) or 0)
+        starts = memory("offsets", list(accumulate(lengths, initial=0)))
+        queries = Sequences(len(lengths), sum(lengths), starts, memory("used", used) or 0)
         pack, longest = rng.choice([1, 5, 12]), order == "ragged_longest"
         made = cs.ragged(queries, heads, 32, pack=pack, splits=splits, longest_first=longest, **l2)
         blocks = [-(-max(length, 0) * pack // 32) for length in used or lengths]
@@ -51,7 +51,7 @@ def make(order, dispatch, seed, memory=lambda slot, values: values, cluster=None
         "single": cs.Single(),
         "launch_control": cs.LaunchControl(),
         "strided": cs.Strided(ctas),
-        "atomic": cs.Atomic(ctas, memory(3, [0])),
+        "atomic": cs.Atomic(ctas, memory("counter", [0])),
     }
     tiles = [
         (block, head, batch, split)
@@ -210,9 +210,9 @@ class CountVisits(Spec):
     def block(self):
         return Block(32, cs.Scheduler.SCRATCH_BYTES, self.cluster * self.sharers)
 
-    def params(self, seed, memory=lambda slot, values: Pointer(slot)):
+    def params(self, seed, memory=lambda name, values: Pointer(name)):
         scheduler, tiles = make(self.order, self.dispatch, seed, memory, self.cluster)
-        return Params(Pointer(0), scheduler.replace(sharers=self.sharers)), tiles
+        return Params(Pointer("counts"), scheduler.replace(sharers=self.sharers)), tiles
 
     def example(self):
         return self.params(0)[0]
@@ -265,19 +265,17 @@ def test_launch_control_in_a_kernel(target, order, cluster, sharers):
 
 
 def check_visits(target, spec):
-    order, dispatch = spec.order, spec.dispatch
     for seed in range(30 if target.is_gpu else 3):
-        arrays = {0: target.array(np.zeros((70, 5, 3, MOST_BLOCKS), np.int32))}
+        arrays = {"counts": target.array(np.zeros((70, 5, 3, MOST_BLOCKS), np.int32))}
 
-        def memory(slot, values, arrays=arrays):
-            arrays[slot] = values and target.array(np.array(values, np.int32))
-            return Pointer(slot)
+        def memory(name, values, arrays=arrays):
+            arrays[name] = values and target.array(np.array(values, np.int32))
+            return Pointer(name)
 
         params, tiles = spec.params(seed, memory)
-        slots = 4 if dispatch == "atomic" else 3 if "ragged" in order else 1
-        run = target.prepare(spec, params.scheduler.grid, params, *map(arrays.get, range(slots)))
+        run = target.prepare(spec, params.scheduler.grid, params, **arrays)
         run(), run()  # the second launch depends on the counter that the first leaves
-        expected = np.zeros_like(arrays[0].host)
+        expected = np.zeros_like(arrays["counts"].host)
         for block, head, batch, split in tiles:
             expected[batch, head, split, block] = 2 * spec.sharers
-        np.testing.assert_array_equal(arrays[0].numpy(), expected)
+        np.testing.assert_array_equal(arrays["counts"].numpy(), expected)

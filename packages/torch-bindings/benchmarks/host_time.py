@@ -77,8 +77,20 @@ def main() -> None:
             inside = microseconds([call] * 9 * CALLS)
         print(f"| {name} | {inside:.1f} | {microseconds([call] * 9 * CALLS):.1f} |")
     keys = (k[None, :length] for length in range(129, 129 + 9 * CALLS))
-    fresh = microseconds([partial(attention, dense[0], x, x, causal=True) for x in keys])
-    print(f"| dense, a shape never seen before | | {fresh:.1f} |\n", flush=True)
+    steps, requests = range(9 * CALLS), [starts, torch.cat([starts[:1], starts])]
+    new_shapes: dict[str, list[Any]] = {
+        "a growing cache": [partial(attention, dense[0][:, :1], x, x, causal=True) for x in keys],
+        "ragged prefill": [
+            partial(attention, q[:n], k[:n], k[:n], causal=True, cu_seqlens_q=x, cu_seqlens_k=x)
+            for n, x in ((1024 + 7 * i % 1801, requests[i % 2]) for i in steps)
+        ],
+        "`mla_decode`": [
+            partial(mla_decode, *latent[:2], starts.new_zeros(2, 5 + i), starts[:2]) for i in steps
+        ],
+    }
+    for name, calls in new_shapes.items():
+        print(f"| A new shape each time: {name} | | {microseconds(calls):.1f} |")
+    print(flush=True)
     subprocess.run([sys.executable, "-c", FIRST_CALL], check=True)
 
 

@@ -18,13 +18,13 @@ import cute_core
 from benchmarks.case import Call, Case, causal_scores
 from benchmarks.timing import measure
 from cute_attention import attention
-from cute_attention._runtime.describe import infos_of
+from cute_attention._runtime.describe import describe
 from cute_attention._runtime.launching import gpu_of
-from cute_core.runtime.launch import launcher
-from cute_fmha_prefill.backward import params_builder as layout
+from cute_fmha_prefill.backward import AttentionBackward, configs
 from cute_fmha_prefill.backward.config import BackwardConfig
-from cute_fmha_prefill.backward.operation import REQUIRED, Problem, Tensors
-from cute_fmha_prefill.backward.plan import head_dims, kernel_spec, plan, with_ends
+from cute_fmha_prefill.backward.heuristics import HEURISTICS
+from cute_fmha_prefill.backward.plan import plan
+from cute_fmha_prefill.backward.spec import specs_of
 
 
 class Shape(NamedTuple):
@@ -42,8 +42,8 @@ SHAPES = {
     "1k GQA": Shape(16, 1000, (32, 8)),
     "12k GQA, same bits": Shape(1, 12000, (32, 8), deterministic=True),
 }
-#: Values to try for the constants of `layout`.
-ORDERS = [("_L2_SHARE", (0.2, 0.4, 1.0, 2.0)), ("_PACKS_IN_L2", (0, 1, 1000))]
+#: Values to try for the heuristics.
+ORDERS = [("l2_share", (0.2, 0.4, 1.0, 2.0)), ("packs_in_l2", (0, 1, 1000))]
 LIMIT = 1e-2
 
 
@@ -53,11 +53,11 @@ def candidates(usual: BackwardConfig) -> Iterator[BackwardConfig]:
     sums = usual.dq_stages
     stages = (2, 1, sums), (3, 1, sums), (2, 2, sums), (3, 2, sums), (2, 1, 2 * sums)
     for less, (q, kv, adds) in product(shorter, stages):
-        spec = replace(usual, tile_m=usual.tile_m - less)
-        spec = replace(spec, q_stages=q, kv_stages=kv, dq_stages=adds)
+        config = replace(usual, tile_m=usual.tile_m - less)
+        config = replace(config, q_stages=q, kv_stages=kv, dq_stages=adds)
         with suppress(ValueError):  # it does not fit shared memory
-            if spec.warp_layout and spec != usual:
-                yield spec
+            if config.warp_layout and config != usual:
+                yield config
 
 
 class Backward:
@@ -70,21 +70,24 @@ class Backward:
         out, lse = attention(q, k, v, causal=causal, return_lse=True)
         self.gradients = [torch.empty_like(x) for x in (q, k, v)]
         grad_q, grad_k, grad_v = self.gradients
-        self.tensors = Tensors(q, k, v, out, grad_out, grad_q, grad_k, grad_v, lse)
-        infos = Tensors(*infos_of(Tensors._fields, self.tensors, REQUIRED))
-        self.problem = Problem(infos, causal, None, None, shape.deterministic)
+        given = AttentionBackward(q=q, k=k, v=v, out=out, lse=lse, grad_out=grad_out)
+        given = given.replace(grad_q=grad_q, grad_k=grad_k, grad_v=grad_v)
+        self.tensors = given.given()
+        self.described = describe(given.replace(causal=causal, deterministic=shape.deterministic))
         scores = causal_scores(shape.tokens, shape.tokens) if causal else shape.tokens**2
         self.flops = shape.batch * heads * scores * (6 * dims[0] + 4 * dims[1])
         self.expected = self.result(self.call())
 
-    def call(self, spec: BackwardConfig | None = None, kernels: int = 3) -> Call:
-        q = self.tensors.q
-        launches, offsets, size = plan(self.problem, gpu_of(q), spec)
-        run = launcher(launches[0], gpu_of(q), *launches[1:kernels])
-        workspace = q.new_empty(size, dtype=torch.uint8)
-        own = [0 if x is None else x.data_ptr() for x in self.tensors]
+    def call(self, config: BackwardConfig | None = None, kernels: int = 3) -> Call:
+        q = self.tensors["q"]
+        planned = plan(self.described, gpu_of(q), config)
+        tensors = self.tensors | {
+            "workspace": q.new_empty(planned.workspace_bytes, dtype=torch.uint8)
+        }
+        planned = planned._replace(launches=planned.launches[:kernels])
+        run = planned.bind(gpu_of(q), list(tensors), aligned={}).ready()
         return lambda: run(
-            (*own, *(workspace.data_ptr() + offset for offset in offsets)),
+            [x.data_ptr() for x in tensors.values()],
             torch.cuda.current_stream().cuda_stream if q.is_cuda else 0,
         )
 
@@ -101,17 +104,20 @@ class Backward:
 
     def choices(self, usual: BackwardConfig) -> Iterator[tuple[str, Call]]:
         yield f"usual: {label(usual)}", self.call()
-        for spec in candidates(usual):
-            yield label(spec), self.call(spec)
+        for config in candidates(usual):
+            yield label(config), self.call(config)
         for name, value in ((name, value) for name, values in ORDERS for value in values):
-            with mock.patch.object(layout, name, value):
+            changes: Any = {name: value}
+            with mock.patch.dict(
+                HEURISTICS, {usual.arch: HEURISTICS[usual.arch]._replace(**changes)}
+            ):
                 call = self.call()
             yield f"{name} = {value}", call
 
 
-def label(spec: BackwardConfig) -> str:
-    stages = f"q {spec.q_stages}, kv {spec.kv_stages}, sums {spec.dq_stages}"
-    return f"{spec.tile_m} queries; stages {stages}"
+def label(config: BackwardConfig) -> str:
+    stages = f"q {config.q_stages}, kv {config.kv_stages}, dQ {config.dq_stages}"
+    return f"{config.tile_m} queries; stages {stages}"
 
 
 def time_shape(shape: Shape, usual: BackwardConfig) -> dict[str, str]:
@@ -124,7 +130,7 @@ def time_shape(shape: Shape, usual: BackwardConfig) -> dict[str, str]:
     times, _ = measure(Case(0, 0, makers))
     rates = {name: f"{backward.flops / times[name] / 1e6:.0f}" for name in calls}
     parts = times["first"], times["two"] - times["first"], times[next(iter(calls))] - times["two"]
-    split = {"usual, µs before + main + after": " + ".join(f"{x:.0f}" for x in parts)}
+    split = {"usual, µs preprocess + main + postprocess": " + ".join(f"{x:.0f}" for x in parts)}
     return rates | dict.fromkeys(wrong, "WRONG") | split
 
 
@@ -133,8 +139,10 @@ def main() -> None:
     parser.add_argument("dims", nargs="*", type=int, default=[128, 64], help="of the keys")
     wanted, has_gpu = parser.parse_args().dims, torch.cuda.is_available()
     arch = gpu_of(torch.empty(0, device="cuda")).arch if has_gpu else "sm_90a"
-    usuals = [kernel_spec(arch, "bfloat16", *x) for x in head_dims(arch) if x[0] in wanted]
-    cute_core.precompile(x for usual in usuals for x in (*with_ends(usual), *candidates(usual)))
+    usuals = [x for x in configs(arch, "bfloat16") if x.qk_dim in wanted]
+    cute_core.precompile(
+        spec for usual in usuals for x in (usual, *candidates(usual)) for spec in specs_of(x)
+    )
     if not has_gpu:
         print("No GPU was found: compiled the candidates, and skipped the rest.")
         return

@@ -20,11 +20,11 @@ from benchmarks.attention_cases import dense, ragged
 from benchmarks.case import Call, Case, serving_lengths
 from benchmarks.latent_cases import mla
 from benchmarks.timing import measure
-from cute_attention._ops import eager as _eager
+from cute_core.operation import forget_plans
 from cute_core.runtime.spec import Spec
-from cute_fmha_prefill.forward import params_builder as layout
-from cute_fmha_prefill.forward import plan
-from cute_mla_decode.dense import plan as latent
+from cute_fmha_prefill.forward import heuristics, plan
+from cute_mla_decode import heuristics as latent_heuristics
+from cute_mla_decode.dense import plan as latent_plan
 
 ARCH, BF16, FP8 = "sm_90a", "bfloat16", "float8_e4m3fn"
 LIMIT = 4e-2
@@ -73,39 +73,35 @@ LATENT: Shapes = [
 
 
 class Choice(NamedTuple):
-    """Values to try for a module's attribute."""
-
     name: str
-    module: ModuleType
-    attribute: str
-    values: dict[str, Any]
+    patches: dict[str, Any]  # context managers, by the value that they try; the usual one first
     shapes: Shapes
     specs: list[Spec]
 
 
-def constant(module: ModuleType, name: str, shapes: Shapes, *values: Any) -> Choice:
-    tried = {str(value): value for value in (getattr(module, name), *values)}
-    return Choice(name, module, name, tried, shapes, [])
+def heuristic(module: ModuleType, name: str, shapes: Shapes, *values: Any) -> Choice:
+    usual = module.HEURISTICS[ARCH]
+    patches = {
+        str(value): mock.patch.dict(module.HEURISTICS, {ARCH: usual._replace(**{name: value})})
+        for value in (getattr(usual, name), *values)
+    }
+    return Choice(name, patches, shapes, [])
 
 
-def fields(
-    name: str, module: ModuleType, kind: tuple[Any, ...], shapes: Shapes, *changes: dict[str, int]
-) -> Choice:
-    """Changes to the specs that `module.kernel_spec` makes, of which `kind` names one."""
-    usual = module.kernel_spec(ARCH, *kind)
-    specs = [usual, *(replace(usual, **change) for change in changes)]
+def fields(name: str, module: ModuleType, usual: Any, shapes: Shapes, *changes: Any) -> Choice:
+    """Changes to the config of the `usual` spec, which `module.kernel_spec` then always gives."""
+    specs = [usual, *(replace(usual, config=replace(usual.config, **x)) for x in changes)]
     labels = [", ".join(f"{key} {value}" for key, value in x.items()) for x in changes]
-    makers = [lambda *_, spec=spec: spec for spec in specs]
-    tried = dict(zip(["usual", *labels], makers, strict=True))
-    return Choice(name, module, "kernel_spec", tried, shapes, specs)
+    patches = [mock.patch.object(module, "kernel_spec", return_value=spec) for spec in specs]
+    return Choice(name, dict(zip(["usual", *labels], patches, strict=True)), shapes, specs)
 
 
 def tiles(dtype: str, dims: tuple[int, int], *sizes: tuple[int, int, int]) -> Choice:
-    """Rows, keys and stages of keys, beside those of the tall tile."""
+    """Each size is `tile_m`, `tile_n` and the stages of K and V."""
     changes = (dict(zip(("tile_m", "tile_n", "kv_stages"), x, strict=True)) for x in sizes)
     name = f"tiles-{'fp8' if dtype == FP8 else 'bf16'}-{dims[0]}"
-    kind = dtype, *dims, False, True, None, "", True
-    return fields(name, plan, kind, prompts(dims, dtype == FP8), *changes)
+    usual = plan.kernel_spec(ARCH, dtype, *dims, ragged=False, large_tile_m=True)
+    return fields(name, plan, usual, prompts(dims, dtype == FP8), *changes)
 
 
 def choices() -> Iterator[Choice]:
@@ -118,31 +114,29 @@ def choices() -> Iterator[Choice]:
     yield tiles(FP8, (64, 64), (192, 96, 3), (128, 224, 2))
     yield tiles(FP8, (128, 128), (192, 96, 2), (192, 64, 3), (128, 128, 2))
     yield tiles(FP8, (256, 256), (128, 64, 2))
-    yield constant(plan, "_TALL_COST", FEW_ROUNDS + prompts(), 0, 0.8, 1.0, math.inf)
-    yield constant(plan, "_UNEVEN_TAIL", FEW_ROUNDS, 0, 0.6, 1)
-    yield constant(plan, "_DEALT_ROUNDS", FEW_ROUNDS, 1, 4)
-    yield constant(plan, "_FEW_KEYS", SHORT_STEPS, 256, 1024, 2048)
-    yield constant(plan, "_KEYS_PER_QUERY", mixed(None), 2, 64, 256)
-    yield constant(layout, "_L2_SHARE", prompts(), 0.15, 0.6, 1)
-    yield constant(layout, "_STEP_COST", mixed(64), 0.6, 0.9, 1.15)
-    yield constant(layout, "_SAFE_STEP_COST", mixed(1), 0.8, 1.4)
-    yield constant(layout, "_GANGS", STEPS, (4, 2, 1), (2, 1), (1,))
-    yield constant(layout, "_OVERHEAD", STEPS, 2, 4)
-    yield constant(latent, "_ROWS_PER_LOAD", LATENT, 0, 100, 300)
+    forward = partial(heuristic, heuristics)
+    yield forward("large_tile_cost", FEW_ROUNDS + prompts(), 0, 0.8, 1.0, math.inf)
+    yield forward("uneven_tail", FEW_ROUNDS, 0, 0.6, 1)
+    yield forward("static_rounds", FEW_ROUNDS, 1, 4)
+    yield forward("few_keys", SHORT_STEPS, 256, 1024, 2048)
+    yield forward("keys_per_query", mixed(None), 2, 64, 256)
+    yield forward("l2_share", prompts(), 0.15, 0.6, 1)
+    yield forward("decode_cost", mixed(64), 0.6, 0.9, 1.15)
+    yield forward("slow_decode_cost", mixed(1), 0.8, 1.4)
+    yield forward("cta_groups", STEPS, (4, 2, 1), (2, 1), (1,))
+    yield forward("split_overhead", STEPS, 2, 4)
+    yield heuristic(latent_heuristics, "rows_per_load", LATENT, 0, 100, 300)
     changes = {"overhead": 1}, {"overhead": 6}, {"l2_prefetch_keys": 64}
-    yield fields("latent", latent, (BF16, 128, False), LATENT, *changes)
+    usual = latent_plan.kernel_spec(ARCH, BF16, rows=128, gathers=False)
+    yield fields("latent", latent_plan, usual, LATENT, *changes)
 
 
-def call_with(choice: Choice, value: Any, ours: Call) -> Call:
-    """It keeps its own plans."""
-    plans: dict[Any, Any] = {}
+def call_with(patch: Any, ours: Call) -> Call:
+    """It plans every time, which costs nothing in a graph's replay."""
 
     def call() -> Any:
-        with (
-            mock.patch.object(choice.module, choice.attribute, value),
-            mock.patch.object(_eager.attention, "_known", plans),
-            mock.patch.object(_eager.mla_decode, "_known", plans),
-        ):
+        forget_plans()
+        with patch:
             return ours()
 
     return call
@@ -151,7 +145,8 @@ def call_with(choice: Choice, value: Any, ours: Call) -> Call:
 def time_shape(choice: Choice, case: Case) -> dict[str, float]:
     """Speeds relative to the usual value's, whose results the tests hold to float64."""
     assert case.ours
-    calls = {name: call_with(choice, value, case.ours) for name, value in choice.values.items()}
+    calls = {name: call_with(patch, case.ours) for name, patch in choice.patches.items()}
+    forget_plans()
     expected = case.ours().float()
     for name, call in calls.items():
         if not (call() - expected).norm() <= LIMIT * expected.norm():
@@ -174,7 +169,7 @@ def main() -> None:
         torch.manual_seed(0)
         columns = [time_shape(choice, make()) for make in choice.shapes]
         print(f"\n{choice.name}, on {torch.cuda.get_device_name()}: mean speed, then each shape's")
-        for name in choice.values:
+        for name in choice.patches:
             speeds = [column[name] for column in columns]
             cells = (f"{speed:5.2f}" for speed in speeds)
             print(f"{name:44}{geometric_mean(speeds):6.3f} |", *cells, flush=True)

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from cute_attention import Alibi, SoftCap, distributed, reference
-from cute_core.runtime.launch import hooked
+from cute_core.runtime.hook import hooked
 from ptxsim.hook import SimulatedGpu
 from support.attention import assert_close, int32, make_qkv
 from support.latent import make_keys, paginate

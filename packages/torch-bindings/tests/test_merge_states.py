@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cute_attention import merge_states, reference
-from support.attention import assert_close
+from support.attention import assert_close, assert_repeats
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -93,3 +93,9 @@ def test_no_rows(target):
 def test_bad_input(target, change, error, message):
     with pytest.raises(error, match=message):
         merge_states(*change(*make_states(target, 2, (2, 3, 16))))
+
+
+@pytest.mark.gpu
+def test_a_thousand_runs_give_the_same_bits(target):
+    outs, lses = torch.randn(5, 900, 8, 128, device="cuda"), torch.randn(5, 900, 8, device="cuda")
+    assert_repeats(lambda: merge_states(outs, lses, return_lse=True))

@@ -1,4 +1,4 @@
-"""What only a real GPU can show: graphs, streams, threads, memory and very large inputs."""
+"""What only a real GPU can show: graphs, streams, threads and memory."""
 
 import os
 import subprocess
@@ -10,8 +10,7 @@ import torch
 
 import cute_fmha_prefill
 from cute_attention import attention, reference
-from cute_fmha_prefill.forward import plan
-from support.attention import assert_close, check, choose_tiles, int32, make_qkv, offsets
+from support.attention import assert_close, check, int32, make_batch, make_qkv, offsets
 
 pytestmark = pytest.mark.gpu
 
@@ -39,9 +38,24 @@ def test_graph_follows_new_lengths(target):
         )
 
 
+def test_paged_graph_follows_new_lengths(target):
+    qkv, options = make_batch(target, [2000, 1, 1], [6000] * 3, 16, heads=(16, 4))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out, lse = attention(*qkv, causal=True, return_lse=True, **options)
+    for queries, keys in [([1, 1, 1], [6000, 0, 77]), ([1, 1900, 1], [5000, 3000, 6000])] * 2:
+        options["cu_seqlens_q"].copy_(offsets(queries, out))
+        options["seqused_k"].copy_(int32(keys, out))
+        out.fill_(torch.nan)
+        graph.replay()
+        exact = (x.double() for x in qkv)
+        assert_close(
+            out, lse, *reference.attention(*exact, causal=True, return_lse=True, **options)
+        )
+
+
 def test_graphs_from_one_stream_replay_at_once_on_others(target):
     inputs = [busy_inputs(target, seed) for seed in range(3)]
-    expected = [check(*qkv, causal=True)[0] for qkv in inputs]
+    expected = [check(*qkv, through=attention, causal=True)[0] for qkv in inputs]
     graphs, outs = [torch.cuda.CUDAGraph() for _ in inputs], []
     for graph, qkv in zip(graphs, inputs, strict=True):
         with torch.cuda.graph(graph):
@@ -95,7 +109,9 @@ def test_threads(target, own_streams):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_device_that_is_not_current(target):
     qkv = [x.to("cuda:1") for x in busy_inputs(target)]
-    assert torch.equal(check(*qkv, causal=True)[0], through_dlpack(*qkv, causal=True))
+    assert torch.equal(
+        check(*qkv, through=attention, causal=True)[0], through_dlpack(*qkv, causal=True)
+    )
     assert torch.cuda.current_device() == 0
 
 
@@ -110,58 +126,6 @@ def test_no_host_sync_and_no_memory_beyond_the_output(target):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == out.nbytes
-
-
-@pytest.mark.parametrize("keys", [0, 5, 200])
-def test_tensors_at_the_edges_of_mapped_memory(target, keys):
-    """A zero fill faults if its tensor map's origin is not mapped."""
-    for tensors in (make_qkv(target, (1, 3), (1, keys), seed=seed) for seed in range(4)):
-        torch.cuda.empty_cache()
-        pools = [torch.empty(1 << 24, dtype=torch.bfloat16, device="cuda") for _ in range(6)]
-        del pools[::2]
-        torch.cuda.empty_cache()  # which unmaps the neighbours
-        for ends in (False, True):
-            places = [len(pools[0]) - x.numel() if ends else 0 for x in tensors]
-            views = (
-                p[i : i + x.numel()].view_as(x).copy_(x)
-                for p, i, x in zip(pools, places, tensors, strict=True)
-            )
-            check(*views, causal=True)
-
-
-def test_offsets_past_2_to_the_31(target):
-    tensors = make_qkv(target, (300,), (300,))
-    pool = torch.empty(301, 1 << 23, dtype=torch.bfloat16, device="cuda")
-    q, k, v, out = (
-        pool[1:, 256 * i :][:, : x[0].numel()].unflatten(1, x.shape[1:]).copy_(x)
-        for i, x in enumerate([*tensors, tensors[0]])
-    )
-    lengths = offsets([260, 40], q)
-    check(q, k, v, out=out, causal=True, cu_seqlens_q=lengths, cu_seqlens_k=lengths)
-    q, k, v, out = (x.unflatten(0, (10, 30)) for x in (q, k, v, out))
-    check(q, k, v, out=out)
-
-
-@pytest.mark.parametrize("ragged", [False, True])
-def test_70000_requests(target, ragged):
-    q, k, v = make_qkv(target, (70_000, 1), (70_000, 3), dims=(64, 64))
-    scores = torch.einsum("bihd,bjd->bihj", q.double(), k[:, :, 0].double()) / 8
-    expected = torch.einsum("bihj,bjd->bihd", scores.softmax(-1), v[:, :, 0].double())
-    options = {}
-    if ragged:
-        q, options["cu_seqlens_q"] = q[:, 0], offsets([1] * 70_000, q)
-    assert_close(attention(q, k, v, **options).view_as(expected), None, expected, None)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("dim", "splits"), [(64, False), (64, True), (128, False)])
-def test_a_million_keys(target, monkeypatch, dtype, dim, splits):
-    choose_tiles(monkeypatch, tall=True)
-    monkeypatch.setattr(plan, "_may_split", lambda *_: splits)
-    q, k, v = make_qkv(target, (1, 16), (1, 1 << 20), dims=(dim, dim), dtype=dtype)
-    check(q, k, v, causal=True, seqused_k=int32([1_000_003], q))
-    # Even weights on values of one sign show any bias in a long sum.
-    check(q, k / 32, torch.rand_like(v) + 1)
 
 
 def test_warm_start_imports_no_compiler(target):

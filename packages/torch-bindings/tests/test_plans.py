@@ -1,18 +1,36 @@
 """A kept plan is used for calls like its own, and for no others."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from cute_attention._runtime.plans import Plans
+from cute_attention._runtime import plans as module
+from cute_core.operation import Operation, arguments
 
 
-@pytest.fixture
-def plans():
+class Any4(Operation):
+    a, b, c, d = (arguments.tensor() for _ in range(4))
+    option = arguments.flag()
+
+
+@pytest.fixture(params=["with guards", "without"])
+def plans(request, monkeypatch):
     """Each plan returns a token of its own."""
-    return Plans(lambda tensors, options, variant: partial(lambda token, _: token, object()))
+    monkeypatch.setattr(module, "make_runner", lambda *_: partial(lambda x, _: x, object()))
+    if request.param == "without":
+        monkeypatch.setattr(module.torch_internals, "TensorGuards", None)
+    kept = module.Plans(SimpleNamespace(operation=Any4))
+
+    def run(tensors, options):
+        """Thrice, as a plan gets its guards at its second use."""
+        named = dict(zip("abcd", tensors, strict=False))
+        first, _, _ = (kept.run(named, {"option": options}) for _ in range(3))
+        return first
+
+    return SimpleNamespace(run=run)
 
 
 def new(*shape, **options):

@@ -12,9 +12,9 @@ import cute_mla_decode
 import triton_paged_metadata
 from cute_attention import SoftCap
 from cute_attention._cli.main import main
-from cute_attention._ops import eager as _eager
+from cute_core.operation import forget_plans
 from cute_core.runtime.gpus import Device
-from cute_core.runtime.launch import hooked
+from cute_core.runtime.hook import hooked
 from cute_mla_decode.config import MlaConfig
 
 LLAMA = {"hidden_size": 4096, "num_attention_heads": 32, "torch_dtype": "bfloat16"}
@@ -81,7 +81,7 @@ def test_a_config_stands_for_its_shapes(asked, config, shapes):
 @pytest.mark.parametrize("gpus", [1, 2, 4, 8, 16])
 def test_tensor_parallel_size_chooses_the_latent_kernels(asked, monkeypatch, arch, gpus):
     specs = specs_for(asked, arch, config=DEEPSEEK, tensor_parallel=gpus)
-    monkeypatch.setattr(_eager.mla_decode, "_known", {})
+    forget_plans()
     table, lengths = torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
 
     def run():
@@ -101,7 +101,7 @@ def test_an_indexer_brings_sparse_attention(asked, indexers, monkeypatch, arch, 
     dense = specs_for(asked, arch, config=DEEPSEEK, tensor_parallel=gpus)
     specs = specs_for(asked, arch, config=SPARSE, tensor_parallel=gpus)
     assert indexers == [(arch, {"heads": 32, "dim": 128, "k": 1024, "dtypes": BF16})]
-    monkeypatch.setattr(_eager.sparse_mla, "_known", {})
+    forget_plans()
 
     def run():
         for heads in (n for n in (8, 16, 32, 64, 128) if n >= 128 // gpus):  # engines pad them

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from cute_attention import attention, reference
+from support.attention import FP8, descales
 
 
 def randn(*shapes):
@@ -91,3 +92,12 @@ def test_pages_padding_and_sink():
     scores = torch.cat([scores, sink[:, None].expand(3, 2, 1)], dim=-1)
     expected = torch.einsum("ihj,jhd->ihd", scores.softmax(-1)[..., :-1], v[0, 5:11])
     torch.testing.assert_close((out[0], lse[0]), (expected, scores.logsumexp(-1)))
+
+
+def test_the_reference_multiplies_by_descales():
+    q, k, v = (torch.randn(2, 3, heads, 16).to(FP8) for heads in (4, 2, 2))
+    options = descales(q, 2, 2)
+    k_factor, v_factor = (options[name][:, None, :, None] for name in ("k_descale", "v_descale"))
+    expected = reference.attention(0.8 * q.float(), k_factor * k.float(), v_factor * v.float())
+    for cache in ((k, v), (k.view(torch.uint8), v.view(torch.uint8))):
+        torch.testing.assert_close(attention(q, *cache, **options), expected.bfloat16())

@@ -6,8 +6,8 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cute_attention import attention, mla_decode, reference, sparse_mla
-from cute_attention._ops import eager as _eager
-from cute_core.runtime.launch import hooked
+from cute_attention._runtime.plans import Plans
+from cute_core.runtime.hook import hooked
 from support.attention import make_qkv
 from support.latent import make_paged
 
@@ -27,9 +27,10 @@ def warm(request, target):
 
 
 def test_it_takes_the_short_way_to_the_same_result(warm, monkeypatch):
-    name, call, q, first = warm
+    _, call, q, first = warm
     lse = call(q, return_lse=True)[1]
-    monkeypatch.setattr(getattr(_eager, name), "run", None)
+    call(q), call(q, return_lse=True)  # a plan gets its guards at its second use
+    monkeypatch.setattr(Plans, "run", None)
     assert torch.equal(call(q.clone()), first)
     both = call(q, return_lse=True)
     assert type(both) is tuple and torch.equal(both[0], first) and torch.equal(both[1], lse)

@@ -13,8 +13,9 @@ from cute_attention._cli.selftest_cases import BF16, Latent, Merge, Paged, Prefi
 from cute_attention._precompile import merge_specs
 from cute_attention._runtime.describe import describe
 from cute_core.runtime.gpus import Device
+from cute_core.runtime.tensors import TensorInfo
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.forward.operation import Tensors
+from cute_fmha_prefill.forward.operation import Attention
 from cute_fmha_prefill.forward.plan import plan
 
 WORKER = """
@@ -68,21 +69,22 @@ def test_cases_reach_every_kernel_but_for_rare_fp8_ones(arch):
 
 def test_prefill_cases_run_the_kernels_that_they_name(monkeypatch):
     def planned(q, k, v, out, return_lse, causal=False, window=None, **lengths):
-        problem = describe(Tensors(q, k, v, out, **lengths), causal, window, None, False)
-        return plan(problem, Device(0, "H100", "sm_90a", 132, 50 << 20)).attend.spec
+        call = describe(Attention(q=q, k=k, v=v, out=out, causal=causal, window=window, **lengths))
+        call = call.replace(workspace=TensorInfo.contiguous((1 << 30,), "uint8"))
+        return plan(call, Device(0, "H100", "sm_90a", 132, 50 << 20)).launches[0].spec
 
     monkeypatch.setattr(_selftest_cases, "attention", planned)
     monkeypatch.setattr(_selftest_cases.reference, "attention", lambda *_, **__: None)
     monkeypatch.setattr(_selftest_cases, "_judge", lambda spec, *_: [spec])
     chosen = [case for case in cases("sm_90a", quick=True) if type(case) is Prefill]
-    assert {case.tall for case in chosen} == {False, True}
+    assert {case.large_tile_m for case in chosen} == {False, True}
     assert all(case.verdict("meta") == case.specs("sm_90a") for case in chosen)
 
 
 @pytest.mark.parametrize(
     ("case", "name"),
     [
-        (Prefill(BF16, (128, 128), True, True, tall=False), "attention"),
+        (Prefill(BF16, (128, 128), True, True, large_tile_m=False), "attention"),
         (Paged(BF16, (128, 128), 64), "attention"),
         (Latent(BF16, 16, 64), "mla_decode"),
         (Sparse(BF16, 16, True), "sparse_mla"),

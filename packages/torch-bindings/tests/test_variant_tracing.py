@@ -185,7 +185,7 @@ def test_the_program_follows_the_code_and_not_the_values():
     type(variant).score = lambda self, score, at: score + 3.0
     programs.append(program(variant))
     specs = (
-        cute_fmha_prefill.forward.spec.kernel_spec("sm_90a", "float16", 64, 64, False, variant=x)
+        cute_fmha_prefill.forward.kernel_spec("sm_90a", "float16", 64, 64, variant=x)
         for x in programs
     )
     assert len(set(map(cache.path, specs))) == 3

@@ -9,6 +9,8 @@ from .runtime.cache import clear as clear_cache
 from .runtime.cache import folder as cache_folder
 from .runtime.precompiling import precompile
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Address",
     "Alibi",

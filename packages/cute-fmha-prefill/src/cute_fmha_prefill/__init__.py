@@ -1,9 +1,14 @@
 """Multi-head attention kernels in CuTe DSL. Importing this imports neither the DSL nor PyTorch."""
 
 from .backward.api import attention_backward
-from .backward.plan import backward_kernel_specs
+from .backward.spec import backward_kernel_specs
+from .forward import heuristics
 from .forward.api import attention, workspace_bytes
-from .forward.spec import ARCHITECTURES, kernel_specs
+from .forward.spec import kernel_specs
+
+ARCHITECTURES = tuple(heuristics.HEURISTICS)
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ARCHITECTURES",

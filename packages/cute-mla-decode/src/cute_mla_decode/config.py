@@ -1,36 +1,39 @@
 """What is static in a latent attention kernel, on any chip."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import cute_schedulers
-from cute_core import Record
 from cute_core.attention.variants.program import parse
 from cute_core.device.warp_layout import Pipe, WarpLayout
-from cute_core.runtime.spec import Block, Spec
+from cute_core.runtime.tensors import out_dtype
 
-from .sizes import FP8, out_dtype
+from .cache_formats import LIKE_QUERY, CacheFormat
+from .sizes import FP8
 
 
 @dataclass(frozen=True)
-class MlaConfig(Spec):
+class MlaConfig(ABC):
     """Heads, tokens, page sizes, the mask and the way of splitting are all run-time values."""
 
+    arch: str
     dtype: str
     tile_m: int  # tokens x heads
     tile_n: int
     gathers: bool  # threads copy the keys, as pages are too small for TMA
-    overhead: int  # what starting a piece costs, in key blocks
+    overhead: int  # what starting a KV split costs, in key blocks
     ctas: int = 1  # that share a tile
     segment_blocks: int = 0  # a power of two: the most key blocks in one accumulator; 0 for any
     variant: str = ""  # a `variants.program`
     sparse: bool = False  # each token has its own list of keys
-    packed: bool = False  # those come as FP8 records, which are dequantised in shared memory
+    cache_format: CacheFormat = LIKE_QUERY
 
-    def sparse_form(self, packed: bool) -> "MlaConfig":
+    def sparse_form(self, cache_format: CacheFormat) -> "MlaConfig":
         """The sparse form of a kernel that `gathers`."""
-        return replace(self, sparse=True, packed=packed)
+        return replace(self, sparse=True, cache_format=cache_format)
+
+    @property
+    def dequantises(self) -> bool:
+        return self.cache_format.is_quantised
 
     def topk_slots(self, readers: tuple[str, ...], stages: int) -> tuple[Pipe, ...]:
         """If `sparse`, the pipe that has the cache slot of each of a block's keys, or -1."""
@@ -62,17 +65,3 @@ class MlaConfig(Spec):
     @property
     @abstractmethod
     def warp_layout(self) -> WarpLayout: ...
-
-    @property
-    def block(self) -> Block:
-        return self.warp_layout.block
-
-    def example(self) -> Record:
-        from .dense import plan
-        from .sparse import plan as sparse
-
-        return (sparse.example_params if self.sparse else plan.example_params)(self)
-
-    @classmethod
-    def sources(cls) -> tuple[Path, ...]:
-        return Path(__file__).parent, Path(cute_schedulers.__file__).parent

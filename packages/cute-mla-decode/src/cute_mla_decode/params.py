@@ -14,23 +14,23 @@ from cute_schedulers import Balanced, Piece
 
 
 class Tile(Record):
-    """A piece with its request looked up. Row `r` is token `r // heads`, head `r % heads`."""
+    """A KV split with its request looked up. Row `r` is token `r // heads`, head `r % heads`."""
 
     active: bool
-    first: int  # key block; blocks go from `last` down
+    first: int  # the first key block; blocks go from `last` down
     last: int
-    slot: int  # of the workspace, or -1 if the result is final
+    slot: int  # its workspace slot, or -1 if the result is final
     last_whole: int  # later blocks need masking
-    position: int  # of the request's first token, among its keys
+    position: int  # the position of the request's first token, among its keys
     key_count: int
     key_offset: int
     request: int
     batch: int
-    token: int  # the request's first, on the token axis
-    row: int  # the tile's first, in the request
+    token: int  # the request's first token, on the token axis
+    row: int  # the tile's first row, in the request
     used: int  # rows that attend
     capacity: int  # rows to write; those after `used` get zeros
-    has_sink: bool  # it is the first piece of its rows
+    has_sink: bool  # of a tile's KV splits, only the first has the sink
     earlier: int = -1  # the slot that holds the result of the tile's earlier segments
 
     @property
@@ -49,16 +49,16 @@ class Tile(Record):
         return self.replace(first=first, slot=select(more, scratch, self.slot)), rest
 
 
-#: The shape of a tile, for reading one from shared memory.
+#: A placeholder with the fields of a tile, for reading one from shared memory.
 ANY_TILE = Tile(False, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, False, 0)
-#: Of shared memory.
+#: The bytes of a `Tile` in shared memory.
 TILE_BYTES = 64
 
 
 class Params(Record):
     q_latent: Rows
     q_rotary: Rows
-    latent: Any  # of the cache: `TokenTiles`, or `Rows` for a kernel that gathers
+    latent: Any  # the cache: `TokenTiles`, or `Rows` for a kernel that gathers
     rotary: Any
     pages: Pages
     final: Result
@@ -109,7 +109,17 @@ class Params(Record):
 
     def task(self, piece: Piece, tile: Tile, tile_m: int) -> CombineTask:
         first, rest = (slot * tile_m - tile.row for slot in (piece.first_slot, piece.rest_slot))
-        where = tile.batch, tile.token, tile.row, tile.capacity
         merges = self.variant is not None and self.variant.program.changes_merging
         place = tile.place.moved(tile.position) if merges else None
-        return CombineTask(piece.count, piece.index, first, rest, *where, 0, place)
+        return CombineTask(
+            piece.count,
+            piece.index,
+            first,
+            rest,
+            batch=tile.batch,
+            token=tile.token,
+            row=tile.row,
+            rows=tile.capacity,
+            head=0,
+            place=place,
+        )

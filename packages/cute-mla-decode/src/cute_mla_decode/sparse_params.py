@@ -18,8 +18,8 @@ class Query(Record):
     token: int  # on the token axis
     request: int
     used: bool  # it belongs to a request
-    count: int  # of its indices that are followed
-    keys: int  # of its request
+    count: int  # how many of its indices are followed
+    keys: int  # how many keys its request has
     limit: int  # its indices are valid below this
     overflows: bool  # its request claims tokens that do not exist
 
@@ -30,7 +30,7 @@ class SparseParams(Params):
     keys: Sequences  # without a page table, every request has all the slots
     tokens: Divisor  # on the token axis
     token_tiles: Divisor
-    indices: Rows  # its heads are a token's entries
+    indices: Rows  # the head axis counts a token's top-k entries
     k: int
     topk_length: Rows
     max_score: Rows
@@ -61,5 +61,15 @@ class SparseParams(Params):
 
 def task_of(split: Split, tile: Tile, tile_m: int) -> CombineTask:
     states: Any = select(split.valid & (split.count > 1), split.count, 0)
-    first, where = split.first_slot * tile_m - tile.row, (tile.batch, tile.token, tile.row)
-    return CombineTask(states, split.index, first, first + tile_m, *where, tile.capacity, 0)
+    first = split.first_slot * tile_m - tile.row
+    return CombineTask(
+        states,
+        split.index,
+        first,
+        first + tile_m,
+        batch=tile.batch,
+        token=tile.token,
+        row=tile.row,
+        rows=tile.capacity,
+        head=0,
+    )

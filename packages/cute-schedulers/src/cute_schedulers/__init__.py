@@ -12,6 +12,8 @@ from .ragged import ragged
 from .scheduler import Scheduler
 from .tiles import Cursor, WorkTile
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Atomic",
     "Balanced",

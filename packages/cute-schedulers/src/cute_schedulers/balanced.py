@@ -1,12 +1,13 @@
-"""Splits requests' keys evenly between workers, from lengths that only the GPU knows.
+"""Stream-K over keys: splits them evenly between workers, from lengths that only the GPU knows.
 
-A request's query rows form tiles. A *gang* of workers takes that many tiles over the same keys at
-once, so that the keys come from memory once; that is a *pass*. All passes are laid end to end, each
-as long as its key blocks plus an overhead, and each gang takes an equal stretch. Every worker works
-this out for itself, so there is no planning launch.
+A request's query rows form tiles. A CTA group (a `gang`) takes one tile for each of its workers
+over the same keys at once, so that the keys come from memory once; that is a *pass*. All passes are
+laid end to end on the stream-K *line*, each as long as its key blocks plus an overhead, and each
+group takes an equal *range* of it. What a range holds of one tile is a `Piece`: a KV split. Every
+worker works this out for itself, so there is no planning launch.
 
 A line whose positions would overflow 32 bits is *coarse*: it counts pieces in place of key blocks,
-and each gang takes an equal number of whole passes.
+and each group takes an equal number of whole passes.
 """
 
 from typing import Any
@@ -24,43 +25,43 @@ from cute_core.fast_math import (
     select,
 )
 
-from .orders import check_counts
+from .orders import LINE_LIMIT, check_counts
 
-#: Stretches that end where passes end cut fewer of them. They may be longer by one part in 2**this.
+#: Ranges that end where passes end split fewer of them. To that end they may be longer by one part
+#: in 2**this.
 _TOLERANCE_LOG2 = 4
-#: Positions on a line stay below this.
-LINE_LIMIT = 1 << 30
 
 
 class Piece(Record):
-    """Key blocks `first` to `stop - 1` for one tile of a request's rows."""
+    """A KV split: key blocks `first` to `stop - 1` for one tile of a request's rows."""
 
     active: bool  # False ends the worker's loop
     valid: bool  # False is a piece to skip
     request: int
     queries: Span
     keys: Span
-    row: int  # the tile's first, in the request
+    row: int  # the tile's first row, in the request
     first: int
     stop: int
     index: int  # among the tile's pieces
-    count: int  # of those; with more than one, each leaves its result in a slot
-    first_slot: int  # that of piece 0
+    # The tile's pieces; with more than one, each leaves a partial result in a slot.
+    count: int
+    first_slot: int  # the workspace slot of piece 0
     rest_slot: int  # that of piece 1; the others follow, `gang` apart
     slot: int
     covered: int
     worker: int
-    _stretch: int
+    _range_length: int
     _pass_length: int
-    _next: int  # a position on the line
+    _next: int  # where the next piece starts on the line
     _passed: int  # the position at which `request` starts
     _coarse: bool
 
 
 _NO_SPAN = Span(0, 0, 0, 0)
-_ZEROS: Any = (0,) * 14
+_ZEROS: list[Any] = [0] * 14 + [False]
 #: No piece follows this one.
-NO_PIECE = Piece(False, False, 0, _NO_SPAN, _NO_SPAN, *_ZEROS, False)
+NO_PIECE = Piece(False, False, 0, _NO_SPAN, _NO_SPAN, *_ZEROS)
 
 
 class Balanced(Record):
@@ -74,12 +75,12 @@ class Balanced(Record):
     pass_rows: Divisor
     block_keys: Divisor
     gang: Divisor
-    gangs: Divisor  # that share the line; a subclass may leave some out
+    gangs: Divisor  # CTA groups that share the line; a subclass may leave some out
     all_gangs: int
     overhead: int
     fixed_pieces: int  # 0 unless splits depend on the request alone
     fixed_blocks: int
-    pass_length: int = 0  # of every pass, if they are padded to one
+    pass_length: int = 0  # the length of every pass, if they are padded to one
 
     padding = True  # for `warp_search`
 
@@ -89,7 +90,7 @@ class Balanced(Record):
 
     @property
     def slots(self) -> int:
-        """How many partial results there can be. Only a stretch's two ends can cut a pass."""
+        """How many partial results there can be. Only a range's two ends can split a pass."""
         fixed = self.queries.batch * self.fixed_pieces * self.gang.value
         return select(self.fixed_pieces > 0, fixed, 2 * self.workers)
 
@@ -102,7 +103,7 @@ class Balanced(Record):
         return self.next(self.before_first(worker))
 
     def before_first(self, worker: Any) -> Piece:
-        """What `next` turns into the first piece, for a loop that has one copy of its code."""
+        """A start from which `next` gives the first piece, so a loop needs only one `next`."""
         return self._before(worker, *self._survey(on_host(worker)))
 
     def _survey(self, on_ints: bool) -> tuple[Any, Any, Any]:
@@ -113,7 +114,8 @@ class Balanced(Record):
         if on_ints:
             covered = max(map(self.end, range(self.requests)), default=0)
             sizes = [(self.passes(r, covered), self.cost(r)) for r in range(self.requests)]
-            total, passes = sum(n * cost for n, cost in sizes), sum(n for n, _ in sizes)
+            total = sum(n * cost for n, cost in sizes)
+            passes = sum(n for n, _ in sizes)
             return (
                 total if total < LINE_LIMIT else -1,
                 passes if passes * self.coarse_cost < LINE_LIMIT else -1,
@@ -124,21 +126,21 @@ class Balanced(Record):
         return survey(self)
 
     def _before(self, worker: Any, total: Any, passes: Any, longest: Any) -> Piece:
-        """What `next` turns into the worker's first piece."""
-        even = maximum(self._shared(total), 2 * self.overhead)
-        # If all passes are about as long, each can take whole gangs, or each gang whole passes.
+        """Choose the length of the ranges, and place the worker at the start of its own."""
+        even = maximum(self._per_gang(total), 2 * self.overhead)
+        # If all passes are about as long, give each pass whole groups, or each group whole passes.
         gangs = maximum(divide(self.gangs.value, maximum(passes, 1))[0], 1)
         part = maximum(ceil_div(maximum(longest - self.overhead, 1), gangs), self.overhead)
-        rounds = maximum(self._shared(passes), 1)
+        rounds = maximum(self._per_gang(passes), 1)
         fits = rounds * (part + self.overhead) - self.overhead <= even + (even >> _TOLERANCE_LOG2)
         coarse = total < 0
-        coarse_stretch = select(passes < 0, 0, rounds * self.coarse_cost)
-        stretch = select(coarse, coarse_stretch, select(fits, rounds * part, even))
+        coarse_length = select(passes < 0, 0, rounds * self.coarse_cost)
+        range_length = select(coarse, coarse_length, select(fits, rounds * part, even))
         return NO_PIECE.replace(
             worker=worker,
-            _stretch=stretch,
+            _range_length=range_length,
             _pass_length=select(coarse, self.coarse_cost, select(fits, gangs * part, 0)),
-            _next=self.gang.divide(worker)[0] * stretch,
+            _next=self.gang.divide(worker)[0] * range_length,
             _coarse=coarse,
         )
 
@@ -146,14 +148,16 @@ class Balanced(Record):
         return self.cut(self.find(piece))
 
     def may_stay_empty(self, slot: Any, piece: Piece) -> Any:
-        """Worker `slot % workers` may mark such a slot as empty before its first `piece`."""
+        """Whether worker `slot % workers` may mark the slot as empty, before its first `piece`."""
         place, member = self.gang.divide(slot)
         request, place = divide(place, maximum(self.fixed_pieces, 1))
-        queries, blocks = self.queries.read(request), self._blocks(self._keys(request))
+        queries = self.queries.read(request)
+        blocks = self._blocks(self._keys(request))
         most, size = self._fixed_split(self._passes(queries), blocks)
-        (number, index), count = divide(place, most), ceil_div(blocks, size)
-        has_rows = self._row(number, member) < self.rows(queries)
-        taken = select(has_rows & (count > 1) & (piece._stretch > 0), count, 0)
+        pass_idx, index = divide(place, most)
+        count = ceil_div(blocks, size)
+        has_rows = self._row(pass_idx, member) < self.rows(queries)
+        taken = select(has_rows & (count > 1) & (piece._range_length > 0), count, 0)
         return (self.fixed_pieces == 0) | (taken <= index)
 
     def passes(self, request: Any, covered: Any) -> Any:
@@ -167,7 +171,7 @@ class Balanced(Record):
         return self.passes(request, covered) * self.cost(request)
 
     def end(self, request: Any) -> Any:
-        """The token after a real request's room, else 0."""
+        """The token after the request's capacity; 0 for a margin."""
         span = self.queries.read(request)
         return select(request < self.queries.batch, span.offset + span.capacity, 0)
 
@@ -181,28 +185,31 @@ class Balanced(Record):
         return self.pass_rows.divide(self.rows(queries) + (self.pass_rows.value - 1))[0]
 
     def _blocks(self, keys: Span) -> Any:
-        """At least one: a request without keys still has zeros to write."""
+        """The number of key blocks, at least one: a request without keys still writes zeros."""
         return self.block_keys.divide(maximum(keys.length - 1, 0))[0] + 1
 
     def _cost(self, blocks: Any) -> Any:
         return select(self.pass_length > 0, self.pass_length, blocks + self.overhead)
 
-    def _shared(self, amount: Any) -> Any:
+    def _per_gang(self, amount: Any) -> Any:
         return self.gangs.divide(amount + (self.gangs.value - 1))[0]
 
-    def _row(self, number: Any, member: Any) -> Any:
-        return number * self.pass_rows.value + member * self.tile_rows
+    def _row(self, pass_idx: Any, member: Any) -> Any:
+        return pass_idx * self.pass_rows.value + member * self.tile_rows
 
     def _fixed_split(self, passes: Any, blocks: Any) -> tuple[Any, Any]:
-        """The slots of each pass, and the blocks in a piece. Many passes need no splitting."""
+        """With `fixed_pieces`: the slots of each pass, and the key blocks of a piece."""
         most = maximum(self.fixed_pieces >> floor_log2(2 * maximum(passes, 1) - 1), 1)
         rounded_up = (blocks + most - 1) >> floor_log2(most)
         return most, maximum(rounded_up, self.fixed_blocks)
 
     def find(self, piece: Piece) -> Piece:
         """`piece`, moved on to the request in which the next one starts."""
-        line, at = self.replace(pass_length=piece._pass_length), piece._next
-        request, passed, covered = piece.request, piece._passed, piece.covered
+        line = self.replace(pass_length=piece._pass_length)
+        at = piece._next
+        request = piece.request
+        passed = piece._passed
+        covered = piece.covered
         if on_host(at):
             while request < self.requests and passed + (n := line.tiles(request, covered)) <= at:
                 request, passed, covered = request + 1, passed + n, max(covered, self.end(request))
@@ -213,31 +220,43 @@ class Balanced(Record):
         return piece.replace(request=request, _passed=passed, covered=covered)
 
     def cut(self, found: Piece) -> Piece:
-        """The worker's next piece, of the request that was `found`."""
-        at, request, passed, stretch = found._next, found.request, found._passed, found._stretch
+        """The worker's next piece, in the request that `find` has found."""
+        at = found._next
+        request = found.request
+        passed = found._passed
+        range_length = found._range_length
         gang, member = self.gang.divide(found.worker)
         queries, keys = self.queries.read(request, found.covered), self._keys(request)
-        passes, blocks = self._passes(queries), self._blocks(keys)
+        passes = self._passes(queries)
+        blocks = self._blocks(keys)
         cost = self.replace(pass_length=found._pass_length)._cost(blocks)
-        number, within = divide(at - passed, cost)
+        pass_idx, within = divide(at - passed, cost)
         # The overhead comes before a pass's blocks, and padding after them.
         lead = select(found._pass_length > 0, 0, self.overhead)
         origin = at - within + lead
-        start, limit = maximum(within - lead, 0), (gang + 1) * stretch - origin
+        start = maximum(within - lead, 0)
+        limit = (gang + 1) * range_length - origin
         coarse = found._coarse
         limit = select(coarse & (limit > 0), blocks, limit)
 
         def even() -> tuple[Any, ...]:
             ends = origin, origin + select(coarse, 0, blocks - 1)
-            opener, closer = (divide(x, maximum(stretch, 1))[0] for x in ends)
-            count = minimum(closer, self.gangs.value - 1) - opener + 1
-            return start, limit, gang - opener, count, self.all_gangs + opener, opener + 1
+            first_owner, last_owner = (divide(x, maximum(range_length, 1))[0] for x in ends)
+            count = minimum(last_owner, self.gangs.value - 1) - first_owner + 1
+            return (
+                start,
+                limit,
+                gang - first_owner,
+                count,
+                self.all_gangs + first_owner,
+                first_owner + 1,
+            )
 
         def fixed() -> tuple[Any, ...]:
-            """Such a piece goes, whole, to the gang in whose stretch it starts."""
+            """A fixed piece goes, whole, to the group in whose range it starts."""
             most, size = self._fixed_split(passes, blocks)
             index = select(coarse, within, ceil_div(start, size))
-            place = request * self.fixed_pieces + number * most
+            place = request * self.fixed_pieces + pass_idx * most
             first = minimum(index * size, blocks)
             return first, first + size, index, ceil_div(blocks, size), place, place + 1
 
@@ -245,8 +264,8 @@ class Balanced(Record):
         stop = minimum(stop, blocks)
         first_slot, rest_slot = (p * self.gang.value + member for p in places)
         # Whatever the arrays hold, and even if the line overflows, pieces stay in bounds.
-        active = (request < self.requests) & (first < limit) & (at >= passed) & (number < passes)
-        row = self._row(number, member)
+        active = (request < self.requests) & (first < limit) & (at >= passed) & (pass_idx < passes)
+        row = self._row(pass_idx, member)
         has_rows = row < self.rows(queries)
         return found.replace(
             active=active & (origin >= 0),
@@ -280,8 +299,9 @@ def balanced(
 ) -> Balanced:
     """A split-KV schedule for up to `workers` CTAs or clusters; launch `.workers` of them.
 
-    A request has `pack` rows for each token of its room, and the margins of ragged queries get
-    tiles too. `overhead` is what starting a piece costs, in key blocks.
+    A request has `pack` rows for each token of its capacity, and the margins of varlen queries get
+    tiles too. `gang` is the size of a CTA group. `overhead` is what starting a piece costs, in key
+    blocks.
 
     With `fixed_pieces`, a power of two, a request's split depends on its own lengths alone: its
     passes share that many slots, in pieces of at least `fixed_blocks` blocks.

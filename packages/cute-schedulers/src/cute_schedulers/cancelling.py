@@ -6,7 +6,8 @@ from cute_core.device.pipeline import shared_pointer
 from cute_core.ptx import Value, asm
 
 _ANSWER_BYTES = 16
-_ANSWERED, _ASKED = _ANSWER_BYTES, _ANSWER_BYTES + 8
+_ANSWERED = _ANSWER_BYTES
+_ASKED = _ANSWER_BYTES + 8
 
 
 def set_up(scratch: Value, cluster: int) -> None:
@@ -19,7 +20,8 @@ def set_up(scratch: Value, cluster: int) -> None:
 @cute.jit
 def cancel_cluster(scratch: Value, cluster: int, attempt: Value) -> tuple[Value, Value]:
     """Whether a cluster was cancelled, and the index of its CTA that has this one's rank."""
-    answer, rank = shared_pointer(Int128, scratch, 16), cute.arch.block_idx()[0] % cluster
+    answer = shared_pointer(Int128, scratch, 16)
+    rank = cute.arch.block_idx()[0] % cluster
     answered = shared_pointer(Int64, scratch + _ANSWERED, 8)
     asked = shared_pointer(Int64, scratch + _ASKED, 8)
     # The first CTA asks once all have read the last answer and expect the next.

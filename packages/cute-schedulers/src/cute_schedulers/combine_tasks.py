@@ -12,7 +12,7 @@ from .balanced import Balanced, Piece
 
 @cute.jit
 def clear_tasks(tasks: Value, line: Balanced, piece: Piece, when: Value) -> None:
-    """A warp of each worker of a `Balanced` line does this before it writes a job."""
+    """Mark this worker's unused tasks as empty. One warp does it before writing any task."""
     own = piece.worker + cute.arch.lane_idx() * line.workers
     for slot in cutlass.range(own, line.slots, WARP_SIZE * line.workers, unroll=1):
         store_global(

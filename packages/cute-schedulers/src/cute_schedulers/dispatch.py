@@ -13,7 +13,7 @@ from .tiles import START, Cursor
 
 
 class Dispatch(Record, ABC):
-    """For annotations. Only a `Scheduler` calls its methods, and they may change."""
+    """The base class, public for annotations. Only a `Scheduler` calls its methods."""
 
     @abstractmethod
     def grid(self, order: Order) -> Any:
@@ -52,7 +52,7 @@ class Single(Dispatch):
 class Strided(Dispatch):
     """At most `ctas` persistent CTAs, which take the indices a grid at a time.
 
-    Every other round is dealt backwards, so that with longest-first no CTA always gets the longest.
+    Every other round runs backwards, so that with longest-first no CTA always gets the longest.
     """
 
     ctas: int
@@ -68,10 +68,11 @@ class Strided(Dispatch):
         return minimum(clusters * order.cluster, order.size)
 
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
-        return order.locate(self._dealt(order, cta, cursor.round), cursor)
+        return order.locate(self._static_index(order, cta, cursor.round), cursor)
 
-    def _dealt(self, order: Order, cta: Any, round: Any) -> Any:
-        grid, rank = self.grid(order), divide(cta, order.cluster)[1]
+    def _static_index(self, order: Order, cta: Any, round: Any) -> Any:
+        grid = self.grid(order)
+        rank = divide(cta, order.cluster)[1]
         mirrored = grid - order.cluster - (cta - rank) + rank
         return round * grid + select(round & 1 == 1, mirrored, cta)
 
@@ -105,9 +106,10 @@ class Atomic(Strided):
     def advance(self, order: Order, cta: Any, cursor: Cursor) -> Cursor:
         if self._is_absent:
             return super().advance(order, cta, cursor)
-        grid, ticket = self.grid(order), tickets.draw(self.counter)
-        dealt = self._dealt(order, cta, cursor.round)
-        index = select(self.counter != 0, tickets.index_of(ticket, first=grid), dealt)
+        grid = self.grid(order)
+        ticket = tickets.draw(self.counter)
+        static_index = self._static_index(order, cta, cursor.round)
+        index = select(self.counter != 0, tickets.index_of(ticket, first=grid), static_index)
         cursor = order.locate(index, cursor)
         tickets.leave(self.counter, ticket, grid, when=cursor.active ^ True)
         return cursor

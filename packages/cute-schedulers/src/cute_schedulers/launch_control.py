@@ -39,13 +39,15 @@ class LaunchControl(Dispatch):
                 return MAX_TILES
             from .cancelling import cancel_cluster
 
-            ctas, attempt = order.cluster * self.sharers, cursor.round - 1
+            ctas = order.cluster * self.sharers
+            attempt = cursor.round - 1
             cancelled, other = cancel_cluster(self.scratch, ctas, attempt)
             return select(cancelled, divide(other, self.sharers)[0], MAX_TILES)
 
         asks = order.is_last(cursor._index) ^ True
         index = branch(asks, cancelled_index, lambda: cursor._index + order.cluster)
-        # The hardware promises no order, and a ragged search only goes forwards.
+        # The hardware promises no order, and a varlen search only goes forwards.
         behind = index < cursor._passed
-        request, passed = select(behind, 0, cursor._request), select(behind, 0, cursor._passed)
+        request = select(behind, 0, cursor._request)
+        passed = select(behind, 0, cursor._passed)
         return order.locate(index, cursor.replace(_request=request, _passed=passed))

@@ -1,9 +1,10 @@
 """The schedule of a batch in which decode steps and prefill chunks mix.
 
-A request whose queries fit one tile is bound by memory, and its keys are split evenly along a
-`Balanced` line. The others' tiles wait in a queue, longest first. Only as many CTAs take the line
-as its share of the work asks for, so that memory and the tensor cores are busy at once; they join
-the queue when they are done. If the queue could not fill half of the CTAs, it is split too.
+A request whose queries fit one tile is bound by memory, so its keys are split evenly along the
+stream-K line of `Balanced`. The other requests' tiles wait in a queue, longest first. Only as many
+CTAs take the line as its share of the work asks for, so that memory and the tensor cores are busy
+at once; they join the queue when they are done. If the queue could not fill half of the CTAs, its
+tiles go on the line too.
 """
 
 from typing import Any
@@ -23,35 +24,36 @@ def _blocks(tokens: Any, size: Divisor) -> Any:
     return size.divide(tokens + (size.value - 1))[0]
 
 
-def _lined(queries: Span, size: Divisor, most: Any) -> Any:
+def _blocks_on_line(queries: Span, size: Divisor, most: Any) -> Any:
     """How many of a request's blocks of tokens are on the line."""
     tokens = minimum(queries.capacity, maximum(queries.length, 1))
     return select(queries.length <= most, _blocks(tokens, size), 0)
 
 
 class MixedLine(Balanced):
-    """A row is one tile: `pack` counts the tiles of one block of tokens."""
+    """The stream-K part. Here a "row" is a whole tile, and `pack` the tiles of a token block."""
 
     spans: Keys = None  # type: ignore[assignment]
     tile_tokens: Divisor = None  # type: ignore[assignment]
-    fewest: int = 0  # of the tokens of a request on the line
+    fewest: int = 0  # requests with `fewest` to `most` query tokens are on the line
     most: int = 0
-    step_cost: float = 1.0  # of a key block of the line, in those of the queue
+    # The cost of a key block on the line, over that of one in the queue.
+    step_cost: float = 1.0
 
     def rows(self, queries: Span) -> Any:
-        """Tiles that hold only padding are left to the queue."""
-        blocks = _lined(queries, self.tile_tokens, self.most)
+        """The request's tiles on the line. Those that hold only padding are left to the queue."""
+        blocks = _blocks_on_line(queries, self.tile_tokens, self.most)
         return select(queries.length >= self.fewest, blocks * self.pack, 0)
 
     def _keys(self, request: Any) -> Span:
-        """For the queue's requests, only as many as their average tile sees."""
+        """The request's keys. For one in the queue, only as many as its average tile sees."""
         queries = self.queries.read(request)
         keys = self.spans.read(request, queries)[0]
         hidden = select(self.fewest > 0, maximum(queries.length - self.spans.mask.right, 0) >> 1, 0)
         return keys.replace(length=maximum(keys.length - hidden, 0))
 
     def begin(self, worker: Any, has_queue: Any, has_counter: Any) -> tuple["MixedLine", Piece]:
-        """This line as it is for this batch, and what comes before the worker's first piece."""
+        """Divide this batch between line and queue. Returns the line, and its `before_first`."""
         queued = self.replace(fewest=self.most + 1, most=_ANY)
         waiting, tiles = branch(has_queue, lambda: queued._survey(False)[:2], lambda: (0, 0))
         takes_all = (2 * tiles <= self.all_gangs) & (self.fixed_pieces == 0)
@@ -59,7 +61,7 @@ class MixedLine(Balanced):
         total, passes, longest = line._survey(False)
 
         def shared() -> tuple[Divisor, Any]:
-            gangs = clamp(self._share(total, waiting, tiles), 1, self.all_gangs)
+            gangs = clamp(self._gangs_on_line(total, waiting, tiles), 1, self.all_gangs)
             return Divisor.of(gangs), self._spread(worker, gangs)
 
         is_shared = has_counter & ~takes_all & (waiting > 0)
@@ -68,16 +70,16 @@ class MixedLine(Balanced):
         return line, line._before(place, total, passes, longest)
 
     def _spread(self, worker: Any, taken: Any) -> Any:
-        """Renumber the workers, so that the first `taken` gangs lie evenly among the others.
+        """Renumber the workers, so that the first `taken` CTA groups lie evenly among the others.
 
-        Consecutive CTAs often share a group of SMs, whose link to L2 the line's would saturate.
+        Consecutive CTAs often share a GPC, whose link to L2 the line's CTAs would saturate.
         """
         gang, member = self.gang.divide(worker)
         before, after = (self.gangs.divide(n * taken)[0] for n in (gang, gang + 1))
         return select(after > before, before, taken + gang - before) * self.gang.value + member
 
-    def _share(self, total: Any, waiting: Any, tiles: Any) -> Any:
-        """How many gangs take the line. The others get whole rounds of the queue's tiles."""
+    def _gangs_on_line(self, total: Any, waiting: Any, tiles: Any) -> Any:
+        """How many CTA groups take the line. The others get whole rounds of the queue's tiles."""
         from cutlass import Float32, Int32, cute
 
         def over(a: Any, b: Any) -> Any:
@@ -89,8 +91,9 @@ class MixedLine(Balanced):
         def beats_one_more(gangs: Any, rounds: Any) -> Any:
             return own < Float32(gangs) * tile * (rounds + 1)
 
-        own, tile = self.step_cost * Float32(total), over(waiting, tiles)
-        # An even share gives a fraction of a round. Go down if the line then ends in time.
+        own = self.step_cost * Float32(total)
+        tile = over(waiting, tiles)
+        # An even division gives a fraction of a round. Round down if the line then ends in time.
         rounds = Float32(maximum(Int32(over(over(own, tile) + Float32(tiles), self.all_gangs)), 1))
         few, more = beside(rounds), beside(rounds + 1)
         more = select(beats_one_more(more, rounds + 1), more, more + 1)
@@ -102,16 +105,18 @@ class MixedLine(Balanced):
 
 
 class MixedQueue(RaggedOrder):
-    """A request that has tiles here has places for those on the line too; they stay empty."""
+    """The queue. A request with tiles here also has indices for those on the line, not valid."""
 
-    most: int = 0  # of the tokens of a request on the line
+    most: int = 0  # requests with up to so many query tokens are on the line
 
     def blocks(self, request: Any, covered: Any) -> Any:
         queries = self.queries.read(request, covered)
         blocks = _blocks(queries.capacity, self.block_rows)
-        return select(blocks > _lined(queries, self.block_rows, self.most), blocks, 0)
+        return select(blocks > _blocks_on_line(queries, self.block_rows, self.most), blocks, 0)
 
     def work(self, cursor: Cursor) -> WorkTile:
         tile = cursor.tile
-        lined = _lined(self.queries.read(tile.batch, cursor.covered), self.block_rows, self.most)
-        return tile.replace(valid=tile.valid & (tile.block >= lined))
+        on_line = _blocks_on_line(
+            self.queries.read(tile.batch, cursor.covered), self.block_rows, self.most
+        )
+        return tile.replace(valid=tile.valid & (tile.block >= on_line))

@@ -10,12 +10,14 @@ from .tiles import Cursor, WorkTile
 
 #: Indices are 32-bit, and a dispatch looks up to one grid past the last.
 MAX_TILES = (1 << 31) - (1 << 16)
+#: Positions in a `Balanced` schedule's stream-K range stay below this.
+LINE_LIMIT = 1 << 30
 
 
 class Order(Record, ABC):
-    """For annotations. Only a `Scheduler` calls its methods, and they may change."""
+    """The base class, public for annotations. Only a `Scheduler` calls its methods."""
 
-    size: int  # at least the number of indices, unless ragged requests overlap
+    size: int  # at least the number of indices, unless varlen requests overlap
     cluster: Static[int]  # this many consecutive indices are adjacent blocks of one head
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The order for requests of unequal lengths, which only the GPU knows."""
+"""The order for varlen batches, whose lengths only the GPU knows."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class RaggedOrder(Order):
     padding: Static[bool]
 
     def blocks(self, request: Any, covered: Any) -> Any:
-        """Zero past the last request."""
+        """The request's number of blocks; zero past the last request."""
         span = self.queries.read(request, covered)
         # Whole blocks' worth of tokens first, so that tokens x pack cannot overflow.
         whole, rest = self.block_rows.divide(span.capacity if self.padding else span.length)
@@ -33,12 +33,14 @@ class RaggedOrder(Order):
         return self.blocks(request, covered) * self.heads * self.splits.value
 
     def end(self, request: Any) -> Any:
-        """The token after a real request's room, else 0."""
+        """The token after the request's capacity; 0 for a margin."""
         span = self.queries.read(request)
         return select(request < self.queries.batch, span.offset + span.capacity, 0)
 
     def locate(self, index: Any, cursor: Cursor) -> Cursor:
-        request, passed, covered = cursor._request, cursor._passed, cursor.covered
+        request = cursor._request
+        passed = cursor._passed
+        covered = cursor.covered
         if on_host(index):
             while request < self.requests and passed + (n := self.tiles(request, covered)) <= index:
                 request, passed, covered = request + 1, passed + n, max(covered, self.end(request))
@@ -48,7 +50,8 @@ class RaggedOrder(Order):
             request, passed, covered = find_request(self, index, request, passed, covered)
         # Overlapping requests add up to more than `size`, and must all be served.
         active = (request < self.requests) & (index < MAX_TILES)
-        blocks, splits = self.blocks(request, covered), self.splits.value
+        blocks = self.blocks(request, covered)
+        splits = self.splits.value
         fitting = divide(self.l2_keys, maximum(self.keys.read(request).length, 1))[0]
         group = group_size(self.heads, fitting) * splits
         step, column = block_and_head(index - passed, blocks, self.heads * splits, group)

@@ -29,7 +29,7 @@ class Scheduler(Record):
     dispatch: Dispatch
     sharers: Static[int] = 1  # this many adjacent CTAs get the same tiles, to divide as they like
 
-    #: Of shared memory, for `opened`.
+    #: The shared memory that `opened` needs.
     SCRATCH_BYTES = 32
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ from cute_core import Record
 
 
 class WorkTile(Record):
-    """One CTA's piece of work. Its other fields mean nothing unless it is `valid`."""
+    """One CTA's unit of work. Its other fields mean nothing unless it is `valid`."""
 
     block: int
     head: int

@@ -16,20 +16,18 @@ from cute_core.fast_math import (
 )
 from cute_core.ptx import Value
 
-from .balanced import LINE_LIMIT
+from .orders import LINE_LIMIT
 
 
 @cute.jit
 def find_request(
     order: Any, index: Value, request: Value, passed: Value, covered: Value
 ) -> tuple[Value, Value, Value]:
-    """The cursor's last three fields for `index`, given them for an earlier index."""
-    request, passed, covered, searching = (
-        Int32(request),
-        Int32(passed),
-        Int32(covered),
-        Boolean(True),
-    )
+    """Find the request of `index`. Takes and returns a `Cursor`'s last three fields."""
+    request = Int32(request)
+    passed = Int32(passed)
+    covered = Int32(covered)
+    searching = Boolean(True)
     while searching:
         own = request + cute.arch.lane_idx()
         if const_expr(order.padding):
@@ -44,16 +42,23 @@ def find_request(
 
 @cute.jit
 def survey(line: Any) -> tuple[Value, Value, Value]:
-    """`Balanced._survey`."""
+    """`Balanced._survey`, in a kernel."""
     line.queries.prefetch(cute.arch.lane_idx() * WARP_SIZE)  # or every step would wait for DRAM
     line.keys.prefetch(cute.arch.lane_idx() * WARP_SIZE)
-    rough_total, rough_passes = Float32(0.0), Float32(0.0)  # these cannot overflow
-    total, passes, longest, covered = Int32(0), Int32(0), Int32(0), Int32(0)
+    # Rough sums in floats, which cannot overflow.
+    rough_total = Float32(0.0)
+    rough_passes = Float32(0.0)
+    total = Int32(0)
+    passes = Int32(0)
+    longest = Int32(0)
+    covered = Int32(0)
     for first in cutlass.range(0, line.requests, WARP_SIZE, unroll=1):
         own = first + cute.arch.lane_idx()
         covered = maximum(covered, warp_max(line.end(own)))
-        count, cost = line.passes(own, covered), line.cost(own)
-        total, passes = total + count * cost, passes + count
+        count = line.passes(own, covered)
+        cost = line.cost(own)
+        total = total + count * cost
+        passes = passes + count
         rough_total += Float32(count) * Float32(cost)
         rough_passes += Float32(count)
         longest = maximum(longest, select(count > 0, cost, 0))
@@ -65,5 +70,5 @@ def survey(line: Any) -> tuple[Value, Value, Value]:
 
 
 def _fits_a_line(share: Value) -> Value:
-    """Given each lane's share of a length. It is summed as ints, which takes one instruction."""
+    """Whether the lanes' shares sum to under `LINE_LIMIT`. An int sum takes one instruction."""
     return warp_sum(Int32(cute.arch.fmin(share, float(LINE_LIMIT))) >> 5) < LINE_LIMIT >> 5

@@ -29,6 +29,8 @@ from ._ops.mla import mla_decode, mla_workspace_bytes
 from ._ops.sparse import sparse_mla
 from ._precompile import precompile
 
+__version__ = "0.1.0"
+
 __all__ = [
     "MISSING_INDEX",
     "Alibi",

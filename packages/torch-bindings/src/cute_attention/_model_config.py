@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cute_core.runtime.checks import expect
-from cute_mla_decode.sizes import LATENT, ROTARY
+from cute_mla_decode.dense import LATENT, ROTARY
 
 #: A path to `config.json` or its folder, the file's contents, or a transformers configuration.
 Config = str | os.PathLike[str] | Mapping[str, Any] | Any

@@ -20,8 +20,7 @@ from cute_core.runtime.gpus import architectures_present
 from cute_core.runtime.spec import Spec
 from cute_core.runtime.tensors import FP8_DTYPES
 from cute_fmha_prefill import ARCHITECTURES, backward_kernel_specs, kernel_specs
-from cute_mla_decode.dense import plan as latent_plan
-from cute_mla_decode.sparse.plan import sparse_spec
+from cute_mla_decode import dense, sparse
 
 from ._model_config import Config, Indexer, Layers, dtype_of, layers_of, read_config
 from ._runtime.describe import dtype_name
@@ -72,12 +71,12 @@ def merge_specs(arch: str, dtypes: list[str]) -> list[Spec]:
 
 def row_classes(heads: int) -> list[int]:
     """A request has at least `heads` rows, so the kernels for fewer are left out."""
-    return [size for size in latent_plan.ROW_CLASSES if size >= latent_plan.row_class(heads)]
+    return [size for size in dense.ROW_CLASSES if size >= dense.row_class(heads)]
 
 
 def latent_specs(arch: str, dtype: str, variant: Any, heads: int) -> list[Spec]:
     choices = product(row_classes(heads), (False, True), programs_of(variant))
-    reached = {latent_plan.kernel_spec(arch, dtype, *choice) for choice in choices}
+    reached = {dense.kernel_spec(arch, dtype, *choice) for choice in choices}
     every = cute_mla_decode.kernel_specs(arch, dtype=dtype, variant=variant)
     return [spec for spec in every if spec in reached or isinstance(spec, Combine)]
 
@@ -85,9 +84,13 @@ def latent_specs(arch: str, dtype: str, variant: Any, heads: int) -> list[Spec]:
 def sparse_specs(arch: str, dtype: str, heads: int = 1) -> list[Spec]:
     """For both kinds of cache: an engine's choice is not in the model's configuration."""
     specs: list[Spec] = []
-    for packed in (False, True):
-        reached = {sparse_spec(arch, dtype, size, packed) for size in row_classes(heads)}
-        every = cute_mla_decode.sparse_kernel_specs(arch, dtype=dtype, packed=packed)
+    for cache_format in sparse.CACHE_FORMATS.values():
+        reached = {
+            sparse.kernel_spec(arch, dtype, size, cache_format) for size in row_classes(heads)
+        }
+        every = cute_mla_decode.sparse_kernel_specs(
+            arch, dtype=dtype, packed=cache_format.is_quantised
+        )
         specs += [spec for spec in every if spec in reached or isinstance(spec, Combine)]
     return specs
 

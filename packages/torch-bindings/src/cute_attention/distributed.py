@@ -19,7 +19,7 @@ from cute_core.runtime.checks import ALIGN_BYTES, expect
 from ._ops import attention as _attention
 from ._ops import merge as _merge
 from ._ops import mla as _mla
-from ._runtime.describe import infos_of
+from ._runtime.describe import info_of
 from ._runtime.routes import needs_op, refuse_gradients
 from ._runtime.states import check_states
 
@@ -94,10 +94,11 @@ def merge_states(
 
     A sink must be in exactly one rank's state. Every rank gets the same bits.
     """
-    infos_of(("part", "lse"), (part, lse), ("part", "lse"))
-    needs_op(("part", "lse", "out"), (part, lse, out))  # refuses a wrapper before the exchange
+    info_of("part", part, "part", part)
+    info_of("lse", lse, "part", part)
+    needs_op({"part": part, "lse": lse, "out": out})  # refuses a wrapper before the exchange
     check_states([part[None]], [lse[None]], out)
-    refuse_gradients("distributed.merge_states", ("part", "lse"), (part, lse))
+    refuse_gradients("distributed.merge_states", {"part": part, "lse": lse})
     parts, lses = _all_gather((part, lse), _member_of(group))
     return _merge.merge_states(parts, lses, return_lse=return_lse, out=out)
 
@@ -133,13 +134,14 @@ def _local_options(
 ) -> dict[str, Any]:
     """What only one rank uses is checked on all, or the others would wait for it in vain."""
     rank, ranks = dist.get_rank(_member_of(group)), dist.get_world_size(group)
-    _, sinks = infos_of(("q", "sink"), (q, sink), ("q",))
+    info_of("q", q, "q", q)
+    sinks = None if sink is None else info_of("sink", sink, "q", q)
     expect(q.dim() in (3, 4), "q", "have 3 or 4 axes", tuple(q.shape))
     if sinks is not None:
-        needs_op(("q", "sink"), (q, sink))  # refuses a wrapper
+        needs_op({"q": q, "sink": sink})  # refuses a wrapper
         sink = sink.resolve_neg()
         check_sink(sinks, q.shape[-2])
-        refuse_gradients("context-parallel decode", ("sink",), (sink,))
+        refuse_gradients("context-parallel decode", {"sink": sink})
     if last_rank is not None:
         expect(last_rank in range(ranks), "last_rank", f"be from 0 to {ranks - 1}", last_rank)
     elif causal:

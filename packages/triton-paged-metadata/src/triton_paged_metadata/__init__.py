@@ -9,6 +9,8 @@ from ._precompile import precompile
 from ._schedule import get_paged_mqa_logits_metadata
 from ._topk import topk_indices
 
+__version__ = "0.1.0"
+
 __all__ = [
     "MISSING_INDEX",
     "append_indexer_cache",

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from . import _append_kernels as kernels
-from . import _arguments, _validate, reference
+from . import _validate, reference
+from . import arguments as _arguments
 from ._checks import check_address, expect, refuse_gradients, strides
 from ._formats import LATENT, SCALE_BYTES
 from ._launch import Launch, Spec, planned, runs_kernel, written

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ._formats import MOST
+from ._torch_internals import in_forward_mode
 from ._wrappers import Wrapper, waited_for
 
 ALIGN_BYTES = 16
@@ -84,7 +85,7 @@ def check_address(name: str, x: Tensor, align: int = ALIGN_BYTES) -> None:
 
 def refuse_gradients(**tensors: Tensor) -> None:
     for name, x in tensors.items():
-        dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+        dual = in_forward_mode() and forward_ad.unpack_dual(x).tangent is not None
         if dual or (x.requires_grad and torch.is_grad_enabled()):
             raise NotImplementedError(
                 f"this operation has no backward pass, and {name} requires a gradient: "

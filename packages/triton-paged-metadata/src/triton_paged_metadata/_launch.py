@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import triton.language as tl
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ._cache import compile_or_repair, despite_the_cache
 from ._checks import ALIGN_BYTES, expect
+from ._torch_internals import current_stream, may_be_transformed
 from ._wrappers import addressable, waited_for
 
 P = TypeVar("P")
@@ -117,7 +117,7 @@ class Launch:
             return
         if stand_in is not None:
             stand_in.run(self._spec, self._grid, (*map(waited_for, tensors), *self._rest))
-        elif index == torch._C._cuda_getDevice():
+        elif index == torch.cuda.current_device():
             self._start(tensors, index)
         else:
             with torch.cuda.device(index):
@@ -126,7 +126,7 @@ class Launch:
     def _start(self, tensors: tuple[Tensor, ...], index: int) -> None:
         if self._run is None:
             self._run = _loaded(self._spec, self._device)[self._grid]
-        stream = torch._C._cuda_getCurrentRawStream(index)
+        stream = current_stream(index)
         addresses = [(x if type(x) is Tensor else waited_for(x)).data_ptr() for x in tensors]
         self._run(*addresses, *self._rest, stream=stream)
 
@@ -139,7 +139,7 @@ def planned(make: Callable[..., P]) -> Callable[..., P]:
 
     @wraps(make)
     def get(*arguments: Any) -> P:
-        if _are_functorch_transforms_active():  # whose wrappers look like any tensor
+        if may_be_transformed():  # the wrappers of torch.func look like any tensor
             return make(*map(addressable, arguments))
         try:
             parts: list[Any] = [make]

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from . import _arguments, _tiles, _validate, reference
 from . import _logits_kernels as kernels
-from ._arguments import FP8
+from . import _tiles, _validate, reference
+from . import arguments as _arguments
 from ._checks import ALIGN_BYTES, check_address, expect, refuse_gradients, strides
 from ._formats import MOST
 from ._launch import Gpu, Launch, Spec, gpu_of, output, planned, runs_kernel
 from ._tiles import LogitsTile
+from .arguments import FP8
 
 DIMS, PAGES, MOST_HEADS = (32, 64, 128), (16, 32, 64, 128, 256), 128
 F32, I32 = torch.float32, torch.int32

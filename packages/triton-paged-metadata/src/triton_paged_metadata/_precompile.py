@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 
 from . import _append, _csr, _logits, _schedule, _topk
-from ._arguments import SLOTS, SOURCES
 from ._checks import check_count, expect
 from ._launch import Spec, check_capability
+from .arguments import SLOTS, SOURCES
 
 
 def capability_of(arch: str) -> int:

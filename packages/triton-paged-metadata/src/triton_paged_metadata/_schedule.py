@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import _arguments, _formats, reference
+from . import _formats, reference
+from . import arguments as _arguments
 from ._checks import strides
 from ._launch import Launch, Spec, output, planned, runs_kernel
 

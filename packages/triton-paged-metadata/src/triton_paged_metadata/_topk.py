@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from . import _arguments, _tiles, _validate, reference
+from . import _tiles, _validate, reference
+from . import arguments as _arguments
 from ._checks import expect, strides
 from ._formats import MOST
 from ._launch import Launch, Spec, gpu_of, output, planned, runs_kernel

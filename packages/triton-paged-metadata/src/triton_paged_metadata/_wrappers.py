@@ -33,6 +33,6 @@ def addressable(argument: Any) -> Any:
     if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         advice = ": pass its .to_local() or .full_tensor()" if hasattr(x, "to_local") else ""
         return Wrapper(f"the subclass {type(x).__name__}{advice}")
-    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+    if torch.func.debug_unwrap(x, recurse=False) is not x:
         return Wrapper("one that a transform of torch.func has wrapped")
     return Wrapper("a negated view: pass its .resolve_neg()") if x.is_neg() else x

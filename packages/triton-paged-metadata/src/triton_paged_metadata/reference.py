@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _arguments
-from ._arguments import FP8
+from . import arguments as _arguments
 from ._checks import refuse_gradients
 from ._formats import (
     E4M3_MAX,
@@ -22,6 +21,7 @@ from ._formats import (
     SCALED_CHANNELS,
     SEGMENT,
 )
+from .arguments import FP8
 
 __all__ = [
     "append_indexer_cache",

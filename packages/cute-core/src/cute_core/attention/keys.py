@@ -10,14 +10,16 @@ from .sequences import entry
 
 class Keys(Record):
     requests: Sequences
-    starts: Address  # this and `run` are None, unless the kernel serves
+    # Left padding; this and `run` are None unless the kernel is paged or split-KV.
+    starts: Address
     mask: Mask
-    run: Divisor | None  # keys that TMA takes from a page at a time; 1 if it need not align
+    run: Divisor | None  # keys in one TMA load from a page; 1 if loads need no alignment
 
     def read(self, request: Any, queries: Span) -> tuple[Span, Any]:
-        """The keys to load, and how many of them, at the start, must be masked and not read.
+        """The keys to load, and how many at their start are only there for alignment.
 
-        A run can be clipped at either end, but not at both. Keys that fit one need no alignment.
+        Those are masked and not read. TMA can clip a run at either end but not at both, so keys
+        that fit into one run are not aligned.
         """
         if self.run is None:
             return self.mask.visible(queries, self.requests.read(request)), None
@@ -27,7 +29,7 @@ class Keys(Record):
         return keys.replace(offset=keys.offset - lead, length=keys.length + lead), lead
 
     def length(self, request: Any) -> Any:
-        """Of all the request's keys, seen or not, less the padding."""
+        """The number of the request's keys, visible or not, without the left padding."""
         length = self.requests.read(request).length
         return length if self.run is None else length - clamp(self._padding(request), 0, length)
 

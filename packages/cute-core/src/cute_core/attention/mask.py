@@ -8,8 +8,9 @@ from .sequences import Span
 
 #: Token counts stay below this, so a position plus or minus a bound fits 32 bits.
 UNBOUNDED = 1 << 30
-#: As `last_whole`: the scale is negative, and the softmax needs a positive one. Every block then
-#: takes the masking branch, which also negates the scores, so other calls pay nothing for it.
+#: A value for `last_whole` which says that the scale is negative; the softmax needs a positive one.
+#: Every block then takes the masking branch, which also negates the scores, so other calls pay
+#: nothing for it.
 NEGATED = -2
 
 
@@ -19,8 +20,8 @@ class KeyBlocks(Record):
     first: int
     last: int  # at least `first`: a tile that sees nothing still has one block, wholly masked
     end: int  # no query of the tile sees this key or a later one
-    first_whole: int  # earlier blocks are cut by the band's left edge
-    last_whole: int  # later blocks are cut by its right edge, or by `end`
+    first_whole: int  # earlier blocks need masking, for the window's left edge
+    last_whole: int  # later blocks need masking, for its right edge or for `end`
     begin: int | None = None  # the keys before it, in block 0, are not the request's
 
     def after(self, begin: Any) -> "KeyBlocks":

@@ -12,7 +12,7 @@ from .mask import NEGATED, KeyBlocks, Mask
 
 @cute.jit
 def apply_sign(scores: ScoreTile, last_whole: Value, keeps_hidden: bool) -> ScoreTile:
-    """The first step of the masking branch, in a kernel that takes descales; see `NEGATED`."""
+    """Negate the scores if their scale is negative; see `mask.NEGATED`."""
     if last_whole == NEGATED:
         scores = scores.negated(keeps_hidden)
     return scores

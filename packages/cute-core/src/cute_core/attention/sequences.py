@@ -17,32 +17,33 @@ def entry(array: Address, index: Any, wanted: Any, default: Any) -> Any:
     from ..ptx import TYPES, asm
 
     address = array + TYPES["i64"](index) * 4
-    text, fallback = "ld.global.b32 $0, [$1];", [TYPES["i32"](default)]
+    text = "ld.global.b32 $0, [$1];"
+    fallback = [TYPES["i32"](default)]
     return asm(text, address, updates=fallback, when=(array != 0) & wanted, pure=True)[0]
 
 
 class Span(Record):
     """One request's tokens."""
 
-    batch: int  # index on the tensor's batch axis; 0 for a ragged tensor
+    batch: int  # index on the tensor's batch axis; 0 for a varlen tensor
     offset: int  # index of its first token on the token axis
     length: int  # tokens in use
     capacity: int  # tokens that belong to it, in use or not
 
 
 class Sequences(Record):
-    """The requests in a dense tensor or, with `cu_seqlens`, in a ragged one.
+    """The requests in a dense tensor or, with `cu_seqlens`, in a varlen (ragged) one.
 
     `seqused` wins for the length. Whatever the arrays hold, a span stays inside the tensor.
     """
 
     batch: int
-    tokens: int  # the size of the token axis: per request if dense, in all if ragged
+    tokens: int  # the size of the token axis: per request if dense, in all if varlen
     cu_seqlens: Address = 0
     seqused: Address = 0
 
-    #: A ragged tensor's tokens after the last request, and those before the first, can be read as
-    #: requests `batch` and `batch + 1`, of length 0. Later requests have no room either.
+    #: A varlen tensor's tokens after the last request, and those before the first, can be read as
+    #: requests `batch` and `batch + 1`, of length 0. Later requests have a capacity of 0 too.
     MARGINS = 2
 
     @property
@@ -55,7 +56,8 @@ class Sequences(Record):
 
         for array in (self.cu_seqlens, self.seqused):
             if not on_host(array):
-                address, exists = array + TYPES["i64"](request) * 4, request < self.batch
+                address = array + TYPES["i64"](request) * 4
+                exists = request < self.batch
                 asm("prefetch.global.L1 [$0];", address, when=(array != 0) & exists)
 
     def read(self, request: Any, covered: Any = 0) -> Span:
@@ -79,8 +81,9 @@ class Sequences(Record):
         return (request < self.batch) & select(has_lengths, by_length, by_offsets)
 
     def _entries(self, request: Any) -> tuple[Any, Any, Any]:
-        """Its start, its end and its length in use, as the arrays have them."""
-        real, is_head = request < self.batch, request == self.batch + 1
+        """The request's start, end and used length, as the arrays have them, unclamped."""
+        real = request < self.batch
+        is_head = request == self.batch + 1
         start = entry(self.cu_seqlens, request, request <= self.batch, 0)
         unlisted_end = select(request < self.batch + select(self.is_ragged, 1, 0), self.tokens, 0)
         end = entry(self.cu_seqlens, select(real, request + 1, 0), real | is_head, unlisted_end)

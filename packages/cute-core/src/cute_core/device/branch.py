@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def branch(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
-    """Both return ints, in records or tuples of one structure."""
+    """`if_true() if condition else if_false()`. Both return ints, in the same structure."""
     if on_host(condition):
         return if_true() if condition else if_false()
     import cutlass

@@ -1,4 +1,4 @@
-"""PTX that tells a tensor core where an operand lies, in a tile laid out as `tma` loads it.
+"""PTX that builds an MMA's shared-memory descriptors, for tiles laid out as `tma` loads them.
 
 Each function sets the 64-bit register `name` with the help of a 32-bit one, `low`. Assembly operand
 number `tile` holds the tile's shared address in units of 16 bytes. `flags` are further upper bits.
@@ -6,7 +6,7 @@ number `tile` holds the tile's shared address in units of 16 bytes. `flags` are 
 
 from .tma import CHUNK, ELEMENT_BYTES, ROW_BYTES, tile_bytes
 
-DEPTH = 16  # elements that one instruction sums over
+MMA_K = 16  # the K of one MMA instruction, in 16-bit elements
 # 128-byte swizzle, and eight rows from one core matrix to the next.
 _UPPER_WORD = 1 << 30 | 8 * ROW_BYTES >> 4
 
@@ -16,13 +16,13 @@ def _describe(name: str, tile: int, offset: int, chunk_bytes: int, flags: int) -
     return f"add.s32 low, ${tile}, {lower}; mov.b64 {name}, {{low, {_UPPER_WORD | flags}}};"
 
 
-def along_channels(name: str, tile: int, rows: int, channel: int, flags: int = 0) -> str:
-    """For a sum over the `DEPTH` channels from `channel` on."""
+def k_major(name: str, tile: int, rows: int, channel: int, flags: int = 0) -> str:
+    """A K-major operand: the MMA sums over the `MMA_K` channels from `channel` on."""
     offset = tile_bytes(rows, channel // CHUNK * CHUNK) + channel % CHUNK * ELEMENT_BYTES
     return _describe(name, tile, offset, 16, flags)
 
 
-def along_rows(name: str, tile: int, rows: int, row: int, flags: int = 0, channel: int = 0) -> str:
-    """For a sum over the `DEPTH` rows from `row` on; the instruction must transpose it."""
+def mn_major(name: str, tile: int, rows: int, row: int, flags: int = 0, channel: int = 0) -> str:
+    """An MN-major operand: it sums over the `MMA_K` rows from `row` on, and must transpose."""
     offset = tile_bytes(rows, channel) + row * ROW_BYTES
     return _describe(name, tile, offset, tile_bytes(rows, CHUNK), flags)

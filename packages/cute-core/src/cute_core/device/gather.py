@@ -10,7 +10,7 @@ from ..ptx import Value, asm
 from ..record import Long, Record, Static
 from .tma import ROW_BYTES
 
-_LANES = ROW_BYTES // 16  # that copy a chunk's row
+_LANES = ROW_BYTES // 16  # lanes that copy one row of a chunk
 _MISSING = -(1 << 62)
 
 
@@ -21,7 +21,7 @@ def streaming(when: Value = True) -> Value:
 
 
 class Part(Record):
-    """Bytes `skipped + span` of a row for each lane, and their place in the tile."""
+    """What to copy of each lane's row (the bytes `skipped + span`), and where to in the tile."""
 
     address: Long  # 0, in the first part, gives zeros
     span: Static[range]
@@ -35,9 +35,10 @@ class Part(Record):
 def gather_parts(parts: tuple[Part, ...], chunk_bytes: int, rows: Value, unroll: int = 2) -> None:
     """Start to copy the first `rows` lanes' rows.
 
-    A round takes as long for one copy as for many, so it pays to take the parts together.
+    The loop takes as long for one copy as for many, so it pays to take the parts together.
     """
-    lane, parts = cute.arch.lane_idx(), _marked(parts)
+    lane = cute.arch.lane_idx()
+    parts = _marked(parts)
     for first in cutlass.range(0, rows, WARP_SIZE // _LANES, unroll=unroll):
         _copy_row(parts, chunk_bytes, first + (lane >> 3), lane & (_LANES - 1))
 
@@ -52,15 +53,17 @@ def _marked(parts: tuple[Part, ...]) -> tuple[Part, ...]:
     return parts[0].replace(address=select(first == 0, _MISSING, first)), *parts[1:]
 
 
-def _copy_row(parts: tuple[Part, ...], chunk_bytes: int, row: Value, piece: Value) -> None:
+def _copy_row(parts: tuple[Part, ...], chunk_bytes: int, row: Value, vector: Value) -> None:
     sources = [cute.arch.shuffle_sync(part.address, row) for part in parts]
     for part, source in zip(parts, sources, strict=True):
-        target = part.target + row * ROW_BYTES + ((piece ^ (row & 7)) << 4)
-        own, policy = part.skipped + 16 * piece, streaming() if part.policy is None else part.policy
+        target = part.target + row * ROW_BYTES + ((vector ^ (row & 7)) << 4)
+        own = part.skipped + 16 * vector
+        policy = streaming() if part.policy is None else part.policy
         for i, offset in enumerate(part.span[::ROW_BYTES]):
-            zeros, left = Int32(sources[0] >> 32) < 0, len(part.span) - offset
+            zeros = Int32(sources[0] >> 32) < 0
+            left = len(part.span) - offset
             zeros = zeros if part.width is None else zeros | (own + offset >= part.width)
             text = "cp.async.cg.shared.global.L2::cache_hint"
             text += f" [$0 + {i * chunk_bytes}], [$1 + {offset}], 16, $2, $3;"
-            inside = 16 * piece < left if left < ROW_BYTES else None
+            inside = 16 * vector < left if left < ROW_BYTES else None
             asm(text, target, source + Int64(own), zeros, policy, when=inside)

@@ -1,7 +1,11 @@
-"""The kernel's side of `roles`: barriers, rings and turns.
+"""The device side of `warp_layout`: mbarrier pipelines and the ping-pong barrier.
 
-A ring keeps no state. Each call names the item it is about, counted from 0 since the kernel
+A pipeline keeps no state. Each call names the *item* it is about, counted from 0 since the kernel
 started, and the stage and phase follow from that. Whole warps make every call.
+
+In CUTLASS's terms, `acquire`, `publish`, `wait` and `release` are `producer_acquire`,
+`producer_commit`, `consumer_wait` and `consumer_release`; `ready` and `free` are the full and empty
+barriers.
 """
 
 from typing import Any, TypeVar
@@ -71,12 +75,13 @@ class Pipeline(Record):
         if ctas == 1:
             return self.publish(item)
         cute.arch.sync_warp()
-        rank, text = cute.arch.lane_idx(), "mapa.shared::cluster.u32 $0, $1, $2;"
+        rank = cute.arch.lane_idx()
+        text = "mapa.shared::cluster.u32 $0, $1, $2;"
         (barrier,) = asm(text, self.ready(item), rank & (ctas - 1), returns=[Int32], pure=True)
         asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", barrier, when=rank < ctas)
 
     def publish_copies(self, item: Value) -> None:
-        """Producer, where `lanes_write`: the lane's part is written once its `cp.async`s land."""
+        """Producer, with `lanes_write`: `publish`, once this lane's `cp.async` copies land."""
         asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self.ready(item))
 
     def wait(self, item: Value) -> None:
@@ -89,7 +94,7 @@ class Pipeline(Record):
         asm(text, self.ready(item), self._phase(item))
 
     def relay(self, item: Value) -> None:
-        """Consumer, past the cluster's first CTA: tell that one that the item is ready here."""
+        """Consumer, in a cluster's other CTAs: tell the first that the item is ready here."""
         _arrive(self.ready(item), in_leader=True, all_lanes=False)
 
     def release(self, item: Value, when: Value = True) -> None:
@@ -121,13 +126,13 @@ class Pipeline(Record):
         return rebuild(like, values)
 
     def send_flag(self, item: Value, flag: Value) -> None:
-        """Producer of a `roles.flag_pipe`: pass on whether any lane has raised its `flag`."""
+        """Producer of a `flag_pipe`: pass on whether any lane has raised its `flag`."""
         raised = Int32(Boolean(cute.arch.vote_any_sync(flag)))
         store_shared(self.buffer(item), [raised], cute.arch.lane_idx() == 0)
         self.publish(item)
 
     def receive_flag(self, item: Value) -> Value:
-        """Consumer, before it frees the tile of that number."""
+        """Consumer of a `flag_pipe`: the flag. Call this before freeing the tile of that number."""
         self.wait(item)
         return load_shared(self.buffer(item), [Int32])[0] != 0
 
@@ -155,27 +160,27 @@ class Pipeline(Record):
 
 
 def open_pipelines(warp_layout: WarpLayout) -> dict[str, Pipeline]:
-    """Set up the team's pipes. Every thread of the CTA calls this, once, before the roles part."""
+    """Set up the pipelines. Every thread of the CTA calls this once, before it takes its role."""
     pipelines = make_pipelines(warp_layout)
     cute.arch.sync_threads()
-    meet_cluster(warp_layout)
+    sync_cluster(warp_layout)
     return pipelines
 
 
 def make_pipelines(warp_layout: WarpLayout) -> dict[str, Pipeline]:
-    """`open_pipelines`, less the barriers that must follow."""
+    """`open_pipelines`, without the CTA and cluster barriers that must follow."""
     base = shared_start()
     if warp_layout.cluster == 1:
         # The top byte is a CTA's rank, and the assembler would ask for that in every round.
         (base,) = asm("and.b32 $0, $1, 0xffffff;", base, returns=[Int32], pure=True)
-    _by_first_thread(warp_layout, base)
+    _init_barriers_once(warp_layout, base)
     cute.arch.mbarrier_init_fence()
     return {name: Pipeline(base, place) for name, place in warp_layout.placements.items()}
 
 
 @cute.jit
-def _by_first_thread(warp_layout: WarpLayout, base: Value) -> None:
-    """Under one branch: predicated singly, they take four times the code, all of it cold."""
+def _init_barriers_once(warp_layout: WarpLayout, base: Value) -> None:
+    """Initialise the mbarriers under one branch. Predicated singly, they take 4 times the code."""
     if cute.arch.thread_idx()[0] == 0:
         _make_barriers(warp_layout, base)
 
@@ -190,15 +195,15 @@ def _make_barriers(warp_layout: WarpLayout, base: Value) -> None:
             asm("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, count)
 
 
-def meet_cluster(warp_layout: WarpLayout) -> None:
-    """Wait for every thread of a cluster, if there is one. Only new barriers are ordered by it."""
+def sync_cluster(warp_layout: WarpLayout) -> None:
+    """Wait for every thread of the cluster, if there is one. This orders only `mbarrier.init`."""
     if warp_layout.cluster > 1:
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
 
 
 def take_registers(warp_layout: WarpLayout, role: Role) -> None:
-    """Trade registers with the other roles. A warp group calls this together."""
+    """Set the role's register count (`setmaxnreg`). A warp group calls this together."""
     if role.registers > warp_layout.launch_registers:
         cute.arch.setmaxregister_increase(role.registers)
     else:
@@ -208,7 +213,7 @@ def take_registers(warp_layout: WarpLayout, role: Role) -> None:
 class PingPongBarrier(Record):
     """Passes the right to issue MMAs round the warp groups, on named barriers 1 and up.
 
-    One group's softmax then runs under the others' matrix products.
+    One group's softmax then runs under the other groups' MMAs.
     """
 
     group: int

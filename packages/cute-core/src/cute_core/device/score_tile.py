@@ -1,4 +1,4 @@
-"""A thread's share of a tile of scores, free of any accumulator layout."""
+"""A thread's part of a tile of S or P, independent of any accumulator layout."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from ..record import Record, Static
 
 
 def _bits_from(bit: Value) -> Value:
-    """PTX shifts saturate, so this is zero from 32 on."""
+    """A mask of the bits from `bit` up. PTX shifts saturate, so it is zero from 32 on."""
     return asm("shl.b32 $0, $1, $2;", -1, maximum(bit, 0), returns=[Int32], pure=True)[0]
 
 
@@ -20,7 +20,7 @@ class ScoreTile(Record):
 
     values: tuple[tuple[float, ...], ...]
     column: int
-    sharers: Static[int]  # adjacent lanes that hold the rest of the same rows
+    lanes_per_row: Static[int]  # adjacent lanes that hold the rest of the same rows
     run: Static[int] = 1
     period: Static[int] = 1
 
@@ -33,13 +33,13 @@ class ScoreTile(Record):
         return self.replace(values=values)
 
     def offset(self, index: int) -> int:
-        """From `column`, of a row's value."""
+        """The distance from `column` to the column of a row's value number `index`."""
         return index // self.run * self.period + index % self.run
 
     def keep(self, columns: Sequence[tuple[Value, Value]], fill: float = -math.inf) -> "ScoreTile":
         """Set to `fill` all but each row's `(start, stop)` range of columns.
 
-        As bit masks, which the assembler moves into predicates seven at a time.
+        The ranges become bit masks, which the assembler moves into predicates seven at a time.
         """
         words = []
         for row, bounds in zip(self.values, columns, strict=True):

@@ -1,10 +1,10 @@
 """Tiles for TMA that end exactly at a request's last token.
 
 TMA fills with zeros outside a tensor, but a request ends in the middle of one, and the NaN that may
-follow would survive a weight of zero. So a map's token axis is only as long as the box. To move
-`count` tokens, the box starts at `box - count` on it, and its later rows fall off the end. Two more
-axes then add any 64-bit offset, in a low and a high part, which brings the first row to the right
-token. The offset may be negative: addresses wrap.
+follow would survive a P of zero. So a map's token axis is only as long as the box. To move `count`
+tokens, the box starts at `box - count` on it, and its later rows fall off the end. Two more axes
+then add any 64-bit offset, in a low and a high part, which brings the first row to the right token.
+The offset may be negative: addresses wrap.
 """
 
 from typing import Any
@@ -16,7 +16,9 @@ from ..runtime.tensors import TensorInfo
 ELEMENT_BYTES = 2
 ROW_BYTES = 128  # one swizzle span
 CHUNK = ROW_BYTES // ELEMENT_BYTES
-_LOW_SHIFT, _HIGH_SHIFT, _PART = 4, 34, 1 << 30
+_LOW_SHIFT = 4
+_HIGH_SHIFT = 34
+_PART = 1 << 30
 
 
 def tile_bytes(rows: int, channels: int) -> int:
@@ -36,15 +38,16 @@ class TokenTiles(Record):
 
     @classmethod
     def of(cls, start: Pointer, tensor: TensorInfo, tokens: int, heads: int = 1) -> "TokenTiles":
-        """TMA only moves bits, so FP8 goes as half as many 16-bit channels."""
-        empty, size = 0 in tensor.shape, tensor.element_bytes
+        """Tile `tensor`. TMA only moves bits, so FP8 goes as half as many 16-bit channels."""
+        empty = 0 in tensor.shape
+        size = tensor.element_bytes
         batch_stride, token_stride, head_stride = (
             # The stride of an axis of size 1 can be anything, and TMA takes only multiples of 16.
             16 if count == 1 or empty else stride * size
             for count, stride in zip(tensor.shape[:3], tensor.strides, strict=False)
         )
         tensor_map = TensorMap(
-            start.slot,
+            start.name,
             tensor.dtype if size == ELEMENT_BYTES else "float16",
             dims=(
                 tensor.shape[3] * size // ELEMENT_BYTES,
@@ -59,7 +62,7 @@ class TokenTiles(Record):
         return cls(tensor_map, start, batch_stride, token_stride, tokens, heads)
 
     def corner(self, batch: Any, first: Any, count: Any, head: Any) -> tuple[Any, ...]:
-        """In a kernel: coordinates, less the channel, of a tile that ends after `count` tokens."""
+        """In a kernel: the TMA coordinates after the channel, for a tile of `count` tokens."""
         from ..ptx import TYPES
 
         row = self.tokens - count

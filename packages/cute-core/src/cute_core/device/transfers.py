@@ -1,4 +1,4 @@
-"""Moves `tma.TokenTiles` between global memory and rings. Whole warps make these calls."""
+"""TMA loads and stores of `tma.TokenTiles`, through pipelines. Whole warps make these calls."""
 
 import cutlass
 from cutlass import cute
@@ -69,7 +69,8 @@ def _copy_chunks(
     row: Value,
     *policy: Value,
 ) -> None:
-    starts, ready = range(0, channels, CHUNK), pipeline.landing(item)
+    starts = range(0, channels, CHUNK)
+    ready = pipeline.landing(item)
     space, pair = ("cluster", ".cta_group::2") if pipeline.place.ready_in_leader else ("cta", "")
     text = f"cp.async.bulk.tensor.5d.shared::{space}.global.tile.mbarrier::complete_tx::bytes{pair}"
     operands = "[$0], [$2, {$3, $4, $5, $6, $7}], [$1]"
@@ -97,7 +98,8 @@ def clear_spare_rows(tiles: TokenTiles, rows: int, pipeline: Pipeline) -> None:
 
     Their results are never stored, but large leftovers would keep the softmax on its slow path.
     """
-    chunk_bytes, lane_bytes = tile_bytes(rows, CHUNK), ROW_BYTES // WARP_SIZE
+    chunk_bytes = tile_bytes(rows, CHUNK)
+    lane_bytes = ROW_BYTES // WARP_SIZE
     for chunk in cutlass.range(
         pipeline.place.stages * pipeline.place.stage_bytes // chunk_bytes, unroll=1
     ):

@@ -10,20 +10,13 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..fast_math import WARP_SIZE
+from ..runtime.architectures import ARCHITECTURES
 from ..runtime.spec import Block
 
 WARP_GROUP = 4  # warps
 BARRIER_BYTES = 8
 _REGISTER_FILE = 1 << 16
 _MAX_WARPS = 32
-
-
-class Limits(NamedTuple):
-    shared_bytes: int
-    tmem_columns: int
-
-
-LIMITS = {"sm_90a": Limits(227 << 10, 0), "sm_100a": Limits(227 << 10, 512)}
 
 
 class Role(NamedTuple):
@@ -34,7 +27,7 @@ class Role(NamedTuple):
 
 
 class Pipe(NamedTuple):
-    """A ring of shared-memory stages, each with a `ready` and a `free` barrier.
+    """Declares a `Pipeline`: shared-memory stages, each with a `ready` and a `free` barrier.
 
     One lane of each producer warp arrives on `ready`, one of each consumer warp on `free`. Where
     the lanes write or read a stage themselves, let them all arrive: compute-sanitizer's racecheck
@@ -48,16 +41,17 @@ class Pipe(NamedTuple):
     stage_bytes: int
     align: int = 1024  # a 128-byte swizzle repeats after eight rows
     alternating: bool = False
-    paired: bool = False  # joins a leading role of the cluster to the other end in every CTA
+    # One end is a leader in the first CTA; the other end is in every CTA.
+    cta_pair: bool = False
     lanes_write: bool = False
     lanes_read: bool = False
     broadcast: bool = False  # every CTA's producer publishes to every CTA of the cluster
     relayed: bool = False  # in the cluster's first CTA, an item is ready once it is so in all
-    feeds: str = ""  # has no stages of its own: its consumer turns them into this pipe's, in place
+    feeds: str = ""  # uses the stages of that pipe: its consumer rewrites them in place
 
 
 def flag_pipe(name: str, producer: str, consumer: str, tiles: Pipe) -> Pipe:
-    """A flag for each of the `tiles`, known only once it was sent. Freeing a tile frees it too."""
+    """A pipe with a flag for each of the `tiles`, sent later. Freeing a tile frees its flag."""
     return Pipe(name, producer, (consumer,), tiles.stages, 16, align=16, lanes_write=True)
 
 
@@ -101,15 +95,19 @@ class WarpLayout:
     tmem: tuple[Columns, ...] = ()
     cluster: int = 1
     leaders: tuple[str, ...] = ()  # the roles that, in a cluster's first CTA, work for them all
-    spare_bytes: int = 0  # of shared memory, after the barriers
+    spare_bytes: int = 0  # further bytes of shared memory, after the barriers
 
     def __post_init__(self) -> None:
-        _require(self.arch in LIMITS, f"arch must be one of {list(LIMITS)}, got {self.arch!r}")
+        _require(
+            self.arch in ARCHITECTURES,
+            f"arch must be one of {list(ARCHITECTURES)}, got {self.arch!r}",
+        )
         self._check_warps()
         self._check_registers()
         self._check_pipes()
         self._check_tmem()
-        used, limit = self.block.shared_bytes, LIMITS[self.arch].shared_bytes
+        used = self.block.shared_bytes
+        limit = ARCHITECTURES[self.arch].shared_bytes
         _require(
             used <= limit, f"{used} bytes of shared memory are needed, and {self.arch} has {limit}"
         )
@@ -123,12 +121,12 @@ class WarpLayout:
 
     @property
     def launch_registers(self) -> int:
-        """What each thread starts with; roles then trade registers among themselves."""
+        """The registers that each thread starts with; roles then trade them among themselves."""
         return min(_REGISTER_FILE // (self.warps * WARP_SIZE), 255) // 8 * 8
 
     @property
     def tmem_columns(self) -> int:
-        """What to allocate: a power of two, from 32 up."""
+        """How many columns to allocate: a power of two, from 32 up."""
         used = sum(columns.width * columns.buffers for columns in self.tmem)
         return used and max(1 << (used - 1).bit_length(), 32)
 
@@ -144,16 +142,18 @@ class WarpLayout:
     def _arrivals(self, pipe: Pipe, names: tuple[str, ...], all_lanes: bool) -> int:
         roles = [self.role(name) for name in names]
         warps = sum(len(role.warps) // (role.groups if pipe.alternating else 1) for role in roles)
-        from_all = names == (pipe.producer,) if pipe.broadcast else pipe.paired
+        from_all = names == (pipe.producer,) if pipe.broadcast else pipe.cta_pair
         ctas = self.cluster if from_all and not self._leads(names) else 1
         return ctas * warps * (WARP_SIZE if all_lanes else 1)
 
     @cached_property
     def placements(self) -> dict[str, Placement]:
-        placements, buffers = {}, 0
+        placements = {}
+        buffers = 0
         barriers = sum(pipe.stages * pipe.stage_bytes for pipe in self.pipes)
         for pipe in sorted(self.pipes, key=lambda pipe: -pipe.align):
-            ends, remote = ((pipe.producer,), pipe.consumers), pipe.paired and self.cluster > 1
+            ends = ((pipe.producer,), pipe.consumers)
+            remote = pipe.cta_pair and self.cluster > 1
             placements[pipe.name] = Placement(
                 pipe.stages,
                 pipe.stage_bytes,
@@ -235,7 +235,7 @@ class WarpLayout:
                 f"{pipe.stage_bytes} bytes, got {pipe.align}",
             )
             _require(
-                not pipe.paired or self._leads((pipe.producer,)) or self._leads(pipe.consumers),
+                not pipe.cta_pair or self._leads((pipe.producer,)) or self._leads(pipe.consumers),
                 f"pipe {pipe.name} is paired, so one end must be a leader alone: {self.leaders}",
             )
             for role in map(self.role, ends if pipe.alternating else ()):
@@ -249,7 +249,7 @@ class WarpLayout:
         names = [columns.name for columns in self.tmem]
         _require(len(set(names)) == len(names), f"column names must be unique, got {names}")
         used = sum(columns.width * columns.buffers for columns in self.tmem)
-        limit = LIMITS[self.arch].tmem_columns
+        limit = ARCHITECTURES[self.arch].tmem_columns
         _require(
             used <= limit,
             f"{used} columns of tensor memory are needed, and {self.arch} has {limit}",

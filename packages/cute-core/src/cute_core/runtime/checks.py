@@ -1,6 +1,6 @@
 """Argument checks that the kernel packages share. Each error names what came and what is wanted."""
 
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 from .tensors import TensorInfo
@@ -21,17 +21,10 @@ def check_flag(name: str, value: Any) -> None:
     expect(is_flag, name, "be a bool", repr(value), TypeError)
 
 
-def check_scale(scale: Any) -> None:
-    if scale is not None:
-        expect(isinstance(scale, Real), "scale", "be a number or None", repr(scale), TypeError)
-        expect(1e-30 <= scale <= 1e30, "scale", "be positive, from 1e-30 to 1e30", scale)
-
-
 def check_lengths(name: str, x: TensorInfo, batch: int, extra: int) -> None:
     """Lengths, or with one `extra` entry, offsets."""
     expect(x.dtype == "int32", name, "be int32", x.dtype, TypeError)
     wanted = "have shape (batch + 1,)" if extra else "have shape (batch,)"
-    expect(len(x.shape) == 1 and x.shape[0] >= extra, name, wanted, x.shape)
     expect(x.shape == (batch + extra,), name, f"{wanted} = {(batch + extra,)}", x.shape)
 
 

@@ -15,7 +15,7 @@ from cutlass.experimental import cuda
 
 from ..ptx import TYPES, asm
 from ..record import leaves, rebuild
-from .spec import MAP_ALIGN, Launch, Pointer, Spec, TensorMap, kernel_parameters
+from .spec import MAP_ALIGN, Launch, Pointer, Spec, TensorMap, kernel_parameters, tensor_names
 from .toolchain import link, scratch_parent
 
 _tracing = threading.Lock()  # the DSL keeps its state in globals
@@ -29,7 +29,9 @@ class Built(NamedTuple):
 
 
 def _encode(like: TensorMap, address: Any, words: Iterator[Any]) -> Any:
-    dims, strides, box = ([next(words) for _ in axes] for axes in like[2:])
+    dims, strides, box = (
+        [next(words) for _ in axes] for axes in (like.dims, like.strides, like.box)
+    )
     return cuda.create_tensor_map_tiled(
         address & -MAP_ALIGN,
         TYPES[like.dtype],
@@ -67,11 +69,13 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
 
     kernel.set_name_prefix(type(spec).__name__)
 
-    def unpack_and_launch(addresses: Any, words: Iterator[Any], stream: Any) -> None:
-        grid, maps, scalars = Int32(next(words)), [], [addresses[p.slot] for p in pointers]
+    def unpack_and_launch(given: Any, words: Iterator[Any], stream: Any) -> None:
+        addresses = dict(zip(tensor_names(spec), given, strict=True))
+        grid = Int32(next(words))
+        maps, scalars = [], [addresses[pointer.name] for pointer in pointers]
         for kind, value in fields:
             if isinstance(value, TensorMap):
-                maps.append(_encode(value, addresses[value.slot], words))
+                maps.append(_encode(value, addresses[value.name], words))
             elif not isinstance(value, Pointer):
                 scalars.append(TYPES[kind](next(words)))
         kernel(tuple(maps), tuple(scalars)).launch(
@@ -88,10 +92,13 @@ def _host_function(spec: Spec) -> tuple[Any, tuple[Any, ...]]:
     def host(words: tuple, stream: Any, *addresses: Any) -> None:  # a tuple is slower to pass
         unpack_and_launch(addresses, iter(words), stream)
 
-    launch = Launch(spec, 0, example, ())
-    slots, words = launch.slots, launch.words()
+    words = Launch(spec, 0, example, {}).words()
     fake_words = tuple(Float32(0) if isinstance(word, float) else Int64(0) for word in words)
-    return host, (fake_words, cute.runtime.make_fake_stream(), *[Int64(0)] * slots)
+    return host, (
+        fake_words,
+        cute.runtime.make_fake_stream(),
+        *[Int64(0)] * len(tensor_names(spec)),
+    )
 
 
 def _aim_at_any_cpu(module: Any) -> None:

@@ -7,7 +7,7 @@ later checked for leaks, or thrown away.
 import threading
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
-from . import launch
+from . import hook
 from .gpus import _call, made_current
 
 _SLAB_BYTES, _SPACING = 4096, 32  # a sector each
@@ -20,8 +20,8 @@ def stream_counter(ordinal: int, stream: int) -> int:
     """The address of the stream's counter. The stream must not be capturing a graph."""
     if address := _counters.get((ordinal, stream)):
         return address
-    if ordinal < 0 and launch._hook is not None:
-        return launch._hook.counter
+    if ordinal < 0 and hook.installed is not None:
+        return hook.installed.counter
     with _making, made_current(ordinal):
         if (ordinal, stream) not in _counters:
             if not _unused.get(ordinal):

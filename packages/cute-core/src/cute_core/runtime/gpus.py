@@ -14,7 +14,8 @@ from ..errors import UnsupportedDeviceError
 # CUdevice_attribute
 _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
 _OLDEST_DRIVER = 13000
-_OneInt, _OnePointer = c_int * 1, c_void_p * 1  # quicker than `byref`
+_OnePointer = c_void_p * 1  # quicker than `byref`
+_ordinals: dict[int | None, int] = {}  # of each context's GPU
 
 
 class Device(NamedTuple):
@@ -23,6 +24,11 @@ class Device(NamedTuple):
     arch: str  # as the compiler names it: "sm_90a"
     sm_count: int
     l2_bytes: int
+
+    @classmethod
+    def any_of(cls, arch: str) -> "Device":
+        """For a spec's example, whose numbers do not matter."""
+        return cls(ordinal=0, name="", arch=arch, sm_count=2, l2_bytes=0)
 
 
 @cache
@@ -85,8 +91,10 @@ def require_driver() -> None:
 def is_current(ordinal: int) -> bool:
     """Whether this thread has a context, and on that GPU. A new thread has none."""
     driver: Any = _driver()
-    driver.cuCtxGetCurrent(context := _OnePointer())  # without one, the next call is an error
-    return bool(context[0]) and not driver.cuCtxGetDevice(own := _OneInt()) and own[0] == ordinal
+    driver.cuCtxGetCurrent(context := _OnePointer())
+    if (handle := context[0]) and handle not in _ordinals:
+        _ordinals[handle] = _ask("cuCtxGetDevice")
+    return _ordinals.get(handle) == ordinal
 
 
 @cache

@@ -2,143 +2,131 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-from ..errors import UnsupportedDeviceError
-from . import cache
+from . import cache, hook
+from .architectures import ARCHITECTURES
 from .checks import ALIGN_BYTES, check_address
-from .gpus import Device, get_device, is_current, made_current, require_driver
-from .spec import Launch
-from .tensors import CPU, CUDA
+from .gpus import Device, is_current, made_current, require_driver
+from .spec import Launch, Source, Spec, tensor_names
 from .unrolled import unrolled
 
+#: Takes the tensors' addresses and a stream.
 Run = Callable[[Sequence[int], int], None]
 
 
-class _Hook(Protocol):
-    """Stands in for a GPU whose memory is the host's. Only tests install one."""
-
-    device: Device
-    counter: int  # the address of its one stream's
-
-    def run(self, launch: Launch, addresses: tuple[int, ...]) -> None: ...
-
-
-_hook: _Hook | None = None
-
-
-@contextmanager
-def hooked(hook: _Hook | None) -> Iterator[None]:
-    global _hook
-    previous, _hook = _hook, hook
-    try:
-        yield
-    finally:
-        _hook = previous
-
-
-def runs_host_tensors() -> bool:
-    return _hook is not None
-
-
-def device_of(device_type: int, ordinal: int) -> Device:
-    """The device that runs kernels on tensors with this DLPack device."""
-    if device_type == CUDA:
-        return get_device(ordinal)
-    if device_type == CPU and _hook is not None:
-        return _hook.device
-    raise UnsupportedDeviceError(
-        f"kernels take CUDA tensors (DLPack device type {CUDA}), got type {device_type}"
-    )
-
-
-class Source(NamedTuple):
-    """Where a slot's address comes from: a tensor of the caller's, and how many bytes into it."""
+class Apart(NamedTuple):
+    """Two tensors that must not have the same address."""
 
     name: str
-    offset: int = 0
+    other: str
+    rule: str
 
 
-class Step(NamedTuple):
-    launch: Launch
-    sources: Sequence[Source]  # by slot
+class Launcher(NamedTuple):
+    """A plan's code, which many shapes share, and its numbers."""
+
+    enqueue: Callable[..., None]  # takes the numbers, then what a `Run` takes
+    convert: Callable[[Any], Any]
+    words: list[Any]  # for each launch
+    offsets: list[int]
+
+    def ready(self) -> Run:
+        return partial(self.enqueue, *map(self.convert, self.words), *self.offsets)
 
 
-class Call(NamedTuple):
-    """A planned call, less the addresses of its tensors."""
+class Plan(NamedTuple):
+    """A call's launches, less the addresses of its tensors. None runs if the first has no CTA."""
 
-    device: Device
-    steps: Sequence[Step]
-    aligned: Sequence[str] = ()  # to `ALIGN_BYTES`
-    apart: Sequence[
-        tuple[str, str, str]
-    ] = ()  # two tensors, and the rule that equal addresses break
+    launches: Sequence[Launch]
+    apart: Sequence[Apart] = ()
     workspace_bytes: int = 0
-    wants_counter: bool = False  # one would balance the tiles better than dealing them out does
+    wants_counter: bool = False  # one would balance the tiles better than a static schedule
+    others: Sequence[Spec] = ()  # the kernels that the same call can need with other lengths
 
-    def bind(self, names: Sequence[str]) -> Run:
-        """A function of (the addresses of these tensors, stream) that enqueues the launches.
+    def bind(self, device: Device, names: Sequence[str], aligned: Mapping[str, str]) -> Launcher:
+        """For the addresses of the tensors with these `names`, in that order. Others are absent.
 
-        Other tensors are absent. All the work that does not depend on addresses is done here.
+        `aligned` has those that must start at a multiple of `ALIGN_BYTES`, each with its name for
+        the error. The result is one expression, as loops over the tensors would cost microseconds.
         """
         at = {name: f"addresses[{i}]" for i, name in enumerate(names)}
-        aligned = " | ".join(at[name] for name in self.aligned if name in at) or "0"
-        pairs = "".join(f" or {at[a]} == {at[b]}" for a, b, _ in self.apart if a in at and b in at)
-        actions = [f"(({aligned}) % {ALIGN_BYTES}{pairs}) and check(addresses)"]
-        scope: dict[str, Any] = {"check": functools.partial(self._check, names)}
-        on_gpu, ordinal = _hook is None or self.device != _hook.device, self.device.ordinal
-        for i, (launch, sources) in enumerate(self.steps):
-            if launch.grid and self.steps[0].launch.grid:
-                slots = _slot_addresses(launch, sources, at)[: launch.slots if on_gpu else None]
-                kernel, words = _load(launch) if on_gpu else (_run_hooked, launch)
-                scope |= {f"kernel{i}": kernel, f"words{i}": words}
-                actions.append(f"kernel{i}(words{i}, stream, {', '.join(slots)})")
-        enqueue = unrolled("addresses, stream", f"[{', '.join(actions)}]", **scope)
+        launches = [x for x in self.launches if x.grid] if self.launches[0].grid else []
+        simulated = hook.installed is not None and device == hook.installed.device
+        for spec in self.others if launches and not simulated else ():
+            cache.load(spec)  # now, so that new lengths never wait for the compiler
 
-        def run(addresses: Sequence[int], stream: int) -> None:
-            if is_current(ordinal):
-                enqueue(addresses, stream)
-            else:
-                with made_current(ordinal):
-                    enqueue(addresses, stream)
+        low_bits = " | ".join(at[name] for name in aligned) or "0"
+        equal = "".join(f" or {at[pair.name]} == {at[pair.other]}" for pair in self.apart)
+        actions = [f"(({low_bits}) % {ALIGN_BYTES}{equal}) and check(addresses)"]
+        scope: dict[str, Any] = {"check": partial(_check, names, aligned, self.apart)}
+        offsets: list[int] = []
+        for i, launch in enumerate(launches):
+            taken = tensor_names(launch.spec)
+            if simulated:
+                taken = tuple(dict.fromkeys((*taken, *launch.tensors)))
+            scope[f"kernel{i}"] = partial(_simulate, taken) if simulated else _load(launch.spec)
+            addresses = _address_expressions(launch, taken, at, offsets)
+            actions.append(f"kernel{i}(words{i}, stream, {', '.join(addresses)})")
 
-        return run if on_gpu else enqueue
+        numbers = [f"words{i}" for i in range(len(launches))]
+        numbers += [f"offset{i}" for i in range(len(offsets))]
+        parameters, body = ", ".join([*numbers, "addresses", "stream"]), f"[{', '.join(actions)}]"
+        if simulated:
+            return Launcher(unrolled(parameters, body, **scope), lambda x: x, launches, offsets)
 
-    def _check(self, names: Sequence[str], given: Sequence[int]) -> None:
-        addresses = dict(zip(names, given, strict=True))
-        for name in self.aligned:
-            check_address(name, addresses.get(name, 0))
-        for name, other, rule in self.apart:
-            if addresses.get(name) and addresses[name] == addresses.get(other):
-                raise ValueError(f"{name} must {rule}, got the same address")
+        import tvm_ffi
 
+        def in_context(*arguments: Any) -> None:
+            with made_current(device.ordinal):
+                enqueue(*arguments)
 
-def launcher(launch: Launch, device: Device, *later: Launch) -> Run:
-    """`Call.bind` for a caller that has each slot's address. `later` launches share the slots."""
-    names = [str(slot) for slot in range(len(launch.tensors))]
-    sources = [Source(name) for name in names]
-    return Call(device, [Step(one, sources) for one in (launch, *later)]).bind(names)
+        body += f" if is_current({device.ordinal}) else in_context({parameters})"
+        enqueue = unrolled(parameters, body, is_current=is_current, in_context=in_context, **scope)
+        return Launcher(enqueue, tvm_ffi.Array, [x.words() for x in launches], offsets)
 
 
-def _slot_addresses(launch: Launch, sources: Sequence[Source], at: dict[str, str]) -> list[str]:
-    """As expressions. `at` has one for each tensor that is given."""
-    slots = [at[name] + f" + {n}" * (n > 0) if name in at else "0" for name, n in sources]
+def run_launch(launch: Launch, device: Device, addresses: Mapping[str, int], stream: int) -> None:
+    """For a kernel that has no `Operation`."""
+    Plan([launch]).bind(device, list(addresses), {}).ready()(list(addresses.values()), stream)
+
+
+def _check(
+    names: Sequence[str], aligned: Mapping[str, str], apart: Sequence[Apart], given: Sequence[int]
+) -> None:
+    addresses = dict(zip(names, given, strict=True))
+    for name, label in aligned.items():
+        check_address(label, addresses[name])
+    for name, other, rule in apart:
+        if addresses[name] == addresses[other]:
+            raise ValueError(f"{name} must {rule}, got the same address")
+
+
+def _address_expressions(
+    launch: Launch, taken: Sequence[str], at: Mapping[str, str], offsets: list[int]
+) -> list[str]:
+    """`at` has an expression for each of the caller's tensors. This appends to `offsets`."""
+
+    def address(name: str) -> str:
+        source = launch.sources.get(name, Source(name))
+        if source.name not in at or source.offset == 0:
+            return at.get(source.name, "0")
+        offsets.append(source.offset)
+        return f"{at[source.name]} + offset{len(offsets) - 1}"
+
     # Nothing is read from an empty tensor, but a tensor map still needs a valid address.
-    sized = {i: 0 not in x.shape for i, x in enumerate(launch.tensors) if x is not None}
-    stand_in = next((slots[i] for i in sized if sized[i]), "0")
-    return [slot if sized.get(i, True) else stand_in for i, slot in enumerate(slots)]
+    empty = [name for name, x in launch.tensors.items() if 0 in x.shape]
+    stand_in = next((name for name in launch.tensors if name not in empty), "")
+    return [address(stand_in if name in empty else name) for name in taken]
 
 
-def _load(launch: Launch) -> tuple[Callable[..., None], Any]:
-    """The compiled host function, and its first argument."""
-    import tvm_ffi
-
+def _load(spec: Spec) -> Callable[..., None]:
     require_driver()
-    if not launch.spec.proven:
-        _warn_once(launch.spec.arch)
-    return cache.load(launch.spec), tvm_ffi.convert(launch.words())
+    if spec.arch in ARCHITECTURES and not ARCHITECTURES[spec.arch].run_on_hardware:
+        _warn_once(spec.arch)
+    return cache.load(spec)
 
 
 @functools.cache
@@ -150,6 +138,6 @@ def _warn_once(arch: str) -> None:
     )
 
 
-def _run_hooked(launch: Launch, stream: int, *addresses: int) -> None:
-    assert _hook is not None
-    _hook.run(launch, addresses)
+def _simulate(names: Sequence[str], launch: Launch, stream: int, *addresses: int) -> None:
+    assert hook.installed is not None
+    hook.installed.run(launch, dict(zip(names, addresses, strict=True)))

@@ -2,14 +2,18 @@
 
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from ..record import Record, leaves
+from .architectures import ARCHITECTURES
 from .sources import CORE, as_imported, on_disk
+from .specialize import Symbol
 from .tensors import TensorInfo
 
 #: A zero fill touches memory at a map's origin, and on Blackwell up to 128 KiB after it. GPU memory
@@ -18,9 +22,9 @@ MAP_ALIGN = 128 << 10
 
 
 class Pointer(NamedTuple):
-    """The address of the launch's tensor number `slot`; 0 if that tensor is absent."""
+    """The address of the launch's tensor of this name; 0 if that tensor is absent."""
 
-    slot: int
+    name: str
 
 
 class TensorMap(NamedTuple):
@@ -29,7 +33,7 @@ class TensorMap(NamedTuple):
     Its origin is its tensor's address rounded down to `MAP_ALIGN`, whatever that leaves to add.
     """
 
-    slot: int
+    name: str  # of its tensor
     dtype: str
     dims: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, of every axis but the first
@@ -51,8 +55,6 @@ class Spec(ABC):
 
     arch: str
 
-    #: Whether the kernel has been tested on a real GPU.
-    proven: ClassVar[bool] = True
     #: The digest of the class's own file, by its path. Unlike a package, it may be reloaded.
     _own_digest: ClassVar[dict[Path, bytes]] = {}
 
@@ -88,6 +90,27 @@ class Spec(ABC):
         return [(root, cls._own_digest.get(root) or as_imported(root)) for root in roots]
 
 
+@dataclass(frozen=True)
+class ConfiguredSpec(Spec):
+    """A warp-specialised kernel with a body for each family of architectures.
+
+    The body imports its `config`, which is pure data, and only this class imports the body: it is
+    `run` in `kernel/<family>/kernel.py`, beside the module `home`.
+    """
+
+    config: Any
+
+    home: ClassVar[str]
+
+    @property
+    def block(self) -> Block:
+        return self.config.warp_layout.block
+
+    def trace(self, params: Any) -> None:
+        body = f"..kernel.{ARCHITECTURES[self.arch].family}.kernel"
+        import_module(body, self.home).run(self.config, params)
+
+
 def kernel_parameters(params: Record) -> list[tuple[str, Any]]:
     """The kernel's parameters as (type, value): tensor maps, each pointer once, then numbers."""
     found = leaves(params)
@@ -101,31 +124,36 @@ def kernel_parameters(params: Record) -> list[tuple[str, Any]]:
 
 
 @cache
-def _slots(spec: Spec) -> int:
+def tensor_names(spec: Spec) -> tuple[str, ...]:
+    """The tensors whose addresses the compiled host function takes."""
     values = (value for _, value in leaves(spec.example()))
-    return 1 + max(value.slot for value in values if isinstance(value, (Pointer, TensorMap)))
+    return tuple(dict.fromkeys(x.name for x in values if isinstance(x, (Pointer, TensorMap))))
 
 
-@dataclass(frozen=True)
-class Launch:
+class Source(NamedTuple):
+    """A place in one of the caller's tensors."""
+
+    name: str
+    offset: int = 0  # in bytes
+
+
+class Launch(NamedTuple):
     """One launch of `spec`, less the addresses of its tensors."""
 
     spec: Spec
     grid: int
     params: Record
-    tensors: tuple[TensorInfo | None, ...]  # by slot
+    tensors: Mapping[str, TensorInfo]
+    sources: Mapping[str, Source] = {}  # of those that are not the caller's of the same name
 
-    @property
-    def slots(self) -> int:
-        """How many addresses the compiled host function takes."""
-        return _slots(self.spec)
-
-    def words(self) -> list[int | float]:
+    def words(self) -> list[Any]:
         """The numbers that the compiled host function takes; `compiler` reads them back."""
-        words: list[int | float] = [self.grid]
+        words: list[Any] = [self.grid]
         for kind, value in leaves(self.params):
             if isinstance(value, TensorMap):
                 words += (*value.dims, *value.strides, *value.box)
+            elif isinstance(value, Symbol):
+                words.append(value)
             elif not isinstance(value, Pointer):
                 words.append(float(value) if kind == "f32" else int(value))
         return words

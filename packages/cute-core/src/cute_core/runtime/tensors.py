@@ -16,6 +16,11 @@ _FP8_NAMES = {10: "float8_e4m3fn", 12: "float8_e5m2"}
 E4M3, E5M2 = FP8_DTYPES = tuple(_FP8_NAMES.values())
 
 
+def out_dtype(dtype: str) -> str:
+    """Of attention's output, for queries of this dtype."""
+    return "bfloat16" if dtype in FP8_DTYPES else dtype
+
+
 @cache
 def element_bytes(dtype: str) -> int:
     return int([*re.findall(r"\d+", dtype), 8][0]) // 8  # a bool's name has no number

@@ -36,13 +36,15 @@ def wrapper_name(tensor: Any) -> str | None:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         return None
-    if overrides_dispatch(type(tensor)):
+    if type(tensor) is not torch.Tensor and overrides_dispatch(type(tensor)):
         return subclass_name(type(tensor))
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:
         return "one that a transform of torch.func has wrapped"
     if tensor.is_neg():
         return NEGATED
-    return "a zero tensor without memory: pass its .clone()" if tensor._is_zerotensor() else None
+    if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size() and tensor.numel():
+        return "a zero tensor without memory: pass its .clone()"
+    return None
 
 
 def not_plain(name: str, got: str) -> TypeError:

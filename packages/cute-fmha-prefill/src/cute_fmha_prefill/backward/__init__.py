@@ -1,1 +1,7 @@
-"""The gradients of attention: `before`, a chip's main kernel and `after`, in three launches."""
+"""The backward pass. `__all__` is what bindings for a framework need."""
+
+from .heuristics import choose_config, configs
+from .operation import AttentionBackward, check_variant
+from .plan import ATTENTION_BACKWARD
+
+__all__ = ["ATTENTION_BACKWARD", "AttentionBackward", "check_variant", "choose_config", "configs"]

@@ -1,24 +1,12 @@
 """The backward pass on DLPack tensors from any framework."""
 
-from functools import lru_cache
 from typing import Any
 
 from cute_core.attention.variants import Variants
-from cute_core.attention.variants.arguments import bind_views
-from cute_core.runtime.checks import check_contiguous, check_flag, expect
-from cute_core.runtime.gpus import Device
-from cute_core.runtime.launch import Run, device_of
-from cute_core.runtime.tensors import current_stream, views_of
+from cute_core.operation import run_dlpack
+from cute_core.operation.arguments import Window
 
-from ..forward.operation import Window, check_options
-from .operation import REQUIRED, Problem, Tensors
-from .plan import prepare
-
-
-@lru_cache(maxsize=1024)
-def _prepared(problem: Problem, device: Device, names: tuple[str, ...]) -> tuple[Run, int]:
-    call = prepare(problem, device)
-    return call.bind((*names, "workspace")), call.workspace_bytes
+from .plan import ATTENTION_BACKWARD
 
 
 def attention_backward(
@@ -64,27 +52,4 @@ def attention_backward(
     Returns:
         The bytes of workspace that the call needs.
     """
-    check_options(causal, window, scale, False)
-    check_flag("deterministic", deterministic)
-    bound, sink, tables = bind_views(variant, q, sink)
-    given = Tensors(
-        q, k, v, out, grad_out, grad_q, grad_k, grad_v, lse, grad_lse, sink, grad_sink,
-        cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, seqstart_k,
-    )  # fmt: skip
-    named = given._asdict() | {"workspace": workspace}
-    views = views_of({n: x for n, x in named.items() if x is not None or n in REQUIRED})
-    place, space = views["q"].device, views.pop("workspace", None)
-    infos = Tensors(**{name: found.info for name, found in views.items()})
-    window = window and (window[0], window[1])
-    problem = Problem(infos, causal, window, scale, deterministic, bound)
-    views |= tables
-    run, size = _prepared(problem, device_of(*place), tuple(views))
-    if space is not None:
-        shape, _, dtype = space.info
-        fits = dtype == "uint8" and len(shape) == 1 and shape[0] >= size
-        wanted = f"be uint8 with one axis, of at least {size} bytes for this call"
-        expect(fits, "workspace", wanted, f"{dtype} of shape {shape}")
-        check_contiguous("workspace", space.info)
-        stream = current_stream(q, place) if stream is None else stream
-        run([x.address for x in (*views.values(), space)], stream)
-    return size
+    return run_dlpack(ATTENTION_BACKWARD, locals(), dry=workspace is None)

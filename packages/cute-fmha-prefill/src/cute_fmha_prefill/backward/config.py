@@ -1,46 +1,31 @@
 """What is static in the main backward kernel, on any chip."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import cute_schedulers
-from cute_core import Record
 from cute_core.attention.variants.program import parse
 from cute_core.device.tma import CHUNK, tile_bytes
 from cute_core.device.warp_layout import Pipe, WarpLayout
 from cute_core.record import leaves
-from cute_core.runtime.spec import Block, Spec
 
 from .params import any_tile
 from .scratch import DQ_ACCUM_BYTES, DQ_REDUCERS, STATISTICS_BYTES
 
 
 @dataclass(frozen=True)
-class AnyBackward(Spec):
-    dtype: str
-
-    @property
-    def proven(self) -> bool:  # type: ignore[override]
-        return self.arch == "sm_90a"
-
-    @classmethod
-    def sources(cls) -> tuple[Path, ...]:
-        return Path(__file__).parent, Path(cute_schedulers.__file__).parent
-
-
-@dataclass(frozen=True)
-class BackwardConfig(AnyBackward):
+class BackwardConfig(ABC):
     """Masks, lengths, raggedness, head counts and determinism are all run-time values."""
 
+    arch: str
+    dtype: str
     qk_dim: int  # the head dims, rounded up
     v_dim: int
-    tile_n: int  # of a tile
-    tile_m: int  # of a step
-    q_stages: int = 2  # and of the output's gradient
+    tile_n: int  # keys in a work tile
+    tile_m: int  # queries in a step of its loop
+    q_stages: int = 2  # and as many of dO
     kv_stages: int = 1
-    dq_stages: int = 1  # for each adder
+    dq_stages: int = 1  # for each dQ reducer
     variant: str = ""  # a `variants.program`
 
     @property
@@ -53,7 +38,7 @@ class BackwardConfig(AnyBackward):
 
     @property
     def halves_queries(self) -> bool:
-        """Whether an adder has half of a step's queries, and not every other chunk of channels."""
+        """Whether a dQ reducer has half of a step's queries, not every other chunk of channels."""
         return False
 
     @property
@@ -61,22 +46,33 @@ class BackwardConfig(AnyBackward):
         return self.tile_m // DQ_REDUCERS if self.halves_queries else self.tile_m
 
     def dq_slices(self, reducer: Any) -> list[tuple[Any, Any]]:
-        """An adder's share of a step's gradients of queries, each as (chunk, first query)."""
+        """A reducer's slices of a step's dQ, each as (chunk, first query)."""
         if self.halves_queries:
             return [(chunk, reducer * self.dq_slice_rows) for chunk in range(self.chunks)]
         return [(chunk + reducer, 0) for chunk in range(0, self.chunks, DQ_REDUCERS)]
 
     def common_pipes(
-        self, followers: tuple[str, ...], multiplier: str, weigher: str, stager: str, k_dim: int
+        self,
+        followers: tuple[str, ...],
+        mma_role: str,
+        softmax_role: str,
+        dq_writer: str,
+        k_dim: int,
     ) -> tuple[Pipe, ...]:
-        """Given the roles that issue products, that form weights and that stage the sums."""
-        queries, keys, users = self.tile_m, self.tile_n, (multiplier,)
+        """Given the roles that issue the MMAs, that compute P, and that put dQ in shared memory."""
+        queries, keys, users = self.tile_m, self.tile_n, (mma_role,)
         record_bytes = -(-4 * len(leaves(any_tile(self.variant))) // 16) * 16
-        statistics = "statistics", "queries", (weigher,), self.q_stages, queries * STATISTICS_BYTES
+        statistics = (
+            "statistics",
+            "queries",
+            (softmax_role,),
+            self.q_stages,
+            queries * STATISTICS_BYTES,
+        )
         dq_accum = (
             "dq_accum",
-            stager,
-            ("add",),
+            dq_writer,
+            ("reduce",),
             DQ_REDUCERS * self.dq_stages,
             self.dq_slice_rows * DQ_ACCUM_BYTES,
         )
@@ -93,12 +89,3 @@ class BackwardConfig(AnyBackward):
     @property
     @abstractmethod
     def warp_layout(self) -> WarpLayout: ...
-
-    @property
-    def block(self) -> Block:
-        return self.warp_layout.block
-
-    def example(self) -> Record:
-        from .params_builder import example
-
-        return example(self).main

@@ -28,15 +28,15 @@ class Tile(Record):
     """
 
     active: bool
-    blocks: KeyBlocks  # of queries
+    blocks: KeyBlocks  # the blocks of queries that see it
     head: int  # its first query head
-    end_head: int  # equal to that if no query sees it
+    end_head: int  # one past its last; equal to `head` if no query sees it
     queries: Span
-    row: int  # of query 0, in the scratch
-    slot: int  # of its turn
-    keys: Span  # its room includes the `unseen` keys, which lie before its offset
+    row: int  # the scratch row of query 0
+    semaphore: int  # the semaphore of query block 0
+    keys: Span  # its capacity includes the `unseen` keys, which lie before its offset
     unseen: int
-    key: int  # its first
+    key: int  # its first key
     key_head: int
     grad_head: int
     place: Place | None = None  # for a variant
@@ -54,26 +54,30 @@ class Tile(Record):
         return Step(self.head, self.blocks.last)
 
     def after(self, step: Step) -> Step:
-        """Last queries first: a head's tiles then start together, and none waits long in turn."""
+        """The next step. Queries go last first, so that a head's tiles start together."""
         wraps = step.block == self.blocks.first
         block = select(wraps, self.blocks.last, step.block - 1)
         return Step(step.head + select(wraps, 1, 0), block)
 
     def token_of(self, key: Any) -> Any:
-        """Keys past the end of the room stand for the unseen ones, which need zeros too."""
+        """A key's token. Keys past the end stand for the unseen ones, which need zeros too."""
         return self.keys.offset + select(
             key + self.unseen < self.keys.capacity, key, key - self.keys.capacity
         )
 
 
 def any_tile(variant: str) -> Tile:
-    """The shape of a tile, for reading one from shared memory."""
-    span, place = Span(0, 0, 0, 0), ANY_PLACE if variant else None
+    """A placeholder with the fields of this kernel's tiles, for reading one from shared memory."""
+    span = Span(0, 0, 0, 0)
+    place = ANY_PLACE if variant else None
     return Tile(False, KeyBlocks(0, 0, 0, 0, 0), 0, 0, span, 0, 0, span, 0, 0, 0, 0, place)
 
 
 class Target(Record):
-    """Where tiles leave a gradient. Which tensor a pointer names is compiled in, so both come."""
+    """Where dK or dV goes: the gradient itself, or GQA's partial results.
+
+    Which tensor a pointer names is compiled in, so both are passed.
+    """
 
     rows: Rows  # the gradient's start, and the strides of whichever is written
     partial: Address
@@ -91,7 +95,8 @@ class Params(Record):
     grad_v: Target
     key_dim: int
     value_dim: int
-    scale: float  # both are the forward kernel's to the bit, so that huge scores are too
+    # Both scales equal the forward kernel's to the bit, so that huge scores do too.
+    scale: float
     log2_scale: float  # times log2(e)
     mask: Mask
     queries: Sequences
@@ -100,7 +105,7 @@ class Params(Record):
     pack: int  # query heads that a tile goes through
     packs: Divisor  # tiles that share a key head
     dense_order: Order
-    ragged_order: Order  # for keys that are
+    ragged_order: Order  # used if the keys are varlen
     scratch: Scratch
     variant: Arguments | None
 
@@ -111,12 +116,13 @@ class Params(Record):
 
     @property
     def targets(self) -> tuple[Rows, Rows]:
-        """For a tile's gradients of keys and of values."""
+        """Where a tile writes dK and dV."""
         is_partial = self.packs.value > 1
         return self.grad_k.chosen(is_partial), self.grad_v.chosen(is_partial)
 
     def tile(self, work: WorkTile, covered: Any, tile_n: int, tile_m: int) -> Tile:
-        queries, stored = self.queries.read(work.batch), self.keys.read(work.batch, covered)
+        queries = self.queries.read(work.batch)
+        stored = self.keys.read(work.batch, covered)
         padding = entry(self.key_starts, work.batch, work.batch < self.keys.batch, 0)
         keys = self.mask.visible(queries, stored, padding)
         seeing = self.transposed_mask.visible(keys, queries)
@@ -124,7 +130,8 @@ class Params(Record):
         used = select(work.valid, clamp(keys.length - key, 0, tile_n), 0)
         position = key + seeing.length - keys.length
         blocks = self.transposed_mask.blocks(position, used, seeing.length, tile_m)
-        row, head = seeing.batch * self.queries.tokens + seeing.offset, work.head * self.pack
+        row = seeing.batch * self.queries.tokens + seeing.offset
+        head = work.head * self.pack
         length = stored.length - clamp(padding, 0, stored.length)
         place = Place(work.batch, queries.length, length, length - keys.length)
         return Tile(
@@ -134,7 +141,7 @@ class Params(Record):
             end_head=head + select(blocks.end > 0, self.pack, 0),
             queries=seeing,
             row=row,
-            slot=divide(row, tile_m)[0] + work.batch,
+            semaphore=divide(row, tile_m)[0] + work.batch,
             keys=keys.replace(capacity=select(work.valid, stored.capacity, 0)),
             unseen=stored.length - keys.length,
             key=key,
@@ -143,7 +150,7 @@ class Params(Record):
             place=None if self.variant is None else place,
         )
 
-    def turn(self, tile: Tile, query: Any, tile_n: int) -> Any:
+    def semaphore_value(self, tile: Tile, query: Any, tile_n: int) -> Any:
         """How many earlier key blocks add to the block of queries that starts at `query`."""
         first = maximum(self.mask.first_key(query + tile.shift), 0)
         return divide(tile.key, tile_n)[0] - divide(first, tile_n)[0]

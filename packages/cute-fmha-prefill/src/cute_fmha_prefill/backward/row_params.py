@@ -1,18 +1,15 @@
-"""The small kernels before and after the main one. A CTA takes `ROWS` rows of one head."""
+"""What the preprocess and postprocess kernels are given. A CTA takes `ROWS` rows of one head."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from cute_core import Address, Record
 from cute_core.attention.numbers import Numbers
 from cute_core.device.rows import Rows
 from cute_core.device.tma import CHUNK
-from cute_core.fast_math import WARP_SIZE, Divisor
+from cute_core.fast_math import Divisor
 from cute_core.record import Long
-from cute_core.runtime.spec import Block
 from cute_core.runtime.tensors import TensorInfo
 
-from .config import AnyBackward
 from .scratch import RUN, Scratch
 
 THREADS = 256
@@ -77,37 +74,3 @@ class PostprocessParams(Record):
     @property
     def grid(self) -> int:
         return self.sinks + self.queries.ctas + self.keys.section.ctas + self.values.section.ctas
-
-
-@dataclass(frozen=True)
-class PreprocessSpec(AnyBackward):
-    @property
-    def block(self) -> Block:
-        return Block(THREADS)
-
-    def example(self) -> Record:
-        from .params_builder import example_of_ends
-
-        return example_of_ends(self).before
-
-    def trace(self, params: Any) -> None:
-        from .kernel.preprocess import run
-
-        run(self.dtype, params)
-
-
-@dataclass(frozen=True)
-class PostprocessSpec(AnyBackward):
-    @property
-    def block(self) -> Block:
-        return Block(THREADS, 4 * THREADS // WARP_SIZE)
-
-    def example(self) -> Record:
-        from .params_builder import example_of_ends
-
-        return example_of_ends(self).after
-
-    def trace(self, params: Any) -> None:
-        from .kernel.postprocess import run
-
-        run(self.dtype, params)

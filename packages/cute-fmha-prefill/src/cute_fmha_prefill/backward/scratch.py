@@ -1,6 +1,6 @@
 """The workspace that the three kernels share. A *row* is a query token, counted over the batch."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from cute_core import Address, Record
 from cute_core.device.tma import CHUNK
@@ -11,28 +11,20 @@ STATISTICS_BYTES = 8  # a row's LSE, in log2 units, and its delta
 #: The statistics then hold -0.0, which leaves nothing to subtract, and has these bits.
 LARGE_LSE, LARGE_MARK = 1024.0, -(1 << 31)
 DQ_ACCUM_BYTES = 4 * CHUNK  # of a row, in one chunk of channels
-#: A thread of `after` takes so many channels, which lie together.
+#: A thread of the postprocess kernel takes so many channels, which lie together.
 RUN = 16
-DQ_REDUCERS = 2  # warps of a CTA that add to the sums
-
-
-class Parts(NamedTuple):
-    counters: Any  # the next tile; for a deterministic call, then the turns
-    statistics: Any
-    dq_accum: Any
-    partial_k: Any  # if several tiles share a key head: each one's gradients, in 16 bits
-    partial_v: Any
+DQ_REDUCERS = 2  # warps of a CTA that add to the dQ accumulator
 
 
 class Scratch(Record):
     """Requests are not padded, so a block of rows may start anywhere."""
 
-    counters: Address
+    counters: Address  # the next tile's; for a deterministic call, then those of `semaphore_at`
     statistics: Address  # for each head: by row, and then the large LSEs by row
-    dq_accum: Address  # of the queries' gradients, in float32, by head, chunk and row
+    dq_accum: Address  # float32, by head, chunk and row
     rows: Long
     chunks: int
-    slots: Long  # for a head's blocks of queries; 0 unless the call is deterministic
+    semaphores: Long  # of a head, for its blocks of queries; 0 unless the call is deterministic
 
     def statistics_at(self, head: Any, row: Any) -> Any:
         return self.statistics + (2 * self.rows * head + row) * STATISTICS_BYTES
@@ -43,9 +35,9 @@ class Scratch(Record):
     def dq_accum_at(self, head: Any, chunk: Any, row: Any) -> Any:
         return self.dq_accum + (self.rows * (head * self.chunks + chunk) + row) * DQ_ACCUM_BYTES
 
-    def turn_at(self, head: Any, slot: Any, reducer: Any) -> Any:
+    def semaphore_at(self, head: Any, block: Any, reducer: Any) -> Any:
         """It counts the key blocks that have added to a block of queries."""
-        return self.counters + ((self.slots * head + slot) * DQ_REDUCERS + reducer + 1) * 4
+        return self.counters + ((self.semaphores * head + block) * DQ_REDUCERS + reducer + 1) * 4
 
 
 def offset_in_dq_accum(row: Any, channel: Any) -> Any:

@@ -1,1 +1,8 @@
-"""The forward pass."""
+"""The forward pass. `__all__` is what bindings for a framework need."""
+
+from .heuristics import HEAD_DIMS, WIDEST
+from .operation import Attention
+from .plan import ATTENTION
+from .spec import kernel_spec, serving_specs
+
+__all__ = ["ATTENTION", "HEAD_DIMS", "WIDEST", "Attention", "kernel_spec", "serving_specs"]

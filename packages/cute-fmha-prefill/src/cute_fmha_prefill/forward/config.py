@@ -1,50 +1,43 @@
-"""What is static in a prefill kernel, on any chip."""
+"""What is static in a forward kernel, on any chip."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-import cute_schedulers
-from cute_core import Record
 from cute_core.attention.variants.program import parse
 from cute_core.device.warp_layout import Pipe, WarpLayout
-from cute_core.runtime.spec import Block, Spec
-from cute_core.runtime.tensors import E4M3, FP8_DTYPES
+from cute_core.runtime.tensors import E4M3, FP8_DTYPES, out_dtype
 
 
-def out_dtype(dtype: str) -> str:
-    return "bfloat16" if dtype in FP8_DTYPES else dtype
+class Shape(NamedTuple):
+    """What a chip chooses its tiles for: the first fields of a `ForwardConfig`."""
 
-
-class Kind(NamedTuple):
-    """What a chip chooses its tiles for."""
-
+    arch: str
     dtype: str
     kv_dtype: str
     qk_dim: int
     v_dim: int
     ragged: bool
-    large_tile_m: bool = False  # tiles with more rows, if it has any: faster, given enough of them
 
 
 @dataclass(frozen=True)
-class ForwardConfig(Spec):
+class ForwardConfig(ABC):
     """Mask bounds, lengths, head counts and the exact head dims are all run-time values."""
 
+    arch: str
     dtype: str
     kv_dtype: str  # the query's, or FP8
     qk_dim: int  # the head dims, rounded up
     v_dim: int  # wider values take several launches
-    ragged: bool  # the queries; keys can be ragged in any kernel
-    tile_m: int  # query rows that are loaded together
-    tile_n: int
+    ragged: bool  # varlen queries; any kernel takes varlen keys
+    tile_m: int  # rows of a Q tile
+    tile_n: int  # keys in a block
     q_stages: int
     kv_stages: int
-    q_tiles: int = 1  # in each CTA's share of a tile
-    ctas: int = 1  # that share a tile, each loading its part of the keys and values
+    q_tiles: int = 1  # that each CTA has of a work tile
+    ctas: int = 1  # that share a work tile, each loading its part of the keys and values
     segment_blocks: int = 0  # a power of two: the most key blocks in one accumulator; 0 for any
-    serves: bool = False  # it takes a page table, a sink and left padding, and splits keys
+    serves: bool = False  # the split-KV kernel, which alone takes pages, sinks and left padding
     gathers: bool = False  # threads copy the keys, as pages are too small for TMA
     variant: str = ""  # a `variants.program`
 
@@ -52,6 +45,7 @@ class ForwardConfig(Spec):
 
     @property
     def parts(self) -> int:
+        """The Q tiles in a work tile."""
         return self.ctas * self.q_tiles
 
     @property
@@ -60,7 +54,7 @@ class ForwardConfig(Spec):
 
     @property
     def fp8(self) -> bool:
-        """Whether the products are."""
+        """Whether the MMAs take FP8 operands."""
         return self.dtype in FP8_DTYPES
 
     @property
@@ -88,7 +82,7 @@ class ForwardConfig(Spec):
 
     @property
     def p_dtype(self) -> str:
-        """e5m2 has too few digits for weights."""
+        """e5m2 has too few digits for P."""
         return E4M3 if self.fp8 else self.dtype
 
     @property
@@ -106,7 +100,7 @@ class ForwardConfig(Spec):
         return self.fp8_cache and not parse(self.variant).changes_scores
 
     def channels(self, dim: int) -> int:
-        """Of an operand of the products, in the 16-bit units that tiles count."""
+        """An MMA operand's width in the 16-bit units that shared-memory tiles count."""
         return dim // 2 if self.fp8 else dim
 
     def cache_pipes(self, plain: Pipe, **converted: Any) -> tuple[Pipe, ...]:
@@ -122,16 +116,3 @@ class ForwardConfig(Spec):
     @property
     @abstractmethod
     def warp_layout(self) -> WarpLayout: ...
-
-    @property
-    def block(self) -> Block:
-        return self.warp_layout.block
-
-    def example(self) -> Record:
-        from .params_builder import example_params
-
-        return example_params(self)
-
-    @classmethod
-    def sources(cls) -> tuple[Path, ...]:
-        return Path(__file__).parents[1], Path(cute_schedulers.__file__).parent

@@ -24,22 +24,23 @@ class Tile(Record):
     """A work tile with its request looked up: all that any role needs to know of it."""
 
     active: bool
-    position: int  # of its first token, among the request's keys
+    position: int  # its first token's position among the request's keys
     blocks: KeyBlocks
     batch: int
-    token: int  # its first, on the token axis
+    token: int  # its first token, on the token axis
     head: int  # its first query head
     used: int  # tokens that attend
     capacity: int  # tokens to write; those after `used` get zeros
     key_batch: int
     key_offset: int
     key_head: int
-    key_count: int  # of the request; 0 if the tile sees none
+    key_count: int  # the request's keys; 0 if the tile sees none
     request: int
     segment: int = 0  # from 1 up, if the tile's keys are summed in several segments
     slot: Any = None  # its first row in the workspace; -1 if its result is final
-    has_sink: bool | None = None  # a split tile has it in its first piece only
-    streams: bool | None = None  # no other tile reads its keys
+    has_sink: bool | None = None  # of a tile's KV splits, only the first has the sink
+    # No other tile reads its keys, so they are loaded evict-first.
+    streams: bool | None = None
     scale: float | None = None  # with the descales of an FP8 cache
     out_scale: float | None = None
     place: Place | None = None  # for a variant
@@ -57,7 +58,7 @@ class Tile(Record):
         return taken.replace(capacity=select(more, 0, self.capacity)), rest
 
     def with_positive_scale(self) -> "Tile":
-        """As the softmax needs. An all-zero input may have a descale of 0."""
+        """The softmax needs one. A descale can be negative, or 0 for an all-zero input."""
         scale: Any = self.scale
         size = select(scale < 0.0, -scale, scale)
         last_whole = select(scale < 0.0, NEGATED, self.blocks.last_whole)
@@ -80,7 +81,7 @@ class Tile(Record):
 
 
 def any_tile(config: ForwardConfig) -> Tile:
-    """The shape of a tile, for reading one from shared memory."""
+    """A placeholder with the fields of this kernel's tiles, for reading one from shared memory."""
     tile = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
     if config.serves:
         tile = tile.replace(blocks=tile.blocks.after(0), slot=0, has_sink=False, streams=False)
@@ -90,16 +91,18 @@ def any_tile(config: ForwardConfig) -> Tile:
 
 
 def tile_record_bytes(config: ForwardConfig) -> int:
-    """Of shared memory."""
+    """The bytes of a `Tile` in shared memory."""
     return -(-4 * len(leaves(any_tile(config))) // 16) * 16
 
 
 class Serving(Record):
+    """The scheduler of a paged or split-KV kernel: a stream-K line, and a queue of tiles."""
+
     pages: Pages
     line: MixedLine
     queue: MixedQueue
     counter: Address
-    partial: Result  # a row for each token of its batch 0
+    partial: Result  # the workspace; its token axis counts rows
     tasks: Address
     key_dim: int
 
@@ -113,11 +116,11 @@ class Params(Record):
     lse_words: int  # 2 where each is followed by its residual
     value_dim: int
     scale: float  # times log2(e)
-    sink: Numbers | None  # only a kernel that serves has one
+    sink: Numbers | None  # None unless the kernel is paged or split-KV
     queries: Sequences
     keys: Keys
-    pack: Divisor  # query heads in a tile
-    packs: Divisor  # tiles' worth of query heads for each key head
+    pack: Divisor  # query heads that GQA packing puts into a tile
+    packs: Divisor  # such packs for each KV head
     scheduler: Any  # a `Scheduler`, or `Serving`
     descales: Descales | None
     variant: Arguments | None
@@ -131,7 +134,8 @@ class Params(Record):
         return self.scale if tile.scale is None else tile.scale
 
     def tile(self, work: WorkTile, covered: Any, config: ForwardConfig) -> Tile:
-        tokens, queries = config.parts * self.q.tokens, self.queries.read(work.batch, covered)
+        tokens = config.parts * self.q.tokens
+        queries = self.queries.read(work.batch, covered)
         keys, lead = self.keys.read(work.batch, queries)
         first = work.block * tokens
         capacity = select(work.valid, clamp(queries.capacity - first, 0, tokens), 0)

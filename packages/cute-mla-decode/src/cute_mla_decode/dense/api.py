@@ -1,33 +1,13 @@
 """Latent attention on DLPack tensors from any framework."""
 
-from functools import lru_cache
 from typing import Any
 
 from cute_core.attention.variants import Variants
-from cute_core.attention.variants.arguments import bind_views
+from cute_core.operation import run_dlpack
 from cute_core.runtime.checks import expect
-from cute_core.runtime.gpus import Device, get_device
-from cute_core.runtime.launch import Run, device_of, runs_host_tensors
-from cute_core.runtime.tensors import CPU, current_stream, views_of
+from cute_core.runtime.hook import numbered_gpu
 
-from .operation import (
-    NAMES,
-    REQUIRED,
-    Options,
-    Problem,
-    Tensors,
-    check_options,
-    check_shapes,
-    parts,
-)
-from .plan import largest_workspace
-from .prepared import prepare
-
-
-@lru_cache(maxsize=1024)
-def _prepared(problem: Problem, device: Device, names: tuple[str, ...]) -> Run:
-    check_shapes(problem)
-    return prepare(problem, device).bind(names)
+from .plan import MLA_DECODE, largest_workspace
 
 
 def workspace_bytes(
@@ -41,8 +21,7 @@ def workspace_bytes(
     for name, count in (("batch", batch), ("heads", heads)):
         expect(isinstance(count, int), name, "be an int", repr(count), TypeError)
         expect(count >= 0, name, "not be negative", count)
-    gpu = device_of(CPU, 0) if runs_host_tensors() else get_device(device)
-    return largest_workspace(gpu, batch, heads, batch_invariant)
+    return largest_workspace(numbered_gpu(device), batch, heads, batch_invariant)
 
 
 def mla_decode(
@@ -76,14 +55,4 @@ def mla_decode(
         stream: A CUDA stream's handle. By default, the current stream of `q`'s framework if it
             implements DLPack's exchange API, as PyTorch does; else the default stream.
     """
-    check_options(options := Options(causal, scale, out_scale, batch_invariant))
-    inputs = *parts("q", q), *parts("kv_cache", kv_cache), page_table, seqlens
-    bound, sink, tables = bind_views(variant, inputs[0], sink)
-    given = *inputs, cu_seqlens_q, cu_seqlens_k, q_descale, kv_descale, sink, out, lse, workspace
-    required, named = (*REQUIRED, "out", "workspace"), zip(NAMES, given, strict=True)
-    views = views_of({name: x for name, x in named if x is not None or name in required})
-    infos = Tensors(*(views[name].info if name in views else None for name in NAMES))
-    place, views = views["q"].device, views | tables
-    run = _prepared(Problem(infos, options, bound), device_of(*place), tuple(views))
-    stream = current_stream(given[0], place) if stream is None else stream
-    run([x.address for x in views.values()], stream)
+    run_dlpack(MLA_DECODE, locals())

@@ -14,18 +14,18 @@ def find_page(params: Params, tile: Tile, key: Value) -> Value:
 
 
 def find_token(params: Params, tile: Tile, key: Value, page: Value) -> tuple[Value, Value]:
-    """Its index on the second axis, and whether it exists."""
+    """A key's index on the cache's second axis, and whether the key exists."""
     token = params.pages.token(key) + tile.key_offset
     return token, (key < tile.key_count) & params.pages.has(page)
 
 
 def key_address(params: Params, rows: Rows, tile: Tile, key: Value, page: Value) -> Value:
-    """0 for a key that does not exist."""
+    """A key's address, or 0 if it does not exist."""
     token, exists = find_token(params, tile, key, page)
     return select(exists, rows.address(page, token, 0), 0)
 
 
 def query_address(params: Params, rows: Rows, tile: Tile, row: Value) -> Value:
-    """0 for a row that is not in use."""
+    """A query row's address, or 0 if it is not in use."""
     token, head = params.heads.divide(tile.row + row)
     return select(row < tile.used, rows.address(tile.batch, tile.token + token, head), 0)

@@ -19,9 +19,12 @@ _LINE_ENTRIES = 32  # int32s in a line of L2
 
 
 def prefetch_tables(params: Params) -> None:
-    """The lengths and the start of the page table at once, not one after the other."""
-    thread, pages, keys = cute.arch.thread_idx()[0], params.pages, params.scheduler.keys
-    text, entry = "prefetch.global.L2 [$0];", thread * _LINE_ENTRIES
+    """Prefetch the lengths and the start of the page table, so that their misses overlap."""
+    thread = cute.arch.thread_idx()[0]
+    pages = params.pages
+    keys = params.scheduler.keys
+    text = "prefetch.global.L2 [$0];"
+    entry = thread * _LINE_ENTRIES
     asm(text, keys.seqused + Int64(entry) * 4, when=(keys.seqused != 0) & (entry < keys.batch))
     request, page = pages.width.divide(entry + cute.arch.block_idx()[0] * WARP_SIZE * _LINE_ENTRIES)
     address = pages.table + pages.request_stride * request + pages.page_stride * page
@@ -30,14 +33,16 @@ def prefetch_tables(params: Params) -> None:
 
 
 def prefetch_keys(params: Params, element_bytes: int, back: Value, when: Value) -> None:
-    """The key that lies `back` before the guess."""
-    keys, cta, ctas = params.scheduler.keys, cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+    """Prefetch the key that lies `back` keys before the guessed end of the CTA's range."""
+    keys = params.scheduler.keys
+    cta = cute.arch.block_idx()[0]
+    ctas = cute.arch.grid_dim()[0]
     request, within = divide(cta * keys.batch, ctas)
     span = keys.read(request)
-    split = cutlass.Float32(minimum(within + keys.batch, ctas)) * cute.arch.rcp_approx(
+    fraction = cutlass.Float32(minimum(within + keys.batch, ctas)) * cute.arch.rcp_approx(
         cutlass.Float32(ctas)
     )
-    key = minimum(cutlass.Int32(split * span.length + 1), span.length) - 1 - back
+    key = minimum(cutlass.Int32(fraction * span.length + 1), span.length) - 1 - back
     tile = ANY_TILE.replace(request=request, key_count=span.length, key_offset=span.offset)
     page = find_page(params, tile, key)
     for part, width in ((params.latent, LATENT), (params.rotary, ROTARY)):

@@ -5,7 +5,7 @@ import math
 from cutlass import Float32, cute
 
 from cute_core import Long, Record
-from cute_core.attention.lse import Lse, shares
+from cute_core.attention.lse import Lse, merge_factors
 from cute_core.attention.numbers import Numbers
 from cute_core.attention.variants import emit
 from cute_core.fast_math import select
@@ -22,50 +22,58 @@ def _descale(numbers: Numbers | None, tile: Tile) -> Value:
 
 
 def score_scale(params: Params, tile: Tile) -> Value:
-    """Times log2(e), and with the descales' sign."""
+    """The softmax scale times log2(e) and the descales, which can make it negative."""
     return params.scale * (_descale(params.q_descale, tile) * _descale(params.kv_descale, tile))
 
 
-class Total(Record):
-    """How to write a row: its output times `factor`, plus its earlier segments' times `kept`."""
+class RowOutput(Record):
+    """How to write a row: `O * factor + earlier segments * earlier_factor`."""
 
     factor: float
-    kept: float
-    address: Long  # 0 if the row has no place
+    earlier_factor: float
+    address: Long  # 0 if the row is not written
 
 
 def finish_row(
     params: Params, tile: Tile, row: Value, inverse: Value, lse: Lse, writes: Value, missing: Value
-) -> Total:
+) -> RowOutput:
     """Write the row's LSE, where `writes`. If keys are `missing`, the row is NaN.
 
     A partial result already has the sink and the scales, so the combine kernel knows of neither.
     """
-    (token, head), used = params.heads.divide(tile.row + row), row < tile.used
-    final, partial, split = params.final, params.partial, tile.slot >= 0
-    sink, earlier = params.sink.read(head, used & tile.has_sink, -math.inf), tile.earlier >= 0
-    start, default = partial.lse.address(tile.earlier, row, 0), [sink, Float32(0.0)]
+    token, head = params.heads.divide(tile.row + row)
+    used = row < tile.used
+    final = params.final
+    partial = params.partial
+    is_partial = tile.slot >= 0
+    sink = params.sink.read(head, used & tile.has_sink, -math.inf)
+    earlier = tile.earlier >= 0
+    start = partial.lse.address(tile.earlier, row, 0)
+    default = [sink, Float32(0.0)]
     other = Lse(*load_global(start, default, used & earlier))
-    own, kept, joint = shares(lse, other)
-    if (
-        params.variant is not None and params.variant.program.replaces_softmax
-    ):  # its segments are summed
-        own, kept = 1.0, select(other.value == -math.inf, 0.0, Float32(1.0))
+    own, earlier_factor, joint = merge_factors(lse, other)
+    # Without softmax, segments are simply summed.
+    if params.variant is not None and params.variant.program.replaces_softmax:
+        own = 1.0
+        earlier_factor = select(other.value == -math.inf, 0.0, Float32(1.0))
         joint = Lse(cute.arch.fmax(lse.value, other.value))
     factor = inverse * own * params.out_scale * _descale(params.kv_descale, tile)
     place = params.place(tile, row)
-    state, (kept, _) = (
-        emit.statistics(params.variant, tile.place, place, (x, joint.value), ~split)
-        for x in (factor, kept)
+    state, (earlier_factor, _) = (
+        emit.statistics(params.variant, tile.place, place, (x, joint.value), ~is_partial)
+        for x in (factor, earlier_factor)
     )
     factor, value = (select(missing, math.nan, x) for x in state)
-    where, slot = (tile.batch, tile.token + token, head), (tile.slot, row, 0)
-    out = select(split, partial.out.address(*slot), final.out.address(*where))
-    address = select(split, partial.lse.address(*slot), final.lse.address(*where))
-    has_lse = writes & (row < tile.capacity) & (split | (final.lse.start != 0))
-    joint.replace(value=value).where(used, Lse(-math.inf)).store(address, has_lse, paired=split)
-    return Total(
+    where = (tile.batch, tile.token + token, head)
+    in_workspace = (tile.slot, row, 0)
+    out = select(is_partial, partial.out.address(*in_workspace), final.out.address(*where))
+    address = select(is_partial, partial.lse.address(*in_workspace), final.lse.address(*where))
+    has_lse = writes & (row < tile.capacity) & (is_partial | (final.lse.start != 0))
+    joint.replace(value=value).where(used, Lse(-math.inf)).store(
+        address, has_lse, has_residual=is_partial
+    )
+    return RowOutput(
         select(used, factor, 0.0),
-        select(used, kept, 0.0) if params.variant else kept,
+        select(used, earlier_factor, 0.0) if params.variant else earlier_factor,
         select(row < tile.capacity, out, 0),
     )

@@ -1,4 +1,4 @@
-"""The warp that turns pieces into tiles for the other roles, and into jobs for the combine."""
+"""The scheduling warp: turns KV splits into tiles for the other roles, and into combine tasks."""
 
 import operator
 from functools import reduce
@@ -20,35 +20,39 @@ _IN_FLIGHT = 4  # page-table entries that a lane loads at once
 class Schedule(Worker):
     @cute.jit
     def run(self) -> None:
-        config, params, line = self.config, self.params, self.params.scheduler
+        config = self.config
+        params = self.params
+        line = self.params.scheduler
         worker, rank = divide(cute.arch.block_idx()[0], config.ctas)
         writes = (cute.arch.lane_idx() == 0) & (rank == 0)
-        piece, number, is_first = line.before_first(worker), Int32(0), Boolean(True)
+        piece = line.before_first(worker)
+        tile_idx = Int32(0)
+        is_first = Boolean(True)
         while piece.active | is_first:
             piece = line.next(piece)
             tile = params.tile(piece, config.tile_m, config.tile_n)
             if piece.valid:
-                number = self.send(number, tile, line.slots + worker)
+                tile_idx = self.send(tile_idx, tile, line.slots + worker)
             if is_first:  # only now, as the first tile is urgent
                 clear_tasks(params.tasks, line, piece, rank == 0)
             task = params.task(piece, tile, config.tile_m)
             write_task(params.tasks, piece.slot, task, writes & piece.valid & (piece.count > 1))
             is_first = Boolean(False)
-        self.tiles.send(number, ANY_TILE)
+        self.tiles.send(tile_idx, ANY_TILE)
 
     @cute.jit
-    def send(self, number: Value, tile: Tile, scratch: Value) -> Value:
-        """The tile, in segments. Their pages are checked while the other roles work on them."""
+    def send(self, tile_idx: Value, tile: Tile, scratch: Value) -> Value:
+        """Send the tile, in segments. Their pages are checked while other roles work on them."""
         missing = Boolean(False)
         while tile.active:
             segment, tile = tile, tile.replace(active=False)
             if const_expr(self.config.segment_blocks):
                 segment, tile = segment.next_segment(self.config.segment_blocks, scratch)
-            self.tiles.send(number, segment)
+            self.tiles.send(tile_idx, segment)
             missing |= self.overflows(segment) | self.has_bad_page(segment)
-            self.missing.send_flag(number, missing)
-            number += 1
-        return number
+            self.missing.send_flag(tile_idx, missing)
+            tile_idx += 1
+        return tile_idx
 
     def overflows(self, tile: Tile) -> Value:
         line = self.params.scheduler
@@ -57,17 +61,19 @@ class Schedule(Worker):
 
     @cute.jit
     def has_bad_page(self, tile: Tile) -> Value:
-        """Among this lane's share. Like the loaders, it goes from the last page to the first."""
-        pages, size, bad = self.params.pages, self.config.tile_n, Boolean(False)
+        """Whether this lane finds a page outside the cache. Like the loaders, it goes backwards."""
+        pages = self.params.pages
+        size = self.config.tile_n
+        bad = Boolean(False)
         start, stop = tile.first * size, minimum((tile.last + 1) * size, tile.key_count)
         if (pages.table != 0) & (start < stop):
             first, last = pages.size.divide(start)[0], pages.size.divide(stop - 1)[0]
-            for top in cutlass.range(last, first - 1, -_IN_FLIGHT * WARP_SIZE, unroll=1):
-                bad |= self.any_bad_page(tile, top - cute.arch.lane_idx(), first)
+            for highest in cutlass.range(last, first - 1, -_IN_FLIGHT * WARP_SIZE, unroll=1):
+                bad |= self.any_bad_page(tile, highest - cute.arch.lane_idx(), first)
         return bad
 
-    def any_bad_page(self, tile: Tile, top: Value, first: Value) -> Value:
+    def any_bad_page(self, tile: Tile, highest: Value, first: Value) -> Value:
         pages = self.params.pages
-        entries = [maximum(top - i * WARP_SIZE, first) for i in range(_IN_FLIGHT)]
+        entries = [maximum(highest - i * WARP_SIZE, first) for i in range(_IN_FLIGHT)]
         found = [pages.read(tile.request, entry, True, 0) for entry in entries]
         return reduce(operator.or_, (pages.is_missing(page, tile.key_count) for page in found))

@@ -1,4 +1,4 @@
-"""The warp that deals the tiles, and turns each block's indices into cache slots.
+"""The scheduling warp: follows the static schedule, and turns top-k indices into cache slots.
 
 It runs a few blocks ahead, so no other role waits for an index or a page table.
 """
@@ -23,10 +23,14 @@ class SparseSchedule(Worker):
 
     @cute.jit
     def run(self) -> None:
-        config, params, schedule = self.config, self.params, self.params.scheduler
+        config = self.config
+        params = self.params
+        schedule = self.params.scheduler
         worker, rank = divide(cute.arch.block_idx()[0], config.ctas)
         writes = (cute.arch.lane_idx() == 0) & (rank == 0) & schedule.splits
-        number, step, request = Int32(0), Int32(0), Int32(0)
+        tile_idx = Int32(0)
+        step = Int32(0)
+        request = Int32(0)
         for turn in cutlass.range(schedule.rounds + SPLIT_ROUNDS, unroll=1):
             split = schedule.split(worker, turn)
             batch, token = params.tokens.divide(params.token_tiles.divide(split.tile)[0])
@@ -35,17 +39,18 @@ class SparseSchedule(Worker):
             query = self.query(batch, token, request, split.valid)
             tile = params.sparse_tile(split, query, config.tile_m, config.tile_n)
             if split.valid:
-                number, step = self.send(number, step, tile, query, schedule.slots + worker)
+                tile_idx, step = self.send(tile_idx, step, tile, query, schedule.slots + worker)
             place = (turn - schedule.rounds) * schedule.workers + worker
             write_task(
                 params.tasks, place, task_of(split, tile, config.tile_m), writes & (place >= 0)
             )
-        self.tiles.send(number, ANY_TILE)
+        self.tiles.send(tile_idx, ANY_TILE)
 
     @cute.jit
     def find_request(self, token: Value, request: Value) -> Value:
-        """The first from `request` on that ends after the token. A worker's tokens only rise."""
-        queries, searching = self.params.queries, Boolean(True)
+        """The first request from `request` on that ends after the token. Tokens only rise."""
+        queries = self.params.queries
+        searching = Boolean(True)
         while searching:
             own = request + cute.arch.lane_idx()
             end = entry(queries.cu_seqlens, own + 1, own < queries.batch, queries.tokens)
@@ -55,9 +60,11 @@ class SparseSchedule(Worker):
         return request
 
     def query(self, batch: Value, token: Value, ragged_request: Value, valid: Value) -> Query:
-        params, lengths = self.params, self.params.topk_length
+        params = self.params
+        lengths = self.params.topk_length
         request = select(params.queries.is_ragged, ragged_request, batch)
-        span, keys = params.queries.read(request), params.keys.read(request).length
+        span = params.queries.read(request)
+        keys = params.keys.read(request).length
         later = span.offset + span.length - 1 - token
         used = valid & (token >= span.offset) & (later >= 0)
         given = used & (lengths.start != 0)
@@ -77,27 +84,30 @@ class SparseSchedule(Worker):
 
     @cute.jit
     def send(
-        self, number: Value, step: Value, tile: Tile, query: Query, scratch: Value
+        self, tile_idx: Value, step: Value, tile: Tile, query: Query, scratch: Value
     ) -> tuple[Value, Value]:
-        """The tile, in segments, each followed by its picks and by whether a key is missing."""
-        indices, rest, missing = self.read_indices(query, tile.last), tile, query.overflows
+        """Send the tile in segments, each followed by its slots and by whether a key is missing."""
+        indices = self.read_indices(query, tile.last)
+        rest = tile
+        missing = query.overflows
         while rest.active:
             segment, rest = rest, rest.replace(active=False)
             if const_expr(self.config.segment_blocks):
                 segment, rest = segment.next_segment(self.config.segment_blocks, scratch)
-            self.tiles.send(number, segment)
+            self.tiles.send(tile_idx, segment)
             for block in cutlass.range(segment.last, segment.first - 1, -1, unroll=1):
                 slots, has_bad_page = self.find_slots(query, indices)
                 missing |= has_bad_page
                 indices = self.read_indices(query, block - 1)
-                self.send_picks(slots, step)
+                self.send_slots(slots, step)
                 step += 1
-            self.missing.send_flag(number, missing)
-            number += 1
-        return number, step
+            self.missing.send_flag(tile_idx, missing)
+            tile_idx += 1
+        return tile_idx, step
 
     def read_indices(self, query: Query, block: Value) -> tuple[Value, ...]:
-        start, indices = block * self.config.tile_n + cute.arch.lane_idx(), self.params.indices
+        start = block * self.config.tile_n + cute.arch.lane_idx()
+        indices = self.params.indices
         owns = (start + i for i in range(0, self.config.tile_n, WARP_SIZE))
         return tuple(
             load_global(
@@ -110,7 +120,9 @@ class SparseSchedule(Worker):
 
     def find_slots(self, query: Query, indices: tuple[Value, ...]) -> tuple[list[Value], Value]:
         """Each index's slot or -1, and whether one stands for a key that is missing."""
-        pages, slots, bad = self.params.pages, [], Boolean(False)
+        pages = self.params.pages
+        slots = []
+        bad = Boolean(False)
         for index in indices:
             valid = (index >= 0) & (index < query.limit)
             page = pages.find(query.request, index, valid, 0)
@@ -119,7 +131,7 @@ class SparseSchedule(Worker):
             bad |= (valid & pages.is_missing(page, query.keys)) | (index == MISSING_INDEX)
         return slots, bad
 
-    def send_picks(self, slots: list[Value], step: Value) -> None:
+    def send_slots(self, slots: list[Value], step: Value) -> None:
         self.topk_slots.acquire(step)
         for i, slot in enumerate(slots):
             store_shared(

@@ -1,4 +1,4 @@
-"""What the other roles make of a block's picks: its keys' addresses, and its mask."""
+"""What the other roles make of a block's top-k slots: key addresses, a mask and `max_score`."""
 
 import math
 import operator
@@ -21,7 +21,7 @@ from ..params import Params, Tile
 def read_slots(
     topk_slots: Pipeline, step: Value, firsts: Sequence[Value], count: Value
 ) -> list[Value]:
-    """From each of the `firsts` on, a key's slot for each of `count` lanes. It frees the picks."""
+    """From each of the `firsts` on, a key's slot for each of `count` lanes. It frees the stage."""
     lane = cute.arch.lane_idx()
     topk_slots.wait(step)
     starts = (topk_slots.buffer(step) + 4 * (first + lane) for first in firsts)
@@ -31,7 +31,7 @@ def read_slots(
 
 
 def slot_address(params: Params, rows: Rows, slot: Value) -> Value:
-    """0 for a key that is skipped."""
+    """A slot's address, or 0 for a key that is skipped."""
     return select(slot >= 0, rows.address(*params.pages.size.divide(slot), 0), 0)
 
 
@@ -42,13 +42,13 @@ def read_mask(topk_slots: Pipeline, step: Value, first: Value, words: int) -> tu
 
 
 @cute.jit
-def screened(
-    scores: ScoreTile, valid: tuple[Value, ...], softmax: Softmax, tops: tuple[Value, ...]
+def mask_topk(
+    scores: ScoreTile, valid: tuple[Value, ...], softmax: Softmax, max_scores: tuple[Value, ...]
 ) -> tuple[ScoreTile, tuple[Value, ...]]:
-    """The masked scores, and the `tops` with them. `valid` starts in the thread's first word."""
+    """Mask the scores, and update `max_scores`. `valid` starts at the thread's first word."""
     if _all_of(valid) != -1:
         scores = _masked(scores, valid)
-    return scores, tuple(map(cute.arch.fmax, tops, softmax.peaks(scores)))
+    return scores, tuple(map(cute.arch.fmax, max_scores, softmax.block_max(scores)))
 
 
 def _all_of(words: Sequence[Value]) -> Value:
@@ -62,21 +62,25 @@ def _masked(scores: ScoreTile, words: Sequence[Value]) -> ScoreTile:
     return scores.map(lambda score, _, i: select(valid[i], score, -math.inf))
 
 
-def no_tops(rows: int) -> tuple[Value, ...]:
+def initial_max_scores(rows: int) -> tuple[Value, ...]:
     return (Float32(-math.inf),) * rows
 
 
 @cute.jit
-def report_tops(params: Any, tile: Tile, rows: list[Value], tops: tuple[Value, ...]) -> None:
-    """Every thread and every share of a row raises the same float, so none has to meet another."""
+def store_max_scores(
+    params: Any, tile: Tile, rows: list[Value], max_scores: tuple[Value, ...]
+) -> None:
+    """Raise `max_score` in global memory by atomics, so threads and KV splits need not meet."""
     if params.max_score.start != 0:
-        _report(params, tile, rows, tops)
+        _atomic_max(params, tile, rows, max_scores)
 
 
-def _report(params: Any, tile: Tile, rows: Sequence[Value], tops: Sequence[Value]) -> None:
-    for row, top in zip(rows, tops, strict=True):
+def _atomic_max(
+    params: Any, tile: Tile, rows: Sequence[Value], max_scores: Sequence[Value]
+) -> None:
+    for row, max_score in zip(rows, max_scores, strict=True):
         address = params.max_score.address(tile.batch, tile.token, tile.row + row)
-        bits = Float32(top * (params.scale * (1 / LOG2_E))).bitcast(Int32)
+        bits = Float32(max_score * (params.scale * (1 / LOG2_E))).bitcast(Int32)
         # Positive floats are ordered like signed integers, negative ones against unsigned ones.
         for operation, applies in (("max.s32", bits >= 0), ("min.u32", bits < 0)):
             asm(

@@ -28,39 +28,41 @@ class Worker(Record):
     missing: Pipeline  # for each tile: whether it needs a key that does not exist
     topk_slots: Any  # a `Pipeline` that counts key blocks, if the kernel is sparse
 
-    def receive(self, number: Value) -> Tile:
-        """The CTA's tile `number`; one that is not active ends the work."""
-        self.tiles.wait(number)
-        return self.reread(number)
+    def receive(self, tile_idx: Value) -> Tile:
+        """The CTA's tile `tile_idx`; one that is not active ends the work."""
+        self.tiles.wait(tile_idx)
+        return self.reread(tile_idx)
 
-    def reread(self, number: Value) -> Tile:
-        """A tile that this role has not freed yet; that spares registers in between."""
-        return self.tiles.read(number, ANY_TILE)
+    def reread(self, tile_idx: Value) -> Tile:
+        """Read again a tile that this role has not freed yet, which saves registers."""
+        return self.tiles.read(tile_idx, ANY_TILE)
 
     def empty_softmax(
-        self, kind: type[Softmax], rows: int, scale: Value, sharers: int, **chip: Any
+        self, kind: type[Softmax], rows: int, scale: Value, lanes_per_row: int, **chip: Any
     ) -> Softmax:
-        """For products of that `scale`, before the variant."""
+        """A softmax before any key. `scale` is that of `Q @ K.T`, before the variant."""
         arithmetic = Arithmetic(**chip).for_p_dtype(self.config.dtype, self.config.replaces_softmax)
         # The softmax needs a positive scale, and an all-zero input may have a descale of 0.
         size = cute.arch.fmax(cute.math.abs(scale), 1e-30, nan=True)
-        return kind.empty(rows, emit.softmax_scale(self.params.variant, size), sharers, arithmetic)
+        return kind.empty(
+            rows, emit.softmax_scale(self.params.variant, size), lanes_per_row, arithmetic
+        )
 
     def last_whole(self, tile: Tile, scale: Value) -> Value:
-        """Later blocks go through `before`."""
+        """The last block that needs no `mask_from`."""
         if not self.config.negates:
             return tile.last_whole
         return select(scale < 0.0, NEGATED, tile.last_whole)
 
     def scorer(self, tile: Tile, rows: Sequence[Value], scale: Value, block: Value) -> Any:
-        """The variant, as a function of a block's products. Call this before waiting for them."""
+        """The variant, as a function of a block's `Q @ K.T`. Call this before waiting for QK."""
         places = [self.params.place(tile, row) for row in rows]
         change = emit.scorer(self.params.variant, tile.place, places, scale)
-        return lambda products: change(products, block * self.config.tile_n)
+        return lambda qk: change(qk, block * self.config.tile_n)
 
-    def no_tops(self, rows: int) -> tuple[Value, ...]:
+    def initial_max_scores(self, rows: int) -> tuple[Value, ...]:
         """A sparse kernel keeps the largest of the thread's scores in each row."""
-        return topk_slots.no_tops(rows if self.config.sparse else 0)
+        return topk_slots.initial_max_scores(rows if self.config.sparse else 0)
 
     def valid_keys(self, step: Value, first: Value, words: int) -> tuple[Value, ...]:
         """In a sparse kernel, a bit for each of a block's keys from the `first` on."""
@@ -68,22 +70,22 @@ class Worker(Record):
             topk_slots.read_mask(self.topk_slots, step, first, words) if self.config.sparse else ()
         )
 
-    def report(
-        self, number: Value, rows: list[Value], tops: tuple[Value, ...], missing: Value
+    def store_max_scores(
+        self, tile_idx: Value, rows: list[Value], max_scores: tuple[Value, ...], missing: Value
     ) -> None:
-        if tops:
-            tops = tuple(select(missing, math.nan, top) for top in tops)
-            topk_slots.report_tops(self.params, self.reread(number), rows, tops)
+        if max_scores:
+            max_scores = tuple(select(missing, math.nan, max_score) for max_score in max_scores)
+            topk_slots.store_max_scores(self.params, self.reread(tile_idx), rows, max_scores)
 
-    def before(self, scores: ScoreTile, ends: Sequence[Value], last_whole: Value) -> ScoreTile:
+    def mask_from(self, scores: ScoreTile, ends: Sequence[Value], last_whole: Value) -> ScoreTile:
         """Mask each row from its end on."""
         if self.config.negates:
             scores = apply_sign(scores, last_whole, keeps_hidden=self.params.variant is not None)
         return scores.keep([(0, end) for end in ends], emit.masked_value(self.params.variant))
 
-    def hooked(
+    def apply_output_hook(
         self, tile: Tile, row: Value, values: Sequence[Value], channels: Any, factor: Value
     ) -> list[Value]:
-        """Part of a final output, after the variant."""
+        """Apply the variant's output hook to part of a final row."""
         place = self.params.place(tile, row)
         return emit.output(self.params.variant, tile.place, place, values, channels, factor)

@@ -1,21 +1,10 @@
 """Sparse latent attention on DLPack tensors from any framework."""
 
-from functools import lru_cache
 from typing import Any
 
-from cute_core.runtime.gpus import Device
-from cute_core.runtime.launch import Run, device_of
-from cute_core.runtime.tensors import current_stream, views_of
+from cute_core.operation import run_dlpack
 
-from ..dense.operation import Options, check_options, parts
-from .operation import NAMES, REQUIRED, Problem, Tensors, check_shapes
-from .plan import prepare
-
-
-@lru_cache(maxsize=1024)
-def _prepared(problem: Problem, device: Device, names: tuple[str, ...]) -> Run:
-    check_shapes(problem)
-    return prepare(problem, device).bind(names)
+from .plan import SPARSE_MLA
 
 
 def sparse_mla(
@@ -48,13 +37,4 @@ def sparse_mla(
             row's largest scaled score.
         stream: As for `mla_decode`.
     """
-    check_options(options := Options(causal, scale, out_scale, batch_invariant))
-    given = *parts("q", q), *parts("kv", kv), indices, topk_length, page_table, seqlens
-    named = zip(NAMES, (*given, cu_seqlens_q, sink, max_score, out, lse, workspace), strict=True)
-    required = *REQUIRED, "out", "workspace"
-    views = views_of({name: x for name, x in named if x is not None or name in required})
-    infos = Tensors(*(views[name].info if name in views else None for name in NAMES))
-    place = views["q"].device
-    run = _prepared(Problem(infos, options), device_of(*place), tuple(views))
-    stream = current_stream(given[0], place) if stream is None else stream
-    run([x.address for x in views.values()], stream)
+    run_dlpack(SPARSE_MLA, locals())

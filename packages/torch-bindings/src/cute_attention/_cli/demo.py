@@ -12,9 +12,8 @@ import cute_core
 from cute_core.runtime import cache
 from cute_core.runtime.gpus import get_device
 from cute_core.runtime.spec import Spec
-from cute_fmha_prefill import ARCHITECTURES
-from cute_fmha_prefill.forward import spec as prefill
-from cute_mla_decode.dense.plan import combine_spec, kernel_spec
+from cute_fmha_prefill import ARCHITECTURES, forward
+from cute_mla_decode.dense import kernel_spec
 
 from .. import reference
 from .._ops.attention import attention
@@ -105,10 +104,13 @@ def _on_cpu(reason: str) -> None:
     named: dict[Spec, str] = {}
     for arch in ARCHITECTURES:
         for dim in _HEAD_DIMS:
-            named[prefill.kernel_spec(arch, "bfloat16", dim, dim, False)] = f"dim {dim}, dense"
-        named[prefill.serving_spec(arch, "bfloat16", 128, 128, False)] = "dim 128, paged"
+            named[forward.kernel_spec(arch, "bfloat16", dim, dim, ragged=False)] = (
+                f"dim {dim}, dense"
+            )
+        paged, combine = forward.serving_specs(arch, "bfloat16", 128, 128)
+        named[paged] = "dim 128, paged"
         named[kernel_spec(arch, "bfloat16", _LATENT_HEADS, False)] = "latent decode"
-        named[combine_spec(arch, "bfloat16")] = "combine"
+        named[combine] = "combine"
     cute_core.precompile(named)
     for spec, name in named.items():
         print(

@@ -10,15 +10,9 @@ from cute_core import SoftCap, Variant
 from cute_core.attention.combine.spec import Combine
 from cute_core.attention.variants.binding import programs_of
 from cute_core.runtime.spec import Spec
-from cute_fmha_prefill.forward.spec import (
-    HEAD_DIMS,
-    WIDEST,
-    combine_spec,
-    kernel_spec,
-    serving_spec,
-)
-from cute_mla_decode.dense import plan as latent
-from cute_mla_decode.sparse.plan import sparse_spec
+from cute_fmha_prefill.forward import HEAD_DIMS, WIDEST, kernel_spec, serving_specs
+from cute_mla_decode import dense as latent
+from cute_mla_decode import sparse
 
 from .. import reference
 from .._ops.attention import attention
@@ -61,19 +55,22 @@ class Prefill(NamedTuple):
     ragged: bool
     masked: bool
     cache: torch.dtype | None = None  # if it is not the query's
-    tall: bool = True  # it has so many heads that tall tiles are chosen, where there are any
+    large_tile_m: bool = True  # it has so many heads that the large one is chosen, if any
 
     def __str__(self) -> str:
         layout, mask = "ragged" if self.ragged else "dense", "masked" if self.masked else "full"
-        return f"attention {_shape(self)} {layout} {mask}{'' if self.tall else ', few heads'}:"
+        return (
+            f"attention {_shape(self)} {layout} {mask}{'' if self.large_tile_m else ', few heads'}:"
+        )
 
     def specs(self, arch: str) -> list[Spec]:
-        (name, cache), layout = _dtype_names(self), (self.ragged, self.masked)
-        return [kernel_spec(arch, name, *self.dims, *layout, cache, tall=self.tall)]
+        name, cache = _dtype_names(self)
+        choices = {"ragged": self.ragged, "masked": self.masked, "large_tile_m": self.large_tile_m}
+        return [kernel_spec(arch, name, *self.dims, kv_dtype=cache, **choices)]
 
     def verdict(self, device: str, tokens: int = 1500) -> str:
         torch.manual_seed(0)
-        key_heads = 6 if self.tall else 1
+        key_heads = 6 if self.large_tile_m else 1
         q = torch.randn(2, tokens, 5 * key_heads, self.dims[0], device=device)
         k, v = (torch.randn(2, tokens, key_heads, dim, device=device) for dim in self.dims)
         k *= torch.linspace(4, 0.5, tokens, device=device)[:, None, None]  # so that rows rescale
@@ -102,8 +99,8 @@ class Paged(NamedTuple):
 
     def specs(self, arch: str) -> list[Spec]:
         (name, cache), program = _dtype_names(self), programs_of(self.variant)[0]
-        spec = serving_spec(arch, name, *self.dims, self.page == 1, cache, program)
-        return [spec, combine_spec(spec)]
+        choices: Any = {"gathers": self.page == 1, "kv_dtype": cache, "variant": program}
+        return [*serving_specs(arch, name, *self.dims, **choices)]
 
     def verdict(self, device: str, tokens: int = 2000) -> str:
         """A prefill chunk and two decode steps."""
@@ -135,8 +132,7 @@ class LongRow(NamedTuple):
         return f"attention {dtype_name(self.dtype)}, a long row that is not split:"
 
     def specs(self, arch: str) -> list[Spec]:
-        spec = serving_spec(arch, dtype_name(self.dtype), 128, 128, False)
-        return [spec, combine_spec(spec)]
+        return [*serving_specs(arch, dtype_name(self.dtype), 128, 128)]
 
     def verdict(self, device: str, tokens: int = 1 << 20) -> str:
         """With `batch_invariant`, a request of several tiles stays whole."""
@@ -158,7 +154,7 @@ class Latent(NamedTuple):
     def specs(self, arch: str) -> list[Spec]:
         name = dtype_name(self.dtype)
         attend = latent.kernel_spec(arch, name, self.rows, self.page == 1)
-        return [attend, latent.combine_spec(arch, name)]
+        return [attend, attend.combine]
 
     def verdict(self, device: str, tokens: int = 16384) -> str:
         torch.manual_seed(0)
@@ -187,7 +183,9 @@ class Sparse(NamedTuple):
 
     def specs(self, arch: str) -> list[Spec]:
         name = dtype_name(self.dtype)
-        return [sparse_spec(arch, name, self.heads, self.packed), latent.combine_spec(arch, name)]
+        cache_format = sparse.PACKED_FP8 if self.packed else sparse.LIKE_QUERY
+        attend = sparse.kernel_spec(arch, name, self.heads, cache_format)
+        return [attend, attend.combine]
 
     def verdict(self, device: str, tokens: int = 1500) -> str:
         torch.manual_seed(0)
@@ -233,10 +231,16 @@ def cases(arch: str, quick: bool) -> list[Prefill | Paged | LongRow | Latent | S
     kinds = list(product(zip(dtypes, dtypes, strict=True), dims))
     kinds += product(fp8, [(128, 128)] if quick else _USUAL_DIMS)
     flags, merges = (False, True), [(part, dtype) for dtype in dtypes for part in (dtype, FP32)]
-    tall = [Prefill(q, dim, a, b, kv) for ((q, kv), dim), a, b in product(kinds, flags, flags)]
+    large_tile_m = [
+        Prefill(q, dim, a, b, kv) for ((q, kv), dim), a, b in product(kinds, flags, flags)
+    ]
     return [
-        *tall,
-        *(short for x in tall if (short := x._replace(tall=False)).specs(arch) != x.specs(arch)),
+        *large_tile_m,
+        *(
+            short
+            for x in large_tile_m
+            if (short := x._replace(large_tile_m=False)).specs(arch) != x.specs(arch)
+        ),
         *(Paged(q, dim, page, kv) for ((q, kv), dim), page in product(kinds, (64, 1))),
         Paged(BF16, (128, 128), 64, variant=SoftCap(5)),
         *map(LongRow, (*dtypes, FP8)),

@@ -10,7 +10,7 @@ from torch import Tensor
 from cute_core import SoftCap, Variant
 from cute_core.runtime.spec import Spec
 from cute_fmha_prefill import attention_backward, backward_kernel_specs
-from cute_fmha_prefill.backward.plan import head_dims
+from cute_fmha_prefill.backward import configs
 
 from .. import reference
 from .._runtime.describe import dtype_name
@@ -103,7 +103,10 @@ class Gradients(NamedTuple):
 
 def cases(arch: str, quick: bool) -> list[Gradients]:
     """Each main kernel has a twin for variants, with other tiles."""
-    dtypes, dims = [BF16] if quick else [BF16, FP16], head_dims(arch)
+    dtypes, dims = (
+        [BF16] if quick else [BF16, FP16],
+        [(x.qk_dim, x.v_dim) for x in configs(arch, "bfloat16")],
+    )
     return [
         *(Gradients(*case) for case in product(dtypes, dims, (False, True))),
         *(Gradients(BF16, pair, True, SoftCap(2)) for pair in ([(128, 128)] if quick else dims)),

@@ -1,26 +1,21 @@
-"""The public `attention`: chooses between the kernel, the registered op and the reference."""
+"""The public `attention`."""
 
 from typing import Any, Literal, TypedDict, overload
 
-import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from typing_extensions import Unpack
 
-from cute_core.attention.mask import UNBOUNDED
 from cute_core.attention.variants import Variants
-from cute_core.attention.variants.binding import PLAIN, Bound
-from cute_core.runtime.checks import check_flag
-from cute_fmha_prefill.forward.operation import Tensors, Window
+from cute_core.attention.variants.binding import PLAIN
+from cute_core.operation.arguments import Window
+from cute_fmha_prefill.forward import ATTENTION
 
-from .._runtime.describe import describe
-from .._runtime.routes import is_traced, needs_op, runs_kernel, to_op
-from .._runtime.variants import bind_variant, replaces_softmax
+from .._runtime.variants import bind_variant
 from ..reference._attention import attend
-from . import attention_ops  # noqa: F401
-from . import eager as _eager
-from .autograd import check_kernel_exists, needs_gradient
-from .validate import check_values
+from .autograd import AttentionOp
+from .validate import check_attention_values
+
+_OP = AttentionOp(ATTENTION, attend, check_attention_values)
 
 
 class _Options(TypedDict, total=False):
@@ -126,49 +121,30 @@ def attention(
         key, or are not in use, get zeros and an LSE of `-inf`, or of their sink if they are in use.
     """
     bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink, return_lse)
-    tensors = (
-        q, k, v, out, None, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, seqstart_k,
-        page_table, sink, q_descale, k_descale, v_descale,
-    )  # fmt: skip
-    window = tuple(window) if type(window) is list else window
-    options = causal, window, scale, batch_invariant, return_lse
-    if deterministic is not False:
-        check_flag("deterministic", deterministic)
-    if not (is_compiling() or validate) and (
-        done := _eager.attention.repeat(tensors, options, bound)
-    ):
-        return tuple(done) if return_lse else done[0]
-    traced = needs_op(Tensors._fields, tensors, bound)
-    if validate or (traced and not is_compiling() and q.is_meta):
-        describe(Tensors(*tensors), *options[:-1], bound)
-    if validate:
-        check_values(Tensors(*tensors))
-    lse: Tensor | None
-    if not (traced or runs_kernel("q", q)):
-        result, lse = attend(Tensors(*tensors), *options[:-1], bound)
-    elif needs_gradient(tensors, bound):
-        if not (is_compiling() or is_traced(q)):
-            describe(Tensors(*tensors), *options[:-1], bound)
-            check_kernel_exists(q, v, bound)
-        saves_lse = return_lse or not replaces_softmax(bound.program)
-        training = bool(deterministic), saves_lse
-        result, pairs = _through_op(tensors, (*options[:-1], saves_lse), bound, training)
-        lse = pairs[..., 0].contiguous() if return_lse else None
-    else:
-        result, lse = (_through_op if traced else _eager.attention.run)(tensors, options, bound)
-    return (result, lse) if return_lse else result
-
-
-def _through_op(
-    tensors: tuple[Any, ...],
-    options: tuple[Any, ...],
-    variant: Bound,
-    training: tuple[bool, ...] = (),
-) -> tuple[Tensor, Tensor]:
-    """`training` has the op's `deterministic` and `paired_lse`."""
-    (q, k, v, out, _, *others), (causal, window, *middle, return_lse) = tensors, options
-    left, right = (b if b is None else min(b, UNBOUNDED) for b in window or (None, None))
-    rest = (*others, causal, left, right, *middle, *to_op(variant), return_lse)
-    if out is None:
-        return torch.ops.cute_attention.attention(q, k, v, *rest, *training)
-    return out, torch.ops.cute_attention.attention_out(q, k, v, out, *rest)
+    tensors = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "out": out,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "seqused_q": seqused_q,
+        "seqused_k": seqused_k,
+        "seqstart_k": seqstart_k,
+        "page_table": page_table,
+        "sink": sink,
+        "q_descale": q_descale,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
+    }
+    options = {
+        "causal": causal,
+        "window": tuple(window) if type(window) is list else window,
+        "scale": scale,
+        "batch_invariant": batch_invariant,
+        "return_lse": return_lse,
+        "deterministic": deterministic,
+        "paired_lse": False,
+    }
+    results = _OP.call(tensors, options, bound, validate)
+    return (results["out"], results["lse"]) if return_lse else results["out"]

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 import triton_paged_metadata as eager
-from triton_paged_metadata._arguments import kv_parts
+from triton_paged_metadata.arguments import kv_parts
 
 from .._runtime.routes import is_traced, refuse_gradients, refuse_wrappers
-from . import indexer_ops as _indexer_ops
+from . import indexer_ops
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,20 +25,12 @@ def _is_traced(first: Any) -> bool:
     return torch.compiler.is_compiling() or is_traced(first)
 
 
-def _through_op(name: str, out: Tensor | None, *arguments: Any) -> Tensor:
-    refuse_wrappers(_indexer_ops.NAMES[name], (*arguments, out))
-    if out is None:
-        return getattr(torch.ops.cute_attention, name)(*arguments)
-    getattr(torch.ops.cute_attention, f"{name}_out")(*arguments, out)
-    return out
-
-
 @_documented
 def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_size: int, num_sms: int, *, out: Tensor | None = None
 ) -> Tensor:
     if _is_traced(context_lens):
-        return _through_op("get_paged_mqa_logits_metadata", out, context_lens, block_size, num_sms)
+        return indexer_ops.get_paged_mqa_logits_metadata(context_lens, block_size, num_sms, out=out)
     return eager.get_paged_mqa_logits_metadata(context_lens, block_size, num_sms, out=out)
 
 
@@ -58,8 +50,8 @@ def paged_mqa_logits(
 ) -> Tensor:
     inputs = q, kv_cache, weights, context_lens, page_table, schedule, max_context_len
     if _is_traced(q):
-        refuse_gradients("paged_mqa_logits", ("q", "kv_cache", "weights"), inputs[:3])
-        return _through_op("paged_mqa_logits", out, *inputs, clean, validate)
+        refuse_gradients("paged_mqa_logits", {"q": q, "kv_cache": kv_cache, "weights": weights})
+        return indexer_ops.paged_mqa_logits(*inputs, clean, validate, out=out)
     return eager.paged_mqa_logits(*inputs, clean=clean, out=out, validate=validate)
 
 
@@ -79,8 +71,8 @@ def mqa_logits(
 ) -> Tensor:
     inputs = q, k, k_scale, weights, starts, ends
     if _is_traced(q):
-        refuse_gradients("mqa_logits", ("q", "k", "k_scale", "weights"), inputs[:4])
-        return _through_op("mqa_logits", out, *inputs, clean, max_keys, validate)
+        refuse_gradients("mqa_logits", {"q": q, "k": k, "k_scale": k_scale, "weights": weights})
+        return indexer_ops.mqa_logits(*inputs, clean, max_keys, validate, out=out)
     return eager.mqa_logits(*inputs, clean=clean, max_keys=max_keys, out=out, validate=validate)
 
 
@@ -98,7 +90,7 @@ def topk_indices(
 ) -> Tensor:
     if _is_traced(logits):
         options = starts, page_table, page_size, validate
-        return _through_op("topk_indices", out, logits.detach(), lengths, k, *options)
+        return indexer_ops.topk_indices(logits.detach(), lengths, k, *options, out=out)
     return eager.topk_indices(
         logits, lengths, k,
         starts=starts, page_table=page_table, page_size=page_size, out=out, validate=validate,
@@ -115,8 +107,8 @@ def append_indexer_cache(
     validate: bool = False,
 ) -> None:
     if _is_traced(k):
-        refuse_gradients("append_indexer_cache", ("k",), (k,))
-        refuse_wrappers(("cache", "k", "slots"), (cache, k, slots))
+        refuse_gradients("append_indexer_cache", {"k": k})
+        refuse_wrappers({"cache": cache, "k": k, "slots": slots})
         op = torch.ops.cute_attention.append_indexer_cache
         op(cache, k, slots, power_of_two_scales, validate)
     else:
@@ -135,8 +127,9 @@ def append_mla_cache(
     validate: bool = False,
 ) -> None:
     if _is_traced(slots):
-        refuse_gradients("append_mla_cache", ("kv", "kv"), parts := kv_parts(kv))
-        refuse_wrappers(("cache", "kv", "kv", "slots"), (cache, *parts, slots))
+        latent, rotary = parts = kv_parts(kv)
+        refuse_gradients("append_mla_cache", tokens := {"kv": latent, "kv[1]": rotary})
+        refuse_wrappers({"cache": cache, **tokens, "slots": slots})
         op = torch.ops.cute_attention.append_mla_cache
         op(cache, *parts, slots, power_of_two_scales, validate)
     else:
@@ -155,5 +148,5 @@ def page_table_from_csr(
     validate: bool = False,
 ) -> Tensor:
     if _is_traced(indptr):
-        return _through_op("page_table_from_csr", out, indptr, indices, width, validate)
+        return indexer_ops.page_table_from_csr(indptr, indices, width, validate, out=out)
     return eager.page_table_from_csr(indptr, indices, width, out=out, validate=validate)

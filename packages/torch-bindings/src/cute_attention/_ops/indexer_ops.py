@@ -7,71 +7,83 @@ import torch
 from torch import Tensor
 
 import triton_paged_metadata as eager
-from triton_paged_metadata import _arguments
+from triton_paged_metadata import arguments
 
-from .._runtime.routes import register
-
-#: The arguments of each op that has an `out=` twin, and `out`.
-NAMES: dict[str, tuple[str, ...]] = {}
+from .._runtime.routes import refuse_wrappers
+from .library import new_result, register
 
 
-def _register(name: str, schema: str, check: Callable[..., tuple[int, int]], logits: bool) -> None:
-    """An op and its `out=` twin. `check` takes the op's arguments but `validate`, then `out`."""
-    names = [argument.split()[-1] for argument in schema.split(", ")]
-    NAMES[name] = (*names, "out")
-
-    def real(*arguments: Any) -> Tensor:
-        return getattr(eager, name)(**dict(zip([*names, "out"], arguments, strict=False)))
-
-    def real_out(*arguments: Any) -> None:
-        real(*arguments)
-
-    def shape(arguments: tuple[Any, ...], out: Tensor | None) -> tuple[int, int]:
-        return check(*(x for n, x in zip(names, arguments, strict=True) if n != "validate"), out)
-
-    def fake(*arguments: Any) -> Tensor:
-        floats = torch.float64 if arguments[0].dtype == torch.float64 else torch.float32
-        return arguments[0].new_empty(shape(arguments, None), dtype=floats if logits else torch.int)
-
-    def fake_out(*arguments: Any) -> None:
-        shape(arguments[:-1], arguments[-1])
-
-    register(name, f"({schema}) -> Tensor", real, fake)
-    register(f"{name}_out", f"({schema}, Tensor(a!) out) -> ()", real_out, fake_out)
+def _names(schema: str) -> list[str]:
+    return [argument.split()[-1] for argument in schema.split(", ")]
 
 
-_register(
+def _traced(name: str, schema: str, check: Callable[..., Any], dtype: torch.dtype) -> Any:
+    """Registers an op and its `out=` twin, and returns a function that calls one of them.
+
+    `check` takes the op's arguments but `validate`, then `out`, and returns the result's shape.
+    """
+    names = [*_names(schema), "out"]
+
+    def real(*values: Any) -> Tensor:
+        return getattr(eager, name)(**dict(zip(names, values, strict=False)))
+
+    def real_out(*values: Any) -> None:
+        real(*values)
+
+    def shape(*values: Any) -> tuple[int, int]:
+        return check(*(x for n, x in zip(names, values, strict=True) if n != "validate"))
+
+    def fake(first: Tensor, *others: Any) -> Tensor:
+        return new_result(first, shape(first, *others, None), dtype)
+
+    def fake_out(*values: Any) -> None:
+        shape(*values)
+
+    functional = register(name, f"({schema}) -> Tensor", real, fake)
+    writing_out = register(f"{name}_out", f"({schema}, Tensor(a!) out) -> ()", real_out, fake_out)
+
+    def call(*values: Any, out: Tensor | None) -> Tensor:
+        refuse_wrappers(dict(zip(names, (*values, out), strict=True)))
+        if out is None:
+            return functional(*values)
+        writing_out(*values, out)
+        return out
+
+    return call
+
+
+get_paged_mqa_logits_metadata = _traced(
     "get_paged_mqa_logits_metadata",
     "Tensor context_lens, SymInt block_size, SymInt num_sms",
-    _arguments.check_schedule,
-    logits=False,
+    arguments.check_schedule,
+    torch.int32,
 )
-_register(
+paged_mqa_logits = _traced(
     "paged_mqa_logits",
     "Tensor q, Tensor kv_cache, Tensor weights, Tensor context_lens, Tensor page_table, "
     "Tensor schedule, SymInt max_context_len, bool clean, bool validate",
-    _arguments.check_paged_logits,
-    logits=True,
+    arguments.check_paged_logits,
+    torch.float32,
 )
-_register(
+mqa_logits = _traced(
     "mqa_logits",
     "Tensor q, Tensor k, Tensor k_scale, Tensor weights, Tensor starts, Tensor ends, bool clean, "
     "SymInt? max_keys, bool validate",
-    _arguments.check_ragged_logits,
-    logits=True,
+    arguments.check_ragged_logits,
+    torch.float32,
 )
-_register(
+topk_indices = _traced(
     "topk_indices",
     "Tensor logits, Tensor lengths, SymInt k, Tensor? starts, Tensor? page_table, "
     "SymInt? page_size, bool validate",
-    _arguments.check_topk,
-    logits=False,
+    arguments.check_topk,
+    torch.int32,
 )
-_register(
+page_table_from_csr = _traced(
     "page_table_from_csr",
     "Tensor indptr, Tensor indices, SymInt width, bool validate",
-    _arguments.check_csr,
-    logits=False,
+    arguments.check_csr,
+    torch.int32,
 )
 
 
@@ -91,11 +103,13 @@ register(
     "append_indexer_cache",
     f"(Tensor(a!) cache, Tensor k, {_APPEND}",
     _append_indexer,
-    lambda *arguments: _arguments.check_indexer_append(*arguments[:-1]),
+    lambda cache, k, slots, rounded, _: arguments.check_indexer_append(cache, k, slots, rounded),
 )
 register(
     "append_mla_cache",
     f"(Tensor(a!) cache, Tensor kv, Tensor? rotary, {_APPEND}",
     _append_mla,
-    lambda *arguments: _arguments.check_mla_append(*arguments[:-1]),
+    lambda cache, kv, rotary, slots, rounded, _: arguments.check_mla_append(
+        cache, kv, rotary, slots, rounded
+    ),
 )

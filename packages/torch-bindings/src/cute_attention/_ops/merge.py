@@ -1,30 +1,21 @@
 """The public `merge_states`, its registered ops and its launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_core import UnsupportedDeviceError
-from cute_core.attention.combine.params import CHANNELS, DTYPES
-from cute_core.attention.combine.spec import plan_merge
-from cute_core.attention.variants.binding import PLAIN
-from cute_core.device.warp_layout import LIMITS
-from cute_core.runtime import checks
-from cute_core.runtime.checks import expect
-from cute_core.runtime.launch import Call, Source, Step
+from cute_core.operation import MERGE
 
-from .._runtime.describe import infos_of
-from .._runtime.launching import gpu_of, named, plan_of
-from .._runtime.plans import Plan, Plans
-from .._runtime.routes import needs_op, new_lse, refuse_gradients, register, runs_kernel
+from .._runtime.plans import Plans
+from .._runtime.routes import needs_op, refuse_gradients, runs_kernel
 from .._runtime.states import as_list, check_states
 from ..reference._merge import merge_stacks
+from .library import new_result, register
 
-_NAMES = ("outs", "lses", "outs", "lses", "out", "lse")
-_MOST_ELEMENTS = 1 << 33
+_plans = Plans(MERGE)
 
 
 def merge_states(
@@ -45,9 +36,8 @@ def merge_states(
             any of the three if that is float32.
     """
     stacks = as_list("outs", outs), as_list("lses", lses)
-    every = [*stacks[0], *stacks[1], out]
-    if needs_op(["outs"] * len(stacks[0]) + ["lses"] * len(stacks[1]) + ["out"], every):
-        refuse_gradients("merge_states", ["an input"] * len(every), every)
+    if needs_op(labelled := _labelled(*stacks, out)):
+        refuse_gradients("merge_states", labelled)
         if out is None:
             result, lse = torch.ops.cute_attention.merge_states(*stacks)
         else:
@@ -57,20 +47,35 @@ def merge_states(
     return (result, lse) if return_lse else result
 
 
+def _labelled(outs: list[Tensor], lses: list[Tensor], out: Tensor | None) -> dict[str, Any]:
+    labelled: dict[str, Any] = {}
+    for name, stacks in (("outs", outs), ("lses", lses)):
+        for i, x in enumerate(stacks):
+            labelled[f"{name}[{i}]" if i else name] = x
+    return {**labelled, "out": out}
+
+
 def _run(outs: list[Tensor], lses: list[Tensor], out: Tensor | None) -> tuple[Tensor, Tensor]:
     if not outs or not runs_kernel("outs", outs[0]):
         return merge_stacks(outs, lses, out)
-    every = [*outs, *lses, out]
-    refuse_gradients("merge_states", ["an input"] * len(every), every)
+    refuse_gradients("merge_states", _labelled(outs, lses, out))
     check_states(outs, lses, out)
     first = outs[0][0]
     result = first.new_empty(first.shape) if out is None else out
-    lse, (*outer, dim) = new_lse(first, True), first.shape
+    lse, (*outer, dim) = new_result(first, first.shape[:-1], torch.float32), first.shape
     shape = lse.numel() // max(outer[-1], 1) if outer else 1, outer[-1] if outer else 1
     merged = result.reshape(1, *shape, dim)
-    pairs = zip(_first_and_rest(outs, (*shape, dim)), _first_and_rest(lses, shape), strict=True)
-    tensors = (*(x for pair in pairs for x in pair), merged, lse.view(1, *shape))
-    _plans.run(tensors, ())
+    partial_out, more_out = _first_and_rest(outs, (*shape, dim))
+    partial_lse, more_lse = _first_and_rest(lses, shape)
+    tensors = {
+        "partial_out": partial_out,
+        "partial_lse": partial_lse,
+        "more_out": more_out,
+        "more_lse": more_lse,
+        "out": merged,
+        "lse": lse.view(1, *shape),
+    }
+    _plans.run(tensors, options={})
     if merged.data_ptr() != result.data_ptr():  # its axes could not be joined
         result.copy_(merged.view(result.shape))
     torch.autograd.graph.increment_version(result)
@@ -85,32 +90,17 @@ def _first_and_rest(stacks: list[Tensor], shape: tuple[int, ...]) -> list[Tensor
     return [x.reshape(len(x), *shape) for x in (stacks[0], rest)]
 
 
-def _make_plan(tensors: tuple[Any, ...], *_: object) -> Plan:
-    infos: Any = tuple(infos_of(_NAMES, tensors, _NAMES))
-    (first, lse, _, other_lse, out, _), device = infos, gpu_of(tensors[0])
-    if device.arch not in LIMITS:
-        raise UnsupportedDeviceError(f"merge_states has no kernel for {device.arch}")
-    expect(first.dtype in DTYPES, "outs", f"be one of {DTYPES}", first.dtype, TypeError)
-    allowed = DTYPES if first.dtype == "float32" else (first.dtype,)
-    expect(out.dtype in allowed, "out", f"be one of {allowed}", out.dtype, TypeError)
-    for x in (lse, other_lse):
-        expect(x.dtype == "float32", "lses", "be float32", x.dtype, TypeError)
-    dim, size = first.shape[-1], tensors[0].numel()
-    expect(dim > 0 and dim % CHANNELS == 0, "outs", f"be a multiple of {CHANNELS} wide", dim)
-    expect(size <= _MOST_ELEMENTS, "outs", f"have at most {_MOST_ELEMENTS} elements a state", size)
-    for name, info in zip(_NAMES[::2], infos[::2], strict=True):
-        checks.check_strides(name, info)
-    names = "outs", "lses", "outs[1]", "lses[1]", "out", "lse"
-    step = Step(plan_merge(device, infos), [Source(name) for name in (*names, "jobs")])
-    return plan_of(Call(device, [step], names[::2]), named(names, tensors, PLAIN), {})
-
-
-_plans = Plans(_make_plan)
-
-
 def _fake(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     first = outs[0][0]
-    return first.new_empty(first.shape), new_lse(first, True)
+    return first.new_empty(first.shape), new_result(first, first.shape[:-1], torch.float32)
+
+
+def _lse_of(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
+    def without_out(outs: list[Tensor], lses: list[Tensor], out: Tensor) -> Tensor:
+        _, lse = function(outs, lses, out)
+        return lse
+
+    return without_out
 
 
 _STATES = "Tensor[] outs, Tensor[] lses"
@@ -118,6 +108,6 @@ register("merge_states", f"({_STATES}) -> (Tensor, Tensor)", partial(_run, out=N
 register(
     "merge_states_out",
     f"({_STATES}, Tensor(a!) out) -> Tensor",
-    lambda *arguments: _run(*arguments)[1],
-    lambda outs, lses, out: _fake(outs, lses)[1],
+    _lse_of(_run),
+    _lse_of(lambda outs, lses, out: _fake(outs, lses)),
 )

@@ -1,25 +1,24 @@
-"""The public `mla_decode`: chooses between the kernels, the registered op and the reference."""
+"""The public `mla_decode`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 import cute_mla_decode
 from cute_core.attention.variants import Variants
 from cute_core.attention.variants.binding import PLAIN
-from cute_core.runtime.launch import runs_host_tensors
-from cute_mla_decode.dense.operation import NAMES, Tensors, parts
+from cute_core.operation import split_pair
+from cute_core.runtime.hook import runs_host_tensors
+from cute_mla_decode.dense import MLA_DECODE
 
-from .._runtime.describe import describe_latent
-from .._runtime.routes import needs_op, refuse_gradients, runs_kernel
 from .._runtime.variants import bind_variant
-from ..reference import _latent
-from . import eager as _eager
-from .mla_ops import through_op
+from ..reference._latent import attend
+from .op import Op
 from .validate import check_latent_values
+
+_OP = Op(MLA_DECODE, attend, check_latent_values)
 
 
 def mla_decode(
@@ -75,30 +74,35 @@ def mla_decode(
         a pair of that and the float32 LSE. Rows that see no key get zeros and an LSE of `-inf`, or
         of their sink.
     """
-    q, q_rotary = (q, None) if type(q) is Tensor else parts("q", q)
-    kv, kv_rotary = (kv_cache, None) if type(kv_cache) is Tensor else parts("kv_cache", kv_cache)
+    q, q_rotary = (q, None) if type(q) is Tensor else split_pair("q", q)
+    kv, kv_rotary = (
+        (kv_cache, None) if type(kv_cache) is Tensor else split_pair("kv_cache", kv_cache)
+    )
     bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink, return_lse)
-    tensors = (
-        q, q_rotary, kv, kv_rotary, page_table, seqlens, cu_seqlens_q, cu_seqlens_k,
-        q_descale, kv_descale, sink, out, None, workspace,
-    )  # fmt: skip
-    options = causal, scale, out_scale, batch_invariant, return_lse
-    if not (is_compiling() or validate) and (
-        done := _eager.mla_decode.repeat(tensors, options, bound)
-    ):
-        return tuple(done) if return_lse else done[0]
-    lse: Tensor | None
-    traced = needs_op(NAMES, tensors, bound)
-    if validate or (traced and not is_compiling() and q.is_meta):
-        describe_latent(tensors, options[:-1], bound)
-    if validate:
-        check_latent_values(Tensors(*tensors))
-    if traced or runs_kernel("q", q):
-        refuse_gradients("mla_decode", NAMES, tensors, bound)
-        result, lse = (through_op if traced else _eager.mla_decode.run)(tensors, options, bound)
-    else:
-        result, lse = _latent.attend(Tensors(*tensors), options[:-1], bound)
-    return (result, lse) if return_lse else result
+    tensors = {
+        "q": q,
+        "q_rotary": q_rotary,
+        "kv_cache": kv,
+        "kv_rotary": kv_rotary,
+        "page_table": page_table,
+        "seqlens": seqlens,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "q_descale": q_descale,
+        "kv_descale": kv_descale,
+        "sink": sink,
+        "out": out,
+        "workspace": workspace,
+    }
+    options = {
+        "causal": causal,
+        "scale": scale,
+        "out_scale": out_scale,
+        "batch_invariant": batch_invariant,
+        "return_lse": return_lse,
+    }
+    results = _OP.call(tensors, options, bound, validate)
+    return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
 def mla_workspace_bytes(

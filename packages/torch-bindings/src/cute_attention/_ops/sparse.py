@@ -1,20 +1,19 @@
-"""The public `sparse_mla`: chooses between the kernels, the registered op and the reference."""
+"""The public `sparse_mla`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from cute_mla_decode.dense.operation import parts
-from cute_mla_decode.sparse.operation import NAMES, Tensors
+from cute_core.attention.variants.binding import PLAIN
+from cute_core.operation import split_pair
+from cute_mla_decode.sparse import SPARSE_MLA
 
-from .._runtime.describe import describe_sparse
-from .._runtime.routes import needs_op, refuse_gradients, runs_kernel
 from ..reference._sparse import attend, wanted
-from . import eager as _eager
-from .sparse_ops import through_op
+from .op import Op
 from .validate import check_sparse_values
+
+_OP = Op(SPARSE_MLA, attend, check_sparse_values)
 
 
 def sparse_mla(
@@ -72,24 +71,28 @@ def sparse_mla(
         as far as they were asked for. Both are float32. Rows that see no key get zeros, a largest
         score of `-inf`, and an LSE of `-inf` or of their sink.
     """
-    q, q_rotary = (q, None) if type(q) is Tensor else parts("q", q)
-    kv, kv_rotary = (kv, None) if type(kv) is Tensor else parts("kv", kv)
-    tensors = (
-        q, q_rotary, kv, kv_rotary, indices, topk_length, page_table, seqlens, cu_seqlens_q,
-        sink, None, out, None, workspace,
-    )  # fmt: skip
-    options = causal, scale, out_scale, batch_invariant, return_lse, return_max_score
-    if not (is_compiling() or validate) and (done := _eager.sparse_mla.repeat(tensors, options)):
-        return wanted(done, return_lse, return_max_score)
-    results: Sequence[Any]
-    traced = needs_op(NAMES, tensors)
-    if validate or (traced and not is_compiling() and q.is_meta):
-        describe_sparse(tensors, options[:-2])
-    if validate:
-        check_sparse_values(Tensors(*tensors))
-    if traced or runs_kernel("q", q):
-        refuse_gradients("sparse_mla", NAMES, tensors)
-        results = (through_op if traced else _eager.sparse_mla.run)(tensors, options)
-    else:
-        results = attend(Tensors(*tensors), options[:-2])
-    return wanted(results, return_lse, return_max_score)
+    q, q_rotary = (q, None) if type(q) is Tensor else split_pair("q", q)
+    kv, kv_rotary = (kv, None) if type(kv) is Tensor else split_pair("kv", kv)
+    tensors = {
+        "q": q,
+        "q_rotary": q_rotary,
+        "kv": kv,
+        "kv_rotary": kv_rotary,
+        "indices": indices,
+        "topk_length": topk_length,
+        "page_table": page_table,
+        "seqlens": seqlens,
+        "cu_seqlens_q": cu_seqlens_q,
+        "sink": sink,
+        "out": out,
+        "workspace": workspace,
+    }
+    options = {
+        "causal": causal,
+        "scale": scale,
+        "out_scale": out_scale,
+        "batch_invariant": batch_invariant,
+        "return_lse": return_lse,
+        "return_max_score": return_max_score,
+    }
+    return wanted(_OP.call(tensors, options, PLAIN, validate), return_lse, return_max_score)

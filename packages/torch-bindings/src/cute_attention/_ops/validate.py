@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_fmha_prefill.forward.operation import Tensors
-from cute_mla_decode.dense import operation as latent
-from cute_mla_decode.sparse import operation as sparse
+from cute_fmha_prefill.forward import Attention
+from cute_mla_decode.dense import MlaDecode
+from cute_mla_decode.sparse import SparseMla
 
 
 def _first(bad: Tensor) -> int | None:
     return int(bad.nonzero()[0]) if bad.any() else None
 
 
-def _rooms(name: str, offsets: Tensor | None, owner: str, tokens: int) -> Any:
+def _capacities(name: str, offsets: Tensor | None, owner: str, tokens: int) -> Any:
     if offsets is None:
         return tokens
     floor = torch.cat([offsets.new_zeros(1), offsets[:-1]])
@@ -34,35 +34,41 @@ def _check_used(name: str, used: Tensor | None, capacity: Any) -> None:
         )
 
 
-def check_values(t: Tensors) -> None:
+def check_attention_values(call: Attention) -> None:
     _check_used(
-        "seqused_q", t.seqused_q, _rooms("cu_seqlens_q", t.cu_seqlens_q, "q", t.q.shape[-3])
+        "seqused_q",
+        call.seqused_q,
+        _capacities("cu_seqlens_q", call.cu_seqlens_q, "q", call.q.shape[-3]),
     )
-    if t.page_table is None:
+    if call.page_table is None:
         _check_used(
-            "seqused_k", t.seqused_k, _rooms("cu_seqlens_k", t.cu_seqlens_k, "k", t.k.shape[-3])
+            "seqused_k",
+            call.seqused_k,
+            _capacities("cu_seqlens_k", call.cu_seqlens_k, "k", call.k.shape[-3]),
         )
     else:
-        _check_pages(t.page_table, t.k, "seqused_k", t.seqused_k, t.seqstart_k)
+        _check_pages(call.page_table, call.k, "seqused_k", call.seqused_k, call.seqstart_k)
 
 
-def check_latent_values(t: latent.Tensors) -> None:
-    _rooms("cu_seqlens_q", t.cu_seqlens_q, "q", t.q.shape[0])
-    if t.page_table is None:
-        tokens = t.kv_cache.shape[t.cu_seqlens_k is None]
+def check_latent_values(call: MlaDecode) -> None:
+    _capacities("cu_seqlens_q", call.cu_seqlens_q, "q", call.q.shape[0])
+    if call.page_table is None:
+        tokens = call.kv_cache.shape[call.cache_axes - 1]
         _check_used(
-            "seqlens", t.seqlens, _rooms("cu_seqlens_k", t.cu_seqlens_k, "kv_cache", tokens)
+            "seqlens",
+            call.seqlens,
+            _capacities("cu_seqlens_k", call.cu_seqlens_k, "kv_cache", tokens),
         )
     else:
-        _check_pages(t.page_table, t.kv_cache, "seqlens", t.seqlens, None)
+        _check_pages(call.page_table, call.kv_cache, "seqlens", call.seqlens, None)
 
 
-def check_sparse_values(t: sparse.Tensors) -> None:
+def check_sparse_values(call: SparseMla) -> None:
     """An index that is out of range is no error: it is skipped."""
-    _rooms("cu_seqlens_q", t.cu_seqlens_q, "q", t.q.shape[0])
-    if t.page_table is not None:
-        pages = t.kv if t.kv.dim() > 2 else t.kv[:, None]
-        _check_pages(t.page_table, pages, "seqlens", t.seqlens, None)
+    _capacities("cu_seqlens_q", call.cu_seqlens_q, "q", call.q.shape[0])
+    if call.page_table is not None:
+        pages = call.kv if call.kv.dim() > 2 else call.kv[:, None]
+        _check_pages(call.page_table, pages, "seqlens", call.seqlens, None)
 
 
 def _check_pages(

@@ -1,88 +1,50 @@
-"""Describes and checks PyTorch tensors in the kernel packages' terms."""
+"""Describes and checks PyTorch's tensors in the kernel packages' terms."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from cute_core.attention.variants.binding import PLAIN, Bound
+from cute_core.operation import Operation
 from cute_core.runtime.tensors import TensorInfo
-from cute_fmha_prefill.forward.operation import (
-    Problem,
-    Tensors,
-    Window,
-    check_options,
-    check_shapes,
-)
-from cute_mla_decode.dense import operation as latent
-from cute_mla_decode.sparse import operation as sparse
 
-VARIANT_TENSOR = "the variant's tensor"
+Call = TypeVar("Call", bound=Operation)
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def infos_of(
-    names: Sequence[str], tensors: Sequence[Any], required: Collection[str]
-) -> list[TensorInfo | None]:
-    """For tensors that must all be on the first one's device."""
-    infos: list[TensorInfo | None] = []
-    for name, x in zip(names, tensors, strict=True):
-        if x is None and name not in required:
-            infos.append(None)
-            continue
-        if not isinstance(x, torch.Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
-        if x.device != (device := tensors[0].device):
-            raise ValueError(f"{name} must be on {names[0]}'s device {device}, got {x.device}")
-        if x.layout != torch.strided or x.is_nested:
-            raise TypeError(f"{name} must be a plain strided tensor, got a sparse or nested one")
-        infos.append(TensorInfo(tuple(x.shape), x.stride(), dtype_name(x.dtype)))
+def info_of(name: str, x: Any, first_name: str, first: Any) -> TensorInfo:
+    """For a tensor that must be on the device of the call's `first`."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    if x.device != first.device:
+        raise ValueError(f"{name} must be on {first_name}'s device {first.device}, got {x.device}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} must be a plain strided tensor, got a sparse or nested one")
+    return TensorInfo(tuple(x.shape), x.stride(), dtype_name(x.dtype))
+
+
+def infos_of(operation: type[Operation], tensors: Mapping[str, Any]) -> dict[str, TensorInfo]:
+    """For a call's tensors, the operation's first one first. Those left out get none."""
+    first_name, first = next(iter(tensors.items()))
+    first_label, infos = operation.labels[first_name], {}
+    for name, x in tensors.items():
+        if x is not None or name in operation.required_inputs:
+            infos[name] = info_of(operation.labels.get(name, name), x, first_label, first)
     return infos
 
 
-def _described(bound: Bound, q: Any) -> Bound:
-    names = ["q"] + [VARIANT_TENSOR] * len(bound.tensors)
-    return bound._replace(tensors=tuple(infos_of(names, (q, *bound.tensors), names)[1:]))
-
-
-def describe(
-    tensors: Tensors,
-    causal: bool,
-    window: Window | None,
-    scale: float | None,
-    batch_invariant: bool,
-    variant: Bound = PLAIN,
-) -> Problem:
-    """The call as a problem that has a meaning; whether a kernel can run it is checked later."""
-    check_options(causal, window, scale, batch_invariant)
-    infos, window = (
-        infos_of(Tensors._fields, tensors, ("q", "k", "v")),
-        window and (window[0], window[1]),
-    )
-    problem = Problem(
-        Tensors(*infos), causal, window, scale, batch_invariant, _described(variant, tensors.q)
-    )
-    check_shapes(problem)
-    return problem
-
-
-def describe_latent(
-    tensors: Sequence[Any], options: Sequence[Any], variant: Bound = PLAIN
-) -> latent.Problem:
-    """`describe` for `mla_decode`; the arguments are in the order of its tensors and options."""
-    latent.check_options(chosen := latent.Options(*options))
-    infos = infos_of(latent.NAMES, tensors, latent.REQUIRED)
-    problem = latent.Problem(latent.Tensors(*infos), chosen, _described(variant, tensors[0]))
-    latent.check_shapes(problem)
-    return problem
-
-
-def describe_sparse(tensors: Sequence[Any], options: Sequence[Any]) -> sparse.Problem:
-    """The same for `sparse_mla`."""
-    latent.check_options(chosen := latent.Options(*options))
-    infos = infos_of(sparse.NAMES, tensors, sparse.REQUIRED)
-    sparse.check_shapes(problem := sparse.Problem(sparse.Tensors(*infos), chosen))
-    return problem
+def describe(call: Call) -> Call:
+    """The checked description of a call that holds tensors. A kernel may still refuse it."""
+    options = call.parse_options(vars(call))
+    tensors = {name: getattr(call, name) for name in call.tensors} | call.variant.named
+    infos = infos_of(type(call), tensors)
+    variant = call.variant._replace(tensors=tuple(map(infos.pop, call.variant.named)))
+    described = type(call)(**infos, **options, variant=variant)
+    described.check()
+    return described

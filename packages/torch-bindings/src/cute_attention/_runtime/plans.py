@@ -1,107 +1,131 @@
-"""Keeps launch plans by signature.
+"""Keeps planned calls by signature.
 
 All checking and planning depends on shapes, strides and options alone, so it is done once for each
 such signature. A model's layers share one, and a repeated call only reads addresses.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-import torch
-from torch.autograd import forward_ad
+from torch import Tensor
 
 from cute_core.attention.variants.binding import PLAIN, Bound
-from cute_core.runtime.launch import runs_host_tensors
+from cute_core.operation import Planner, on_forget
+from cute_core.runtime.hook import runs_host_tensors
 from cute_core.runtime.unrolled import unrolled
 from cute_core.runtime.wrappers import wrapper_name
 
+from . import torch_internals
+from .launching import Runner, make_runner
 from .routes import is_plain
+from .torch_internals import in_forward_mode
 
-#: Takes the call's tensors, followed by the variant's.
-Plan = Callable[[tuple[Any, ...]], Any]
-Check = Callable[[tuple[Any, ...]], bool]
+Tensors = Mapping[str, Any]
 
 _MAX_PLANS = 1024
-_BAD_INPUT = (AttributeError, TypeError, ValueError, RuntimeError)  # planning says what is wrong
+#: Planning says what is wrong.
+_BAD_INPUT = AttributeError, KeyError, TypeError, ValueError, RuntimeError
 
 
-def _check_like(tensors: tuple[Any, ...]) -> Check:
-    """Dynamo's test for these tensors' signatures, which is quicker than reading them in Python.
+class _Known(NamedTuple):
+    runner: Runner
+    matches: Callable[[Tensors], bool] = lambda tensors: False
+    is_direct: bool = False  # such calls need neither autograd nor a tracer
+    on_gpu: bool = False
+
+
+def _guarded(runner: Runner, names: tuple[str, ...], tensors: Tensors) -> _Known:
+    """With Dynamo's test of these tensors' signatures, which is quicker than Python's.
 
     It covers their types and dispatch keys, whether they require gradients, and the thread's modes
     and transforms too, so no wrapper passes for a plain tensor. It takes neither None nor the same
     tensor twice, and a nested tensor makes it abort the process.
     """
-    own, spellings, tests = [], {id(None): "None"}, []
-    for i, x in enumerate(tensors):
+    if torch_internals.TensorGuards is None:
+        return _Known(runner)
+    own: list[Any] = []
+    spellings, tests = {id(None): "None"}, []
+    for name in dict.fromkeys((*names, *tensors)):
+        x = tensors.get(name)
+        read = f"tensors[{name!r}]" if name in tensors else f"tensors.get({name!r})"
         if id(x) in spellings:
-            tests.append(f"tensors[{i}] is {spellings[id(x)]}")
+            tests.append(f"{read} is {spellings[id(x)]}")
         else:
-            tests.append(f"tensors[{i}] is not None and not tensors[{i}].is_nested")
-            spellings[id(x)] = f"tensors[{i}]"
+            spellings[id(x)] = f"x{len(own)}"
+            tests.append(f"(x{len(own)} := {read}) is not None and not x{len(own)}.is_nested")
             own.append(x)
-    sizes: Any = [list(x.shape) for x in own]
-    strides: Any = [list(x.stride()) for x in own]
-    guards = torch._C._dynamo.guards.TensorGuards(
-        *own, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    guards = torch_internals.TensorGuards(
+        *own,
+        dynamic_dims_sizes=[list(x.shape) for x in own],
+        dynamic_dims_strides=[list(x.stride()) for x in own],
     )
     tests.append(f"check({', '.join(spellings[id(x)] for x in own)})")
-    return unrolled("tensors", " and ".join(tests), check=guards.check)
-
-
-def _entry(plan: Plan, tensors: tuple[Any, ...]) -> tuple[Plan, Check, bool]:
-    """The last item says whether calls like this one need neither autograd nor a tracer."""
-    is_direct = all(x is None or (is_plain(x) and not x.requires_grad) for x in tensors)
-    return plan, _check_like(tensors), is_direct
+    matches = unrolled("tensors", " and ".join(tests), check=guards.check)
+    is_direct = all(is_plain(x) and not x.requires_grad for x in own)
+    return _Known(runner, matches, is_direct, on_gpu=own[0].is_cuda)
 
 
 class Plans:
-    def __init__(self, make: Callable[[tuple[Any, ...], tuple[Any, ...], Bound], Plan]) -> None:
-        self._make = make
-        # By signature; the latest to have been used with some options is also under those.
-        self._known: dict[tuple[Any, ...], tuple[Plan, Check, bool]] = {}
+    """Its methods take every option by name, and tensors that include the variant's."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner, operation = planner, planner.operation
+        self._names = tuple(name for name in operation.tensors if name != "counter")
+        self._values: Any = itemgetter(*operation.options) if operation.options else len
+        self._by_signature: dict[Any, _Known] = {}
+        self._latest: dict[Any, _Known] = {}  # by options
+        on_forget(self._clear)
+
+    def _clear(self) -> None:
+        self._by_signature.clear()
+        self._latest.clear()
 
     def repeat(
-        self, tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound = PLAIN
-    ) -> Any:
+        self, tensors: Tensors, options: Mapping[str, Any], variant: Bound
+    ) -> dict[str, Tensor] | None:
         """`run`, if the call is like the last with its options and needs no op; else None."""
-        if variant is not PLAIN:
-            tensors, options = tensors + variant.tensors, (options, *variant[:3])
+        key = self._values(options)
         try:
-            plan, matches, is_direct = self._known[options]
-            if not (is_direct and matches(tensors) and forward_ad._current_level < 0):
+            if variant is not PLAIN:
+                key = key, variant.program, variant.floats, variant.ints
+            runner, matches, is_direct, on_gpu = self._latest[key]
+            if not (is_direct and matches(tensors)) or in_forward_mode():
                 return None
-        except (KeyError, *_BAD_INPUT):
+        except _BAD_INPUT:
             return None
-        return plan(tensors) if tensors[0].is_cuda or runs_host_tensors() else None
+        return runner(tensors) if on_gpu or runs_host_tensors() else None
 
     def run(
-        self, tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound = PLAIN
-    ) -> Any:
-        return self._get(tensors, options, variant)(tensors + variant.tensors)
+        self, tensors: Tensors, options: Mapping[str, Any], variant: Bound = PLAIN
+    ) -> dict[str, Tensor]:
+        return self._find(tensors, options, variant)(tensors)
 
-    def _get(self, tensors: tuple[Any, ...], options: tuple[Any, ...], variant: Bound) -> Plan:
-        key: tuple[Any, ...] | None = None
-        every, known = tensors + variant.tensors, self._known
+    def _find(self, tensors: Tensors, options: Mapping[str, Any], variant: Bound) -> Runner:
+        key, signature = self._values(options), None
+        if variant is not PLAIN:
+            key = key, variant.program, variant.floats, variant.ints
         try:
-            head = options if variant is PLAIN else (options, *variant[:3])
-            if (entry := known.get(head)) and entry[1](every):
-                return entry[0]
-            parts: list[Any] = [head]
-            for x in every:  # flat, as nested tuples are slower
-                parts += (None,) if x is None else (x.shape, x.stride(), x.dtype, x.device)
-            if entry := known.get(key := tuple(parts)):
-                if not entry[1](every):  # it also tests what plans ignore, like inference mode
-                    if any(map(wrapper_name, every)):
-                        raise TypeError  # planning names it
-                    entry = known[key] = _entry(entry[0], every)
-                known[head] = entry
-                return entry[0]
+            if (known := self._latest.get(key)) and known.matches(tensors):
+                return known.runner
+            parts = [key]
+            for name, x in tensors.items():  # flat, as nested tuples are slower
+                if x is not None:
+                    parts += name, x.shape, x.stride(), x.dtype, x.device
+            known = self._by_signature.get(signature := tuple(parts))
+            # The guards also test what plans ignore, like inference mode. They are made at a
+            # signature's second use, as a growing cache gives many that have only one.
+            if known and not known.matches(tensors):
+                is_usable = not any(map(wrapper_name, tensors.values()))  # else planning names it
+                known = _guarded(known.runner, self._names, tensors) if is_usable else None
+            if known:
+                self._by_signature[signature] = self._latest[key] = known
+                return known.runner
         except _BAD_INPUT:
-            key = None
-        plan = self._make(tensors, options, variant)
-        if len(known) >= _MAX_PLANS:
-            known.clear()
-        if key is not None:
-            known[key] = known[head] = _entry(plan, every)
-        return plan
+            signature = None
+        runner = make_runner(self._planner, tensors, options, variant)
+        if len(self._by_signature) >= _MAX_PLANS:
+            self._clear()
+        if signature is not None:
+            self._by_signature[signature] = _Known(runner)
+        return runner

@@ -7,7 +7,7 @@ from torch import Tensor
 from cute_core.runtime import checks
 from cute_core.runtime.checks import expect
 
-from .describe import infos_of
+from .describe import info_of
 
 
 def as_list(name: str, states: Any) -> list[Tensor]:
@@ -23,8 +23,10 @@ def check_states(outs: list[Tensor], lses: list[Tensor], out: Tensor | None) -> 
     """`outs` and `lses` come from `as_list`."""
     expect(bool(outs) and outs[0].dim() > 1, "outs", "hold states with a last axis", "none")
     expect(len(outs[0]) > 0, "outs", "hold at least one state", 0)
-    names = ["outs"] * len(outs) + ["lses"] * len(lses)
-    *_, merged = infos_of([*names, "out"], [*outs, *lses, out], names)
+    for name, stacks in (("outs", outs), ("lses", lses)):
+        for x in stacks:
+            info_of(name, x, "outs", outs[0])
+    merged = None if out is None else info_of("out", out, "outs", outs[0])
     first, shapes = outs[0], [tuple(x.shape) for x in outs]
     expect(first.is_floating_point(), "outs", "have a floating dtype", first.dtype, TypeError)
     dtypes = [x.dtype for x in outs]

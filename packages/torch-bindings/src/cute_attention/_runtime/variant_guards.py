@@ -14,19 +14,19 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._dynamo.source import AttrSource, GlobalStateSource
 
 from cute_core import Variant
 from cute_core.attention.variants.binding import is_built_in, own_names, slots_of
 from cute_core.attention.variants.tracing import Outline, trace
 
 from .reachable import reachable
+from .torch_internals import dynamo_internals
+
+_dynamo = dynamo_internals()
+comptime, variables = _dynamo.comptime, _dynamo.variables
 
 #: The tests that each graph's guards have so far. A model's layers mostly share one.
-_tests: WeakKeyDictionary[GuardBuilder, set[str]] = WeakKeyDictionary()
+_tests: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 _eager_names, _eager_program = map(torch.compiler.disable, (own_names, trace))
 
 
@@ -47,18 +47,20 @@ def guarded_program(outline: Outline) -> str:
     return _eager_program(outline) if program is None else program
 
 
-def _local(context: ComptimeContext, name: str) -> Any:
+def _local(context: Any, name: str) -> Any:
     return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
 
 
-def _find_names(context: ComptimeContext) -> None:
+def _find_names(context: Any) -> None:
     frame: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variant = _local(context, "variant")
     slots = [name for base in variant.python_type().__mro__ for name in slots_of(base)]
     names = set(vars(variant.value))
     if variant.source is not None:  # else the compiled code makes the object
-        install_guard(
-            AttrSource(variant.source, "__dict__").make_guard(GuardBuilder.DICT_KEYS_MATCH)
+        _dynamo.install_guard(
+            _dynamo.AttrSource(variant.source, "__dict__").make_guard(
+                _dynamo.GuardBuilder.DICT_KEYS_MATCH
+            )
         )
     for name, value in frame.output.side_effects.store_attr_mutations.get(variant, {}).items():
         if isinstance(value, variables.DeletedVariable):
@@ -69,7 +71,7 @@ def _find_names(context: ComptimeContext) -> None:
     frame.symbolic_locals["slots"] = variables.ConstantVariable.create(" ".join(slots))
 
 
-def _find_program(context: ComptimeContext) -> None:
+def _find_program(context: Any) -> None:
     frame: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     graph, speller = frame.output, _Speller(context, frame.output.side_effects)
     expression = speller.spell(_local(context, "outline"))
@@ -83,18 +85,18 @@ def _find_program(context: ComptimeContext) -> None:
     frame.symbolic_locals["program"] = variables.ConstantVariable.create(program)
     test = f"___trace({expression}) == {program!r}"
 
-    def same_program(builder: GuardBuilder, _: object) -> None:
+    def same_program(builder: Any, _: object) -> None:
         if test not in (known := _tests.setdefault(builder, set())):
             known.add(test)
             reason = "a variant's hooks must trace to the same program"
             builder.add_python_lambda_leaf_guard_to_root([test], [reason], speller.names)
 
     if speller.reads_inputs or not is_built_in(outline):
-        install_guard(GlobalStateSource().make_guard(same_program))
+        _dynamo.install_guard(_dynamo.GlobalStateSource().make_guard(same_program))
 
 
 def _trace_in_guard(outline: Outline) -> str:
-    with torch._C._EnableTorchFunction():  # guards run without it, and `torch.tanh(score)` needs it
+    with _dynamo.enable_torch_function():  # guards run without it, and `torch.tanh(score)` needs it
         return trace(outline)
 
 
@@ -123,10 +125,10 @@ def _function(code: Any, module: Any, defaults: Any, keywords: Any, cells: Any) 
 class _Speller:
     """Writes a variable as an expression that a guard can evaluate, for the inputs of any call."""
 
-    def __init__(self, context: ComptimeContext, side_effects: Any) -> None:
+    def __init__(self, context: Any, side_effects: Any) -> None:
         self._context, self._side_effects = context, side_effects
         self._unfinished: set[int] = set()  # a function may be in its own closure
-        self.names: dict[str, Any] = _get_closure_vars() | {"___trace": _trace_in_guard}
+        self.names: dict[str, Any] = _dynamo.guard_globals() | {"___trace": _trace_in_guard}
         self.reads_inputs = False
 
     def spell(self, variable: Any) -> str:
@@ -179,4 +181,4 @@ class _Speller:
 def _pin(variable: Any) -> None:
     """Dynamo itself takes functions with the same code for the same, whatever their closures."""
     if type(variable) is variables.UserFunctionVariable and variable.source is not None:
-        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+        _dynamo.install_guard(variable.source.make_guard(_dynamo.GuardBuilder.ID_MATCH))

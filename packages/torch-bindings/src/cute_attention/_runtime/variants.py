@@ -8,7 +8,7 @@ from cute_core.attention.variants.arguments import check_lse
 from cute_core.attention.variants.binding import Bound, bind
 from cute_core.attention.variants.program import parse
 
-from .routes import constant
+from .torch_internals import constant
 
 
 @constant

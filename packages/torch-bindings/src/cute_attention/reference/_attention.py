@@ -9,8 +9,8 @@ from torch import Tensor
 from cute_core import Sequences, Span
 from cute_core.attention.mask import Mask
 from cute_core.attention.variants import Variants
-from cute_core.attention.variants.binding import PLAIN, Bound
-from cute_fmha_prefill.forward.operation import Tensors, Window
+from cute_core.operation.arguments import Window
+from cute_fmha_prefill.forward import Attention
 
 from .._runtime.describe import describe
 from .._runtime.variants import bind_variant
@@ -149,23 +149,19 @@ def _descaled(x: Tensor, descale: Tensor | None, request: int) -> Tensor:
     return x * own.repeat_interleave(x.shape[1] // len(own))[:, None]
 
 
-def attend(
-    t: Tensors,
-    causal: bool,
-    window: Window | None,
-    scale: float | None,
-    batch_invariant: bool,
-    variant: Bound = PLAIN,
-) -> tuple[Tensor, Tensor]:
-    problem, q = describe(t, causal, window, scale, batch_invariant, variant), t.q
-    mask, scale = Mask.of(causal, window), q.shape[-1] ** -0.5 if scale is None else float(scale)
-    exact, kv_dtype = exact_dtype(q), getattr(torch, problem.kv_dtype)
-    out = q.new_zeros(problem.out_shape, dtype=exact)
-    lse = q.new_full(problem.out_shape[:-1], -math.inf, dtype=exact)
-    queries = requests(problem.batch, q, t.cu_seqlens_q, t.seqused_q)
-    keys = cached_requests(requests(problem.batch, t.k, t.cu_seqlens_k, t.seqused_k), t.page_table)
-    starts = [0] * problem.batch if t.seqstart_k is None else t.seqstart_k.tolist()
-    for request in range(problem.batch if out.numel() else 0):
+def attend(call: Attention) -> dict[str, Tensor]:
+    described, q, variant = describe(call), call.q, call.variant
+    mask = Mask.of(described.causal, described.window)
+    scale = described.scale or q.shape[-1] ** -0.5
+    exact, kv_dtype = exact_dtype(q), getattr(torch, described.kv_dtype)
+    out = q.new_zeros(described.results()["out"].shape, dtype=exact)
+    lse = q.new_full(q.shape[:-1], -math.inf, dtype=exact)
+    queries = requests(described.batch, q, call.cu_seqlens_q, call.seqused_q)
+    keys = cached_requests(
+        requests(described.batch, call.k, call.cu_seqlens_k, call.seqused_k), call.page_table
+    )
+    starts = [0] * described.batch if call.seqstart_k is None else call.seqstart_k.tolist()
+    for request in range(described.batch if out.numel() else 0):
         span, cached = queries.read(request), keys.read(request)
         seen = mask.visible(span, cached, starts[request])
         length = cached.length - min(max(starts[request], 0), cached.length)
@@ -173,16 +169,22 @@ def attend(
         rows = (span.batch, slice(span.offset, span.offset + span.length))[4 - q.dim() :]
         if span.length and seen.length:
             found = (
-                read_keys(x, kv_dtype, t.page_table, request, seen, x.dim() == 3) for x in t[1:3]
+                read_keys(x, kv_dtype, call.page_table, request, seen, x.dim() == 3)
+                for x in (call.k, call.v)
             )
-            pairs = zip((q[rows], *found), (t.q_descale, t.k_descale, t.v_descale), strict=True)
+            pairs = zip(
+                (q[rows], *found), (call.q_descale, call.k_descale, call.v_descale), strict=True
+            )
             own, k, v = (_descaled(x.to(exact), descale, request) for x, descale in pairs)
             out[rows], lse[rows] = attend_request(own, k, v, mask, scale, hooks, length)
-        if t.sink is not None or variant.program:
-            out[rows], lse[rows] = finish_request(out[rows], lse[rows], t.sink, hooks, length)
-        if lacks_keys(queries, keys, request, seen, t.k, t.page_table):
+        if call.sink is not None or variant.program:
+            out[rows], lse[rows] = finish_request(out[rows], lse[rows], call.sink, hooks, length)
+        if lacks_keys(queries, keys, request, seen, call.k, call.page_table):
             out[rows], lse[rows] = out[rows] * math.nan, lse[rows] * math.nan  # and the gradients
-    return out.to(result_dtype(q.dtype)) if t.out is None else t.out.copy_(out), lse
+    if call.paired_lse:
+        lse = torch.stack([lse, torch.zeros_like(lse)], dim=-1)
+    out = out.to(result_dtype(q.dtype)) if call.out is None else call.out.copy_(out)
+    return {"out": out, "lse": lse}
 
 
 def attention(
@@ -210,9 +212,7 @@ def attention(
     out: Tensor | None = None,
 ) -> Any:
     """`cute_attention.attention` for any floating dtype, head dim and strides."""
-    lengths = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, seqstart_k
+    call = Attention.of(locals())
     bound, sink = bind_variant(variant, q, sink, return_lse)
-    descales = q_descale, k_descale, v_descale
-    tensors = Tensors(q, k, v, out, None, *lengths, page_table, sink, *descales)
-    result, lse = attend(tensors, causal, window, scale, batch_invariant, bound)
-    return (result, lse) if return_lse else result
+    results = attend(call.replace(variant=bound, sink=sink))
+    return (results["out"], results["lse"]) if return_lse else results["out"]

@@ -10,11 +10,9 @@ from torch import Tensor
 from cute_core import Sequences, Span
 from cute_core.attention.mask import Mask
 from cute_core.attention.variants import Variants
-from cute_core.attention.variants.binding import PLAIN, Bound
-from cute_mla_decode.dense.operation import Tensors, parts
-from cute_mla_decode.sizes import KEY, LATENT
+from cute_mla_decode.dense import KEY, LATENT, MlaDecode
 
-from .._runtime.describe import describe_latent
+from .._runtime.describe import describe
 from .._runtime.variants import bind_variant
 from ._attention import (
     attend_request,
@@ -33,40 +31,44 @@ def _descale(x: Tensor | None, request: int) -> Any:
     return 1.0 if x is None else x.reshape(-1)[request if x.numel() > 1 else 0]
 
 
-def _keys(t: Tensors, request: int, span: Span, exact: torch.dtype) -> Tensor:
+def _keys(call: MlaDecode, request: int, span: Span, exact: torch.dtype) -> Tensor:
     """A request's (keys, 576)."""
-    where = t.page_table, request, span, t.cu_seqlens_k is not None
-    found = (read_keys(x, t.q.dtype, *where) for x in (t.kv_cache, t.kv_rotary) if x is not None)
+    where = call.page_table, request, span, call.cu_seqlens_k is not None
+    found = (
+        read_keys(x, call.q.dtype, *where) for x in (call.kv_cache, call.kv_rotary) if x is not None
+    )
     return torch.cat([rows.flatten(1).to(exact) for rows in found], dim=1)
 
 
-def attend(t: Tensors, options: Sequence[Any], variant: Bound = PLAIN) -> tuple[Tensor, Tensor]:
-    problem, exact = describe_latent(t, options, variant), exact_dtype(t.q)
-    causal, scale, out_scale, _ = problem.options
-    mask, scale = Mask.of(causal, None), KEY**-0.5 if scale is None else float(scale)
-    q = torch.cat([x.to(exact) for x in (t.q, t.q_rotary) if x is not None], dim=-1)
-    out, lse = q.new_zeros(problem.out_shape), q.new_full(problem.out_shape[:-1], -math.inf)
-    capacity = t.kv_cache.shape[t.cu_seqlens_k is None]
-    arrays = (0 if x is None else x.tolist() for x in (t.cu_seqlens_k, t.seqlens))
-    queries = requests(problem.batch, q, t.cu_seqlens_q, None)
-    keys = cached_requests(Sequences(problem.batch, capacity, *arrays), t.page_table)
-    for request in range(problem.batch if out.numel() else 0):
+def attend(call: MlaDecode) -> dict[str, Tensor]:
+    described, exact, variant = describe(call), exact_dtype(call.q), call.variant
+    mask, scale = Mask.of(described.causal, None), described.scale or KEY**-0.5
+    q = torch.cat([x.to(exact) for x in (call.q, call.q_rotary) if x is not None], dim=-1)
+    out, lse = q.new_zeros((*q.shape[:-1], LATENT)), q.new_full(q.shape[:-1], -math.inf)
+    capacity = call.kv_cache.shape[call.cache_axes - 1]
+    arrays = (0 if x is None else x.tolist() for x in (call.cu_seqlens_k, call.seqlens))
+    queries = requests(described.batch, q, call.cu_seqlens_q, None)
+    keys = cached_requests(Sequences(described.batch, capacity, *arrays), call.page_table)
+    for request in range(described.batch if out.numel() else 0):
         span, cached = queries.read(request), keys.read(request)
         hooks = Hooks(variant, out, request=request, seqlen_q=span.length, seqlen_k=cached.length)
         rows = (span.batch, slice(span.offset, span.offset + span.length))[4 - q.dim() :]
         if span.length and cached.length:
-            k = _keys(t, request, cached, exact)[:, None]
-            k, own = k * _descale(t.kv_descale, request), q[rows] * _descale(t.q_descale, request)
-            v = k[..., :LATENT] * out_scale
-            out[rows], lse[rows] = attend_request(own, k, v, mask, scale, hooks, cached.length)
-        if t.sink is not None or variant.program:
-            out[rows], lse[rows] = finish_request(
-                out[rows], lse[rows], t.sink, hooks, cached.length
+            k = _keys(call, request, cached, exact)[:, None]
+            k, own = (
+                k * _descale(call.kv_descale, request),
+                q[rows] * _descale(call.q_descale, request),
             )
-        if lacks_keys(queries, keys, request, cached, t.kv_cache, t.page_table):
+            v = k[..., :LATENT] * described.out_scale
+            out[rows], lse[rows] = attend_request(own, k, v, mask, scale, hooks, cached.length)
+        if call.sink is not None or variant.program:
+            out[rows], lse[rows] = finish_request(
+                out[rows], lse[rows], call.sink, hooks, cached.length
+            )
+        if lacks_keys(queries, keys, request, cached, call.kv_cache, call.page_table):
             out[rows], lse[rows] = out[rows] * math.nan, lse[rows] * math.nan
-    out = out.to(result_dtype(t.q.dtype))
-    return out if t.out is None else t.out.copy_(out), lse
+    out = out.to(result_dtype(call.q.dtype))
+    return {"out": out if call.out is None else call.out.copy_(out), "lse": lse}
 
 
 def mla_decode(
@@ -89,8 +91,7 @@ def mla_decode(
     out: Tensor | None = None,
 ) -> Any:
     """`cute_attention.mla_decode` for any floating dtype and strides."""
-    inputs = *parts("q", q), *parts("kv_cache", kv_cache), page_table, seqlens
-    bound, sink = bind_variant(variant, inputs[0], sink, return_lse)
-    tensors = Tensors(*inputs, cu_seqlens_q, cu_seqlens_k, q_descale, kv_descale, sink, out)
-    result, lse = attend(tensors, (causal, scale, out_scale, batch_invariant), bound)
-    return (result, lse) if return_lse else result
+    call = MlaDecode.of(locals())
+    bound, sink = bind_variant(variant, call.q, sink, return_lse)
+    results = attend(call.replace(variant=bound, sink=sink))
+    return (results["out"], results["lse"]) if return_lse else results["out"]

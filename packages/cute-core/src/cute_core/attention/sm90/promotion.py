@@ -1,8 +1,8 @@
-"""Keeps an FP8 accumulator small.
+"""Accumulator promotion: keeps an FP8 MMA's accumulator small.
 
 Hopper cuts each FP8 product to the accumulator's top 14 bits, which loses 2% over 1,024 keys whose
 values have one sign, and most of the sum over 100,000. So every few blocks the sum moves to shared
-memory as bf16. What that rounding leaves stays in the accumulator, and nothing is lost.
+memory as bf16. The rounding error stays in the accumulator, so nothing is lost.
 """
 
 from typing import Any
@@ -15,36 +15,36 @@ from ...ptx import Value, load_shared, pack_all, pin, store_shared
 from ...record import Record, Static
 from ..softmax import Softmax
 
-_VALUES = 8  # in a thread's 16 bytes
+_VALUES = 8  # bf16 values in a thread's 16 bytes
 
 
 def _halves(word: Value) -> tuple[Value, Value]:
-    """The second keeps the first's bits as further digits; `take` subtracts those too."""
+    """Two bf16 as floats. The upper keeps the lower's bits as digits, which `flush` subtracts."""
     return (word << 16).bitcast(Float32), word.bitcast(Float32)
 
 
 class Promotion(Record):
-    """The threads' sums, interleaved, and then the references that they are relative to."""
+    """In shared memory: the threads' sums, interleaved, then the `row_max` of each."""
 
     start: int
     thread: int
     threads: Static[int]
 
-    def take(self, softmax: Softmax, out: Any, exists: Value) -> tuple[Value, ...]:
-        """Move the output here, and return what is left of it."""
+    def flush(self, softmax: Softmax, out: Any, exists: Value) -> tuple[Value, ...]:
+        """Add O to the sums in shared memory, and return the rounding error as the new O."""
         rest: list[Value] = []
         factors = self._factors(softmax, out, exists)
-        store_shared(self._references(out), softmax.references)
+        store_shared(self._row_max_at(out), softmax.row_max)
         for first in range(0, len(out), _VALUES):
             sums = self._sums(out, first, factors, exists)
-            store_shared(self._values(first), words := pack_all(sums, "bfloat16"))
+            store_shared(self._values_at(first), words := pack_all(sums, "bfloat16"))
             kept = (half for word in words for half in _halves(word))
             rest += pin([total - half for total, half in zip(sums, kept, strict=True)])
         return tuple(rest)
 
     @cute.jit
-    def give_back(self, softmax: Softmax, out: Any, exists: Value) -> tuple[Value, ...]:
-        """The whole output."""
+    def restore(self, softmax: Softmax, out: Any, exists: Value) -> tuple[Value, ...]:
+        """O plus what was flushed, if anything `exists`."""
         if exists:
             out = self._whole(softmax, out)
         return out
@@ -56,19 +56,17 @@ class Promotion(Record):
         )
 
     def _factors(self, softmax: Softmax, out: Any, exists: Value) -> list[Value]:
-        pairs = zip(
-            load_shared(self._references(out), [Float32] * 2), softmax.references, strict=True
-        )
+        pairs = zip(load_shared(self._row_max_at(out), [Float32] * 2), softmax.row_max, strict=True)
         factors = [select(old == new, 1.0, exp2((old - new) * softmax.scale)) for old, new in pairs]
         return factors if exists is None else [select(exists, x, 0.0) for x in factors]
 
     def _sums(self, out: Any, first: int, factors: list[Value], exists: Value) -> list[Value]:
-        words = load_shared(self._values(first), [Int32] * 4, exists)
+        words = load_shared(self._values_at(first), [Int32] * 4, exists)
         held = enumerate((half for word in words for half in _halves(word)), first)
         return [cute.math.fma(value, factors[row_of(i)], out[i]) for i, value in held]
 
-    def _values(self, first: int) -> Value:
+    def _values_at(self, first: int) -> Value:
         return self.start + 16 * self.thread + 2 * first * self.threads
 
-    def _references(self, out: Any) -> Value:
+    def _row_max_at(self, out: Any) -> Value:
         return self.start + 8 * self.thread + 2 * len(out) * self.threads

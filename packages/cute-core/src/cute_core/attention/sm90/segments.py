@@ -1,8 +1,8 @@
-"""Merges the segments of a very long row.
+"""Segmented accumulation: merges the segments of a very long row.
 
 Tensor cores truncate when they add to an accumulator. Over a million keys whose values have one
 sign, that loses 0.7%. So a long row is summed in segments, which are merged here with rounded
-additions. That is rare enough for the subtotal to live in local memory.
+additions. That is rare enough for the sum to live in local memory.
 """
 
 import math
@@ -20,7 +20,7 @@ _ROWS = 2
 
 
 class SegmentSum(Record):
-    """The thread's references, sums and output, over the segments so far."""
+    """The thread's `row_max`, `row_sum` and O, over the segments so far."""
 
     address: Long
 
@@ -31,16 +31,17 @@ class SegmentSum(Record):
 
     @cute.jit
     def merge(self, softmax: Softmax, out: Any, segment: Value) -> tuple[Softmax, Any]:
-        """The state over all segments up to this one, counted from 1; 0 is a whole row."""
+        """The softmax and O over all segments up to this one. Segments count from 1; 0 is uncut."""
         if segment > 0:
             softmax, out = self._merged(softmax, out, segment > 1)
         return softmax, out
 
     def _merged(self, softmax: Softmax, out: Any, exists: Value) -> tuple[Softmax, Any]:
         earlier = self._load(0, exists, [-math.inf] * _ROWS + [0.0] * _ROWS)
-        references, factors = [], []
-        for old, own in zip(earlier, softmax.references, strict=False):
-            references.append(new := cute.arch.fmax(old, own))
+        row_max = []
+        factors = []
+        for old, own in zip(earlier, softmax.row_max, strict=False):
+            row_max.append(new := cute.arch.fmax(old, own))
             factors.append(
                 [select(x == new, 1.0, exp2((x - new) * softmax.scale)) for x in (old, own)]
             )
@@ -48,14 +49,14 @@ class SegmentSum(Record):
         def add(old: Value, own: Value, row: int) -> Value:
             return old * factors[row][0] + own * factors[row][1]
 
-        sums = tuple(map(add, earlier[_ROWS:], softmax.sums, range(_ROWS)))
-        self._store(0, [*references, *sums])
+        row_sum = tuple(map(add, earlier[_ROWS:], softmax.row_sum, range(_ROWS)))
+        self._store(0, [*row_max, *row_sum])
         merged: list[Value] = []
         for i in range(0, len(out), 4):
             earlier = self._load(2 * _ROWS + i, exists, [0.0] * 4)
             merged += map(add, earlier, out[i:], map(row_of, range(i, i + 4)))
             self._store(2 * _ROWS + i, merged[i:])
-        return softmax.replace(references=tuple(references), sums=sums), tuple(merged)
+        return softmax.replace(row_max=tuple(row_max), row_sum=row_sum), tuple(merged)
 
     def _load(self, index: int, when: Value, defaults: list[float]) -> tuple[Value, ...]:
         text = f"ld.local.v4.f32 {operands(0, 4)}, [$4 + {4 * index}];"

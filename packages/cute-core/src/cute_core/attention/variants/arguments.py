@@ -5,8 +5,8 @@ from typing import Any
 from ...record import Address, Long, Record, Static
 from ...runtime.checks import expect
 from ...runtime.spec import Pointer
-from ...runtime.tensors import TensorInfo, View, view, views_of
-from .binding import PLAIN, Bound, bind
+from ...runtime.tensors import TensorInfo
+from .binding import Bound
 from .program import Program, parse
 from .values import FLOAT, INT
 
@@ -40,13 +40,15 @@ class Arguments(Record):
     first_channel: int  # of the output, if a launch computes only part of it
 
     @classmethod
-    def of(cls, bound: Bound, first_slot: int, first_channel: int = 0) -> "Arguments | None":
-        """For `TensorInfo`s, which are in the slots from `first_slot` on."""
+    def of(cls, bound: Bound, first_channel: int = 0) -> "Arguments | None":
+        """For a variant whose tensors are `TensorInfo`s."""
+        if not bound.program:
+            return None
         tables = tuple(
-            Table(Pointer(slot), x.shape, tuple(stride * x.element_bytes for stride in x.strides))
-            for slot, x in enumerate(bound.tensors, first_slot)
+            Table(Pointer(name), x.shape, tuple(stride * x.element_bytes for stride in x.strides))
+            for name, x in bound.named.items()
         )
-        return cls(*bound[:3], tables, first_channel) if bound.program else None
+        return cls(bound.program, bound.floats, bound.ints, tables, first_channel)
 
     @property
     def program(self) -> Program:
@@ -76,14 +78,3 @@ def check_lse(bound: Bound, lse: Any) -> None:
     """`lse` is true if one is asked for."""
     if lse and parse(bound.program).replaces_softmax:
         raise ValueError("return_lse and lse need softmax, and the variant's weights replace it")
-
-
-def bind_views(variant: Any, q: Any, sink: Any) -> tuple[Bound, Any, dict[str, View]]:
-    """`bind` for DLPack tensors: with their `TensorInfo`s, and then their views by name."""
-    if variant is None:
-        return PLAIN, sink, {}
-    shape = view(q, "q").info.shape
-    bound, sink = bind(variant, shape[-2] if len(shape) > 1 else 0, sink)
-    views = views_of({"q": q} | dict(zip(bound.names, bound.tensors, strict=True)))
-    del views["q"]
-    return bound._replace(tensors=tuple(x.info for x in views.values())), sink, views

@@ -28,8 +28,9 @@ class Bound(NamedTuple):
     tensors: tuple[Any, ...] = ()
 
     @property
-    def names(self) -> list[str]:
-        return [f"the variant's tensor {i}" for i in range(len(self.tensors))]
+    def named(self) -> dict[str, Any]:
+        """Its tensors, by the names that launches and errors know them by."""
+        return {f"the variant's tensor {i}": x for i, x in enumerate(self.tensors)}
 
 
 PLAIN = Bound()

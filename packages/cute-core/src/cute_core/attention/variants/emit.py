@@ -35,12 +35,13 @@ class _Graph:
 
     def __init__(self, program: Program) -> None:
         self.nodes: list[Node] = []
-        self.inputs: list[frozenset[str]] = []  # that each node depends on
+        self.inputs: list[frozenset[str]] = []  # the inputs that each node depends on
         moved: list[int] = []
         for op, kind, text, args in program.nodes:
             moved.append(self._add(op, kind, *(moved[arg] for arg in args), text=text))
         self.results = {hook: moved[index] for hook, index in program.results.items()}
-        self.factor: int | None = None  # of every score; the softmax applies it for nothing
+        # A factor of every score, which the softmax applies for free.
+        self.factor: int | None = None
         if "score" in self.results and not program.replaces_softmax:
             last = self.nodes[self.results["score"]]
             if last.op == "mul" and self._is_size(last.args[1]):
@@ -86,7 +87,9 @@ class _Evaluation:
     """Inputs are told apart by identity, so pass the same objects again, across no branch."""
 
     def __init__(self, arguments: Arguments, place: Place) -> None:
-        self.arguments, self.place, self.graph = arguments, place, _graph(arguments.text)
+        self.arguments = arguments
+        self.place = place
+        self.graph = _graph(arguments.text)
         self.known: dict[tuple[int, ...], tuple[Any, Any]] = {}  # values, and inputs to keep alive
 
     def row(self, position: Value, head: Value) -> dict[str, Any]:
@@ -111,7 +114,8 @@ class _Evaluation:
         return self.known[key][0]
 
     def _compute(self, node: Node, inputs: dict[str, Any]) -> Any:
-        (op, kind, text, _), arguments = node, self.arguments
+        op, kind, text, _ = node
+        arguments = self.arguments
         if op == "input":
             return inputs[text]
         if op == "constant":
@@ -151,7 +155,7 @@ def _has(arguments: Arguments | None, hook: str) -> bool:
 
 
 def softmax_scale(arguments: Arguments | None, scale: Value) -> Value:
-    """That of `scorer`'s results, given that of the products. Both are times log2(e)."""
+    """The scale of `scorer`'s results, given that of `Q @ K.T`. Both are times log2(e)."""
     if arguments is None or not arguments.program.changes_scores:
         return scale
     if (factor := _graph(arguments.text).factor) is not None:
@@ -167,13 +171,17 @@ def masked_value(arguments: Arguments | None) -> float:
 def scorer(
     arguments: Arguments | None, place: Any, rows: Sequence[tuple[Value, Value]], scale: Value
 ) -> Callable[[ScoreTile, Value], ScoreTile]:
-    """The score, weight and mask hooks for (position, head) `rows`, as a function of the products
-    and their first key. Call this before waiting for them: it loads what a whole row needs.
+    """The score, weight and mask hooks, as a function of a tile of `Q @ K.T` and its first key.
+
+    `rows` are (position, head). Call this before waiting for the MMA: it loads what a whole row
+    needs.
     """
     if arguments is None or not any(_has(arguments, x) for x in ("score", "weight", "mask")):
         return lambda scores, first_key: scores
-    evaluation, natural = _Evaluation(arguments, place), scale * (1 / LOG2_E)
-    results, inputs = evaluation.graph.results, [evaluation.row(*row) for row in rows]
+    evaluation = _Evaluation(arguments, place)
+    natural = scale * (1 / LOG2_E)
+    results = evaluation.graph.results
+    inputs = [evaluation.row(*row) for row in rows]
     last = "weight" if "weight" in results else "score"
     for row in inputs:
         row["scale"] = natural
@@ -204,11 +212,13 @@ def differentiate(
     position: Value,
     scale: Value,
 ) -> tuple[ScoreTile, ScoreTile, ScoreTile]:
-    """What `scorer` gives, each score's slope and whether it is seen, by a `with_slope` program.
+    """For the backward pass: the scores, their derivatives, and whether each is visible.
 
-    The products are transposed: `rows` are (key, head), and column 0 is the query at `position`.
+    The program must come from `with_slope`. `products` is `K @ Q.T`: `rows` are (key, head), and
+    column 0 is the query at `position`.
     """
-    evaluation, first = _Evaluation(arguments, place), position + products.column + place.origin
+    evaluation = _Evaluation(arguments, place)
+    first = position + products.column + place.origin
     queries = [_Near(first, products.offset(i)) for i in range(len(products.values[0]))]
     shared = vars(place) | {"scale": scale}
     inputs = [shared | {"key": key + place.origin, "head": head} for key, head in rows]
@@ -231,9 +241,10 @@ def statistics(
     state: tuple[Value, Value],
     is_whole: Value = True,
 ) -> tuple[Value, Value]:
-    """A row's new `state`: the factor of its output, and its LSE. A piece of a row keeps its own.
+    """Apply the statistics hook to a row's `state`: the factor of its output, and its LSE.
 
-    For the output hook's sake, the factor is 0 only for a row without weights.
+    A partial result (not `is_whole`) stays as it is. For the output hook's sake, the factor is 0
+    only for a row that saw no key.
     """
     factor, lse = state
     if arguments is not None and _has(arguments, "statistics"):
@@ -258,17 +269,18 @@ def output(
     channels: tuple[Value, Sequence[int]],
     factor: Value,
 ) -> list[Value]:
-    """Part of a whole row's output, which has been multiplied by the `factor` of `statistics`.
+    """Apply the output hook to `values`, which were multiplied by the `factor` of `statistics`.
 
     `channels` are a first one, and each value's distance to it.
     """
     if arguments is None or not _has(arguments, "output"):
         return list(values)
-    evaluation, first = _Evaluation(arguments, place), Int32(channels[0] + arguments.first_channel)
+    evaluation = _Evaluation(arguments, place)
+    first = Int32(channels[0] + arguments.first_channel)
     at = evaluation.row(*row)
     changed = (
         evaluation.result("output", at | {"output": value, "channel": _Near(first, offset)})
         for value, offset in zip(values, channels[1], strict=True)
     )
-    # No hook revives a row without weights, or hides one that is NaN.
+    # No hook revives a row that saw no key, or hides one that is NaN.
     return [select(cute.math.abs(factor) > 0.0, value, factor) for value in changed]

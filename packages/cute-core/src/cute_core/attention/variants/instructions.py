@@ -20,7 +20,8 @@ def _float(instruction: str) -> Callable[[Value], Value]:
     return lambda x: asm(f"{instruction} $0, $1;", x, returns=[Float32], pure=True)[0]
 
 
-_reciprocal, _floor = _float("rcp.approx.ftz.f32"), _float("cvt.rmi.f32.f32")
+_reciprocal = _float("rcp.approx.ftz.f32")
+_floor = _float("cvt.rmi.f32.f32")
 
 
 def _exp(x: Value) -> Value:
@@ -38,7 +39,8 @@ def _logaddexp(a: Value, b: Value) -> Value:
 
 def _floor_divide(a: Value, b: Value) -> Value:
     """0 for a divisor of 0. The usual divisors are positive, and their division is cheaper."""
-    a, size = select(b < 0, -a, a), maximum(maximum(b, -b), 1)
+    a = select(b < 0, -a, a)
+    size = maximum(maximum(b, -b), 1)
     sign = a >> 31
     (quotient,) = asm("div.u32 $0, $1, $2;", a ^ sign, size, returns=[Int32], pure=True)
     return select(b == 0, 0, quotient ^ sign)

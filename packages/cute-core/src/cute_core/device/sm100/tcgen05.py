@@ -1,11 +1,15 @@
-"""Asynchronous products into tensor memory. One whole warp makes these calls."""
+"""Blackwell's asynchronous MMAs into tensor memory. One whole warp makes these calls.
+
+In a name such as `mma_ts_nt`, the first pair says where A and B are (`s`: shared memory, `t`:
+tensor memory), and the second whether each is transposed (`t`) or not (`n`).
+"""
 
 from cutlass import Boolean, Int16, Int32, cute
 
 from ...ptx import Value, asm
 from ...record import Record, Static
 from ...runtime.tensors import E4M3, E5M2
-from ..descriptors import DEPTH, along_channels, along_rows
+from ..descriptors import MMA_K, k_major, mn_major
 
 LANES = 128
 _TYPES = {"float16": ("f16", 0), "bfloat16": ("f16", 1), E4M3: ("f8f6f4", 0), E5M2: ("f8f6f4", 1)}
@@ -37,73 +41,85 @@ class TensorCores(Record):
     dtype: Static[str]
     ctas: Static[int]
     rows: Static[int] = LANES
-    a_dtype: Static[str] = ""  # if it is the other type of FP8
+    a_dtype: Static[str] = ""  # A's type, if A and B are different types of FP8
 
-    def times_transposed(
-        self, result: Value, a: Value, b: Value, b_rows: int, channels: int, adds: bool = False
+    def mma_ss_nt(
+        self,
+        result: Value,
+        a: Value,
+        b: Value,
+        b_rows: int,
+        channels: int,
+        accumulate: bool = False,
     ) -> None:
-        """Start `result = A @ B.T` (`+=` if it `adds`), for tiles in shared memory."""
+        """Start `result = A @ B.T`, or `+=` with `accumulate`."""
         lines = []
-        for channel in range(0, channels, DEPTH):
-            lines.append(along_channels("a", 1, self.rows, channel, _VERSION))
-            lines.append(along_channels("b", 2, b_rows // self.ctas, channel, _VERSION))
-            lines.append(self._instruction("a", b_rows, False, int(adds or channel > 0)))
+        for channel in range(0, channels, MMA_K):
+            lines.append(k_major("a", 1, self.rows, channel, _VERSION))
+            lines.append(k_major("b", 2, b_rows // self.ctas, channel, _VERSION))
+            lines.append(self._instruction("a", b_rows, False, int(accumulate or channel > 0)))
         self._issue(lines, Int32(result), _described(a), _described(b))
 
-    def held_times_transposed(
-        self, result: Value, a: Value, b: Value, b_rows: int, channels: int, adds: bool
+    def mma_ts_nt(
+        self, result: Value, a: Value, b: Value, b_rows: int, channels: int, accumulate: bool
     ) -> None:
-        """The same, for A in tensor memory."""
+        """Start `result = A @ B.T`, or `+=` with `accumulate`."""
         lines = []
-        for channel in range(0, channels, DEPTH):
+        for channel in range(0, channels, MMA_K):
             held = f"[$1 + {channel // 2}]"
-            lines.append(along_channels("b", 2, b_rows // self.ctas, channel, _VERSION))
-            lines.append(self._instruction(held, b_rows, False, int(adds or channel > 0)))
+            lines.append(k_major("b", 2, b_rows // self.ctas, channel, _VERSION))
+            lines.append(self._instruction(held, b_rows, False, int(accumulate or channel > 0)))
         self._issue(lines, Int32(result), a, _described(b))
 
-    def add_product(
-        self, result: Value, a: Value, b: Value, b_rows: int, columns: int, rows: range, adds: Value
+    def mma_ts_nn(
+        self,
+        result: Value,
+        a: Value,
+        b: Value,
+        b_rows: int,
+        columns: int,
+        rows: range,
+        accumulate: Value,
     ) -> None:
-        """Start `result += A[:, rows] @ B[rows]` (`=` unless it `adds`), for A in tensor memory."""
+        """Start `result = A[:, rows] @ B[rows]`, or `+=` with `accumulate`."""
         lines = []
-        for row in rows[:: DEPTH * self._packing]:
-            lines.append(along_rows("b", 2, b_rows, row, _VERSION))
-            held, accumulates = f"[$1 + {row // self._packing // 2}]", row > rows.start
+        for row in rows[:: MMA_K * self._packing]:
+            lines.append(mn_major("b", 2, b_rows, row, _VERSION))
+            held = f"[$1 + {row // self._packing // 2}]"
+            accumulates = row > rows.start
             lines.append(self._instruction(held, columns, True, 1 if accumulates else "$3"))
-        self._issue(lines, Int32(result), a, _described(b), Boolean(adds))
+        self._issue(lines, Int32(result), a, _described(b), Boolean(accumulate))
 
-    def add_shared_product(
-        self, result: Value, a: Value, b: Value, columns: int, part: range, adds: Value
+    def mma_ss_nn(
+        self, result: Value, a: Value, b: Value, columns: int, part: range, accumulate: Value
     ) -> None:
-        """Start `result += A[:, part] @ B` (`=` unless it `adds`), for tiles in shared memory."""
+        """Start `result = A[:, part] @ B`, or `+=` with `accumulate`."""
         lines = []
-        for row in range(0, len(part), DEPTH * self._packing):
-            lines.append(along_channels("a", 1, self.rows, part[row] // self._packing, _VERSION))
-            lines.append(along_rows("b", 2, len(part), row, _VERSION))
+        for row in range(0, len(part), MMA_K * self._packing):
+            lines.append(k_major("a", 1, self.rows, part[row] // self._packing, _VERSION))
+            lines.append(mn_major("b", 2, len(part), row, _VERSION))
             lines.append(self._instruction("a", columns, True, 1 if row else "$3"))
-        self._issue(lines, Int32(result), _described(a), _described(b), Boolean(adds))
+        self._issue(lines, Int32(result), _described(a), _described(b), Boolean(accumulate))
 
-    def transposed_product(
-        self, result: Value, a: Value, b: Value, rows: int, columns: int
-    ) -> None:
-        """Start `result = A.T @ B`, for two chunks A and a tile B, each of so many `rows`."""
+    def mma_ss_tn(self, result: Value, a: Value, b: Value, rows: int, columns: int) -> None:
+        """Start `result = A.T @ B`. A is two chunks wide, and both have so many `rows`."""
         lines = []
-        for row in range(0, rows, DEPTH):
-            lines.append(along_rows("a", 1, rows, row, _VERSION))
-            lines.append(along_rows("b", 2, rows, row, _VERSION))
+        for row in range(0, rows, MMA_K):
+            lines.append(mn_major("a", 1, rows, row, _VERSION))
+            lines.append(mn_major("b", 2, rows, row, _VERSION))
             lines.append(self._instruction("a", columns, True, int(row > 0), transposes_a=True))
         self._issue(lines, Int32(result), _described(a), _described(b))
 
-    def hold(self, target: Value, a: Value, channels: int) -> None:
-        """Start to copy a lone CTA's 64 rows of A into tensor memory. Later products see it."""
+    def copy_to_tmem(self, target: Value, a: Value, channels: int) -> None:
+        """Start to copy a single CTA's 64 rows of A into tensor memory. Later MMAs see it."""
         lines = []
-        for channel in range(0, channels, DEPTH // 2):
-            lines.append(along_channels("a", 1, self.rows, channel, _VERSION))
+        for channel in range(0, channels, MMA_K // 2):
+            lines.append(k_major("a", 1, self.rows, channel, _VERSION))
             lines.append(f"tcgen05.cp.cta_group::1.64x128b.warpx2::02_13 [$0 + {channel // 2}], a;")
         self._issue(lines, Int32(target), _described(a))
 
-    def signal(self, barrier: Value) -> None:
-        """Arrive on `barrier`, in each CTA, once all products started so far have finished."""
+    def commit(self, barrier: Value) -> None:
+        """Arrive on `barrier`, in each CTA, once all MMAs started so far have finished."""
         text = f"tcgen05.commit.cta_group::{self.ctas}.mbarrier::arrive::one.shared::cluster"
         with cute.arch.elect_one():
             if self.ctas == 1:
@@ -113,13 +129,14 @@ class TensorCores(Record):
 
     @property
     def _packing(self) -> int:
-        """Elements in 16 bits."""
+        """How many elements fit into 16 bits."""
         return 2 if self.dtype.startswith("float8") else 1
 
     def _instruction(
         self, a: str, columns: int, transposes_b: bool, accumulates: object, transposes_a: int = 0
     ) -> str:
-        (kind, element), rows = _TYPES[self.dtype], self.rows * self.ctas
+        kind, element = _TYPES[self.dtype]
+        rows = self.rows * self.ctas
         a_element = _TYPES[self.a_dtype or self.dtype][1]
         types = 1 << 4 | a_element << 7 | element << 10  # of the result (float32), A and B
         shape = transposes_a << 15 | transposes_b << 16 | columns >> 3 << 17 | rows >> 4 << 24

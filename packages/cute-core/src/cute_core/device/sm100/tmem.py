@@ -6,36 +6,40 @@ from cutlass import Float32, Int32, cute
 
 from ...fast_math import WARP_SIZE
 from ...ptx import Value, asm, operands, pin
-from ..pipeline import Pipeline, make_pipelines, meet_cluster
+from ..pipeline import Pipeline, make_pipelines, sync_cluster
 from ..warp_layout import WarpLayout
 from .tcgen05 import fence_before_sync
 
-_LOADED, _STORED = 32, 16  # columns in one instruction
+_LOADED = 32  # columns in one `tcgen05.ld`
+_STORED = 16  # and in one `tcgen05.st`
 
 
-def open_with_tmem(warp_layout: WarpLayout, slot: Value) -> tuple[dict[str, Pipeline], Value]:
-    """Every thread's start: the team's rings, and its columns, which pass through shared `slot`."""
+def open_with_tmem(warp_layout: WarpLayout, mailbox: Value) -> tuple[dict[str, Pipeline], Value]:
+    """Set up the pipelines and allocate tensor memory. Every thread calls this first.
+
+    Returns both. The address reaches the threads through the word `mailbox` of shared memory.
+    """
     pipelines = make_pipelines(warp_layout)
-    meet_cluster(warp_layout)  # a pair may allocate only once both have started
+    sync_cluster(warp_layout)  # a pair may allocate only once both have started
     _allocate(
         warp_layout,
-        slot,
+        mailbox,
         cute.arch.warp_idx() == warp_layout.role(warp_layout.leaders[0]).warps.start,
     )
     cute.arch.sync_threads()
-    return pipelines, asm("ld.shared.b32 $0, [$1];", slot, returns=[Int32])[0]
+    return pipelines, asm("ld.shared.b32 $0, [$1];", mailbox, returns=[Int32])[0]
 
 
 @cute.jit
-def _allocate(warp_layout: WarpLayout, slot: Value, when: Value) -> None:
+def _allocate(warp_layout: WarpLayout, mailbox: Value, when: Value) -> None:
     if when:
         group = f"cta_group::{warp_layout.cluster}.sync.aligned"
-        asm(f"tcgen05.alloc.{group}.shared::cta.b32 [$0], {warp_layout.tmem_columns};", slot)
+        asm(f"tcgen05.alloc.{group}.shared::cta.b32 [$0], {warp_layout.tmem_columns};", mailbox)
         asm(f"tcgen05.relinquish_alloc_permit.{group};")
 
 
 def free(warp_layout: WarpLayout, start: Value, finished: Pipeline) -> None:
-    """The first leading role's end, in each CTA, once the last users of the columns have broadcast.
+    """Free tensor memory once `finished` is ready. The warp that allocated it calls this last.
 
     It also keeps the CTA alive for as long as its partner may signal it.
     """
@@ -74,6 +78,6 @@ def own_lanes(address: Value) -> Value:
 
 
 def finish_stores() -> None:
-    """After this, a barrier can announce the stores."""
+    """Wait for the stores to tensor memory, so that a barrier can announce them."""
     asm("tcgen05.wait::st.sync.aligned;")
     fence_before_sync()

@@ -1,8 +1,7 @@
-"""Transposes a tile of FP8 values in place, as WGMMA takes 8-bit operands only along their rows.
+"""Transposes a tile of FP8 values in place, as WGMMA takes 8-bit operands only K-major.
 
-A chunk has room for 128 keys of 128 channels, and is moved in squares of 32. A tile may have
-more keys than that, or more channels. The keys end up in the
-order in which `fragments.as_operand` packs their weights.
+A chunk holds 128 keys of 128 channels, and is moved in squares of 32. A tile may have more keys
+than that, or more channels. The keys end up in the order in which `fragments.as_operand` packs P.
 """
 
 from itertools import combinations, islice, product
@@ -20,11 +19,9 @@ Square = tuple[int, int, int]  # its chunk, and its first key and channel in tha
 
 
 def _swaps(keys: int, channels: int) -> list[list[Square]]:
-    """Squares that are read together before either is written."""
-    starts, corners = (
-        range(0, SIDE, _SQUARE),
-        product(*(range(0, n, SIDE) for n in (keys, channels))),
-    )
+    """Groups of squares that trade places, so both are read before either is written."""
+    starts = range(0, SIDE, _SQUARE)
+    corners = product(*(range(0, n, SIDE) for n in (keys, channels)))
     pairs = [[(i, j), (j, i)] for i, j in combinations(starts, 2)]
     pairs += [[(i, i), (j, j)] for i, j in zip(starts[::2], starts[1::2], strict=True)]
     swaps = (
@@ -70,7 +67,7 @@ def _move(tile: Value, swaps: list[list[Square]], ahead: bool) -> None:
 def transpose(
     tile: Value, keys: int, channels: int, member: Value, warps: int, ahead: bool
 ) -> None:
-    """This warp's share, as one of `warps`. It may read one swap `ahead` of its writes."""
+    """Transpose this warp's part, as one of `warps`. It may read one swap `ahead` of its writes."""
     for index in range_constexpr(warps):
         if member == index:
             _move(tile, _swaps(keys, channels)[index::warps], ahead)

@@ -14,7 +14,7 @@ from ...ptx import Value, asm, load_global, operands, pack_all, pin, store_globa
 from ..score_tile import ScoreTile
 from ..tma import ELEMENT_BYTES, ROW_BYTES, tile_bytes
 
-SHARERS = 4
+LANES_PER_ROW = 4
 WARP_ROWS = 16
 
 
@@ -39,25 +39,28 @@ def _row(accumulator: Sequence[Value], row: int) -> tuple[Value, ...]:
 
 def as_scores(accumulator: Sequence[Value]) -> ScoreTile:
     column = 2 * (cute.arch.lane_idx() & 3)
-    return ScoreTile((_row(accumulator, 0), _row(accumulator, 1)), column, SHARERS, run=2, period=8)
+    return ScoreTile(
+        (_row(accumulator, 0), _row(accumulator, 1)), column, LANES_PER_ROW, run=2, period=8
+    )
 
 
-def as_operand(weights: ScoreTile, dtype: str) -> tuple[Value, ...]:
-    """Round weights into the registers that WGMMA takes as its left operand."""
-    rows = [pack_all(row, dtype) for row in weights.values]
+def as_operand(p: ScoreTile, dtype: str) -> tuple[Value, ...]:
+    """Round P into the registers that WGMMA takes as its A operand."""
+    rows = [pack_all(row, dtype) for row in p.values]
     return tuple(word for words in zip(*rows, strict=True) for word in words)
 
 
 def _operand_address(tile: Value, warp: Value, step: int) -> Value:
-    """What this lane names, to move its warp's rows of a 64-row tile, 32 bytes of each a step."""
+    """This lane's `ldmatrix` or `stmatrix` address in a 64-row tile. A step is 32 bytes a row."""
     lane = cute.arch.lane_idx()
-    row, (chunk, within) = warp * WARP_ROWS + (lane & 15), divmod(32 * step, ROW_BYTES)
+    row = warp * WARP_ROWS + (lane & 15)
+    chunk, within = divmod(32 * step, ROW_BYTES)
     offset = row * ROW_BYTES + (((lane >> 4) ^ (lane & 7)) << 4)
     return ((tile + offset) ^ within) + chunk * tile_bytes(4 * WARP_ROWS, 1)
 
 
 def load_operand(tile: Value, warp: Value, steps: range) -> tuple[Value, ...]:
-    """Part of a left operand, from a tile in shared memory."""
+    """Load some K steps of an A operand from a tile in shared memory."""
     text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operands(0, 4)}, [$4];"
     loads = (asm(text, _operand_address(tile, warp, s), returns=[Int32] * 4) for s in steps)
     return sum(loads, ())
@@ -85,7 +88,7 @@ def normalise_rows(accumulator: Any, factors: Any) -> tuple[Value, ...]:
 def map_rows(
     accumulator: Sequence[Value], change: Callable[[int, Sequence[Value], Any], Sequence[Value]]
 ) -> tuple[Value, ...]:
-    """By `change(row, its values, (its first column, each value's distance to that))`."""
+    """Apply `change(row, its values, (its first column, each value's distance to that))`."""
     tile = as_scores(accumulator)
     columns = tile.column, [tile.offset(i) for i in range(len(accumulator) // 2)]
     rows = [iter(change(row, values, columns)) for row, values in enumerate(tile.values)]
@@ -116,9 +119,10 @@ def store_rows(
     for row, address in enumerate(addresses):
         words = pack_all(_row(accumulator, row), dtype)
         start = address + Int64(column * ELEMENT_BYTES)
-        for group in range(0, len(words), SHARERS):
+        for group in range(0, len(words), LANES_PER_ROW):
             (a, b), (c, d) = (trade(odd, words[i], words[i + 1], 1) for i in (group, group + 2))
-            (a, c), (b, d) = trade(upper, a, c, 2), trade(upper, b, d, 2)
+            a, c = trade(upper, a, c, 2)
+            b, d = trade(upper, b, d, 2)
             inside = wanted[row] & (8 * group < channels - column)
             store_global(start + 8 * group * ELEMENT_BYTES, [a, b, c, d], inside)
 
@@ -129,7 +133,8 @@ def store_float_rows(
     """Write the thread's rows to global memory unrounded; a row's lanes fill a sector."""
     column = 2 * (cute.arch.lane_idx() & 3)
     for row, address in enumerate(addresses):
-        values, start = _row(accumulator, row), address + Int64(4 * column)
+        values = _row(accumulator, row)
+        start = address + Int64(4 * column)
         for i in range(0, len(values), 2):
             store_global(start + 16 * i, values[i : i + 2], wanted[row])
 
@@ -137,12 +142,13 @@ def store_float_rows(
 def add_float_rows(
     accumulator: Sequence[Value], addresses: Sequence[Value], factors: Sequence[Value]
 ) -> tuple[Value, ...]:
-    """Plus what `store_float_rows` wrote, times `factors`. A factor of zero reads nothing."""
+    """Add what `store_float_rows` wrote, times `factors`. A factor of zero reads nothing."""
     sums: list[Value] = []
     column = 2 * (cute.arch.lane_idx() & 3)
     starts = [address + Int64(4 * column) for address in addresses]
     for i in range(0, len(accumulator), 2):
-        start, factor = starts[row_of(i)], factors[row_of(i)]
+        start = starts[row_of(i)]
+        factor = factors[row_of(i)]
         pair = load_global(start + 32 * (i // 4), [Float32(0.0)] * 2, factor != 0.0)
         sums += pin([accumulator[i + c] + pair[c] * factor for c in (0, 1)])
     return tuple(sums)

@@ -1,6 +1,6 @@
-"""The warps that add each step's gradients of queries to their sums in global memory.
+"""The dQ reduce warps: they add each step's dQ to the dQ accumulator in global memory.
 
-In a deterministic call, key blocks add to a block of queries in ascending order.
+In a deterministic call, a semaphore makes key blocks add to a block of queries in ascending order.
 """
 
 from cutlass import Int32, cute, range_constexpr
@@ -18,50 +18,56 @@ class DqReducer(Worker):
 
     @cute.jit
     def run(self) -> None:
-        number, count = Int32(0), Int32(0)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step_idx = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
+            self.tiles.done(tile_idx)
             step = tile.first_step()
             while step.head < tile.end_head:
-                self.add_step(tile, step, count)
-                step, count = tile.after(step), count + 1
-            number += 1
-            tile = self.receive(number)
+                self.add_step(tile, step, step_idx)
+                step = tile.after(step)
+                step_idx += 1
+            tile_idx += 1
+            tile = self.receive(tile_idx)
         cute.arch.cp_async_bulk_wait_group(0)
 
     @cute.jit
-    def add_step(self, tile: Tile, step: Step, count: Value) -> None:
-        config, scratch, dq_slices = (
-            self.config,
-            self.params.scratch,
-            self.config.dq_slices(self.reducer),
-        )
-        query, in_turn = step.block * config.tile_m, scratch.slots > 0
-        turn = scratch.turn_at(step.head, tile.slot + step.block, self.reducer)
-        if in_turn:
-            self.wait_for_turn(turn, self.params.turn(tile, query, config.tile_n))
+    def add_step(self, tile: Tile, step: Step, step_idx: Value) -> None:
+        config = self.config
+        scratch = self.params.scratch
+        dq_slices = self.config.dq_slices(self.reducer)
+        query = step.block * config.tile_m
+        deterministic = scratch.semaphores > 0
+        semaphore = scratch.semaphore_at(step.head, tile.semaphore + step.block, self.reducer)
+        if deterministic:
+            self.wait_for_semaphore(
+                semaphore, self.params.semaphore_value(tile, query, config.tile_n)
+            )
         for i in range_constexpr(len(dq_slices)):
-            item = self.piece_item(count, i, self.reducer)
-            self.add_piece(tile, step.head, dq_slices[i][0], query + dq_slices[i][1], item)
-        if in_turn:
+            item = self.dq_item(step_idx, i, self.reducer)
+            self.add_slice(tile, step.head, dq_slices[i][0], query + dq_slices[i][1], item)
+        if deterministic:
             cute.arch.cp_async_bulk_wait_group(0)
             asm("fence.proxy.async.global;")
             cute.arch.sync_warp()
-            asm("red.release.gpu.global.add.s32 [$0], 1;", turn, when=cute.arch.lane_idx() == 0)
+            asm(
+                "red.release.gpu.global.add.s32 [$0], 1;", semaphore, when=cute.arch.lane_idx() == 0
+            )
 
     @cute.jit
-    def wait_for_turn(self, address: Value, turn: Value) -> None:
-        """Requests that overlap share a count, and must not wait for ever."""
-        passed = Int32(0)
-        while passed < turn:
-            passed = asm("ld.acquire.gpu.global.s32 $0, [$1];", address, returns=[Int32])[0]
+    def wait_for_semaphore(self, address: Value, value: Value) -> None:
+        """Wait for `value` or more: overlapping requests share a semaphore, and must not hang."""
+        current = Int32(0)
+        while current < value:
+            current = asm("ld.acquire.gpu.global.s32 $0, [$1];", address, returns=[Int32])[0]
         asm("fence.proxy.async.global;")
         cute.arch.sync_warp()
 
     @cute.jit
-    def add_piece(self, tile: Tile, head: Value, chunk: Value, query: Value, item: Value) -> None:
-        scratch, rows = self.params.scratch, tile.queries.length - query
+    def add_slice(self, tile: Tile, head: Value, chunk: Value, query: Value, item: Value) -> None:
+        scratch = self.params.scratch
+        rows = tile.queries.length - query
         target = scratch.dq_accum_at(head, chunk, tile.row + query)
         size = minimum(rows, self.config.dq_slice_rows) * DQ_ACCUM_BYTES
         self.dq_accum.wait(item)

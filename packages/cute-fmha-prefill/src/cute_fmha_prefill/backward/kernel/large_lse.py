@@ -26,14 +26,14 @@ def has_large_lse(marks: Value, queries: int) -> Value:
 
 
 class LargeLses(Record):
-    """Those of one step. In its tiles, a column is a query."""
+    """The large LSEs of one step. In its score tiles, a column is a query."""
 
     marks: int  # the step's LSEs in shared memory
-    start: Long  # its large ones, in the scratch
+    start: Long  # the step's large LSEs and their residuals, in the scratch
     log2_scale: float
 
     def centred(self, scores: ScoreTile) -> ScoreTile:
-        """Unscaled scores that need only the LSEs in shared memory."""
+        """Subtract the large LSEs from the unscaled scores; the usual path then does the rest."""
         inverse = cute.arch.rcp_approx(self._scale())
         columns = [
             [select(_is_marked(lse), gap * inverse, score) for score, gap in pairs]
@@ -41,8 +41,8 @@ class LargeLses(Record):
         ]
         return scores.replace(values=tuple(zip(*columns, strict=True)))
 
-    def weights(self, scores: ScoreTile) -> ScoreTile:
-        """P for all queries, large or not."""
+    def probabilities(self, scores: ScoreTile) -> ScoreTile:
+        """P for all queries, whether their LSE is large or not."""
         columns = [
             [
                 exp2(select(_is_marked(lse), gap * LOG2_E, x * self.log2_scale - lse))
@@ -56,7 +56,7 @@ class LargeLses(Record):
         return self.log2_scale * (1 / LOG2_E)
 
     def _columns(self, scores: ScoreTile) -> Iterator[tuple[Value, list[tuple[Value, Value]]]]:
-        """Each one's LSE in shared memory, and its scores with their distance to its large LSE."""
+        """For each query: its LSE in shared memory, and each (score, score - large LSE)."""
         marks = self.marks + 4 * scores.column
         start = self.start + STATISTICS_BYTES * scores.column
         for i, column in enumerate(zip(*scores.values, strict=True)):

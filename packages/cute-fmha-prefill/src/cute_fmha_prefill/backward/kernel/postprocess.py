@@ -1,4 +1,4 @@
-"""The kernel after the main one: it rounds the queries' gradients and adds up the others.
+"""The backward postprocess: rounds dQ, sums GQA's partial dK and dV, and forms the sink's gradient.
 
 Its sums go in a fixed order. The CTAs that take longest, those of the sink, come first.
 """
@@ -23,16 +23,17 @@ def _store_vector(row: Value, channel: Value, values: list, when: Value, dtype: 
 
 
 def _load_run(dq_accum: Value, row: Value, first: Value, when: Value) -> list[Value]:
-    """`RUN` channels, of which 16 bytes hold numbers `i`, `i + 8`, `i + 1` and `i + 9`."""
+    """Load `RUN` channels. In the accumulator, 16 bytes hold channels `i`, `i+8`, `i+1`, `i+9`."""
     offsets = (Int64(offset_in_dq_accum(row, first + i)) for i in range(0, VECTOR, 2))
     values = [x for at in offsets for x in load_global(dq_accum + at, [Float32(0.0)] * 4, when)]
     return values[::2] + values[1::2]
 
 
 @cute.jit
-def _round_queries(dtype: str, params: PostprocessParams, cta: Value, thread: Value) -> None:
+def _round_dq(dtype: str, params: PostprocessParams, cta: Value, thread: Value) -> None:
     row, exists, at = params.queries.locate(cta, thread)
-    target, first = params.grad_q.address(*at), (thread & (LANES - 1)) * RUN
+    target = params.grad_q.address(*at)
+    first = (thread & (LANES - 1)) * RUN
     for chunk in cutlass.range(params.scratch.chunks, unroll=1):
         values = _load_run(params.scratch.dq_accum_at(at[2], chunk, row), row, first, exists)
         for i in cutlass.range_constexpr(0, RUN, VECTOR):
@@ -66,8 +67,9 @@ def _sink_gradient(scratch: Scratch, sink: Value, head: Value, row: Value) -> Va
 
 @cute.jit
 def _add_sink(params: PostprocessParams, head: Value, thread: Value) -> None:
-    """A sink is a key without a value, whose score is not scaled."""
-    sink, total = params.sink.read(head, True, -math.inf), Float32(0.0)
+    """Sum a head's sink gradient. A sink is a key without a value, whose score is not scaled."""
+    sink = params.sink.read(head, True, -math.inf)
+    total = Float32(0.0)
     for row in cutlass.range(thread, Int32(params.scratch.rows), THREADS, unroll=4):
         total += _sink_gradient(params.scratch, sink, head, row)
     leads = cute.arch.lane_idx() == 0
@@ -85,7 +87,7 @@ def run(dtype: str, params: PostprocessParams) -> None:
     if cta < params.sinks:
         _add_sink(params, cta, thread)
     elif cta < keys_start:
-        _round_queries(dtype, params, cta - params.sinks, thread)
+        _round_dq(dtype, params, cta - params.sinks, thread)
     elif cta < values_start:
         _add_parts(dtype, params.keys, params.parts, cta - keys_start, thread)
     else:

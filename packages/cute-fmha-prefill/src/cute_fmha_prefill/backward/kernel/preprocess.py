@@ -1,6 +1,6 @@
-"""The kernel before the main one: it writes each row's statistics, and clears sums and counters.
+"""The backward preprocess: writes each row's LSE and delta; clears dQ's accumulator and counters.
 
-A row's *delta* is `out . grad_out - grad_lse`: what the softmax takes off each weight's gradient.
+A row's *delta* is `out . grad_out - grad_lse`, as in `dS = P * (dP - delta)`.
 """
 
 import math
@@ -17,16 +17,16 @@ from ..scratch import DQ_ACCUM_BYTES, LARGE_LSE, LARGE_MARK
 
 VECTOR = 8  # channels in 16 bytes
 #: Past this, an LSE without its residual would put P off by over 0.8%, so the gradients are NaN.
-_LARGEST_UNPAIRED = 2.0**17
+_LARGEST_WITHOUT_RESIDUAL = 2.0**17
 
 
 def load_vector(row: Value, channel: Value, when: Value, dtype: str) -> list[Value]:
-    """Unless `when`, zeros."""
+    """Load `VECTOR` channels as floats, or zeros unless `when`."""
     words = load_global(row + Int64(channel * ELEMENT_BYTES), [Int32(0)] * 4, when)
     return [x for word in words for x in unpack(word, dtype)]
 
 
-def _chunk_product(dtype: str, rows: tuple, first: Value, channels: Value, when: Value) -> Value:
+def _chunk_dot(dtype: str, rows: tuple, first: Value, channels: Value, when: Value) -> Value:
     starts = [first + skipped for skipped in range(0, CHUNK, LANES * VECTOR)]
     a, b = (
         [x for start in starts for x in load_vector(row, start, when & (start < channels), dtype)]
@@ -38,18 +38,19 @@ def _chunk_product(dtype: str, rows: tuple, first: Value, channels: Value, when:
 def _write_statistics(
     params: PreprocessParams, at: tuple, row: Value, dot: Value, when: Value
 ) -> None:
-    """An empty row gets an LSE that makes all its weights zero, whatever its gradients hold."""
+    """Write LSE and delta. An empty row gets an LSE that makes its P zero, and a delta of 0."""
     lse, grad_lse = (
         load_global(x.address(*at), [Float32(0.0)], when & (x.start != 0))[0]
         for x in (params.lse, params.grad_lse)
     )
-    empty, size = lse == -math.inf, cute.math.abs(lse)
+    empty = lse == -math.inf
+    size = cute.math.abs(lse)
     large = (size > LARGE_LSE) & ~empty
     bits = Float32(select(size == 0.0, 0.0, lse * LOG2_E)).bitcast(Int32)  # never -0.0 by chance
     usual = Int32(select(large, LARGE_MARK, bits)).bitcast(Float32)
     pair = select(empty, math.inf, usual), select(empty, 0.0, dot - grad_lse)
     store_global(params.scratch.statistics_at(at[2], row), pair, when)
-    unknown = select((size > _LARGEST_UNPAIRED) & (size < math.inf), Float32(math.nan), 0.0)
+    unknown = select((size > _LARGEST_WITHOUT_RESIDUAL) & (size < math.inf), Float32(math.nan), 0.0)
     has_residual = when & large & (params.lse_words == 2)
     (residual,) = load_global(params.lse.address(*at) + 4, [unknown], has_residual)
     store_global(params.scratch.large_lse_at(at[2], row), [lse, residual], when & large)
@@ -62,12 +63,16 @@ def _clear(dq_accum: Value, lane: Value, when: Value) -> None:
 
 @cute.jit
 def run(dtype: str, params: PreprocessParams) -> None:
-    cta, thread, scratch = cute.arch.block_idx()[0], cute.arch.thread_idx()[0], params.scratch
+    cta = cute.arch.block_idx()[0]
+    thread = cute.arch.thread_idx()[0]
+    scratch = params.scratch
     row, exists, at = params.section.locate(cta, thread)
-    lane, channels = thread & (LANES - 1), params.section.channels
-    rows, dot = (params.out.address(*at), params.grad_out.address(*at)), Float32(0.0)
+    lane = thread & (LANES - 1)
+    channels = params.section.channels
+    rows = (params.out.address(*at), params.grad_out.address(*at))
+    dot = Float32(0.0)
     for first in cutlass.range(0, channels, CHUNK, unroll=1):
-        dot += _chunk_product(dtype, rows, first + lane * VECTOR, channels, exists)
+        dot += _chunk_dot(dtype, rows, first + lane * VECTOR, channels, exists)
     _write_statistics(params, at, row, warp_sum(dot, LANES), exists & (lane == 0))
     for chunk in cutlass.range(scratch.chunks, unroll=1):
         _clear(scratch.dq_accum_at(at[2], chunk, row), lane, exists)

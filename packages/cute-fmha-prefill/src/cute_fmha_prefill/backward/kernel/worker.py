@@ -1,4 +1,4 @@
-"""What every role holds, and the arithmetic between the products."""
+"""What every role holds, and the arithmetic of P and dS."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,17 +17,25 @@ from ..params import Params, Step, Tile, any_tile
 from ..scratch import DQ_REDUCERS
 from .large_lse import LargeLses, has_large_lse
 
+#: The two halves of a stage of `statistics`.
+LSE = 0
+DELTA = 1
+
 
 class Position(Record):
     """Where a role is in its work."""
 
-    number: int  # counts the CTA's tiles
+    tile_idx: int  # counts the CTA's tiles
     step: Step
-    count: int  # counts its steps
+    step_idx: int  # counts its steps
 
 
 class Worker(Record):
-    """Rings count on across tiles: `tiles`, `k` and `v` count tiles, and the others steps."""
+    """The base of every role.
+
+    Pipelines count on across tiles: `tiles`, `k` and `v` count tiles (`tile_idx`), and the others
+    steps (`step_idx`).
+    """
 
     config: Static[BackwardConfig]
     params: Params
@@ -50,84 +58,86 @@ class Worker(Record):
         }
         return cls(config, params, **wanted, **own)
 
-    def receive(self, number: Value) -> Tile:
-        """The CTA's tile `number`; one that is not active ends the work."""
-        self.tiles.wait(number)
-        return self.reread(number)
+    def receive(self, tile_idx: Value) -> Tile:
+        """The CTA's tile `tile_idx`; one that is not active ends the work."""
+        self.tiles.wait(tile_idx)
+        return self.reread(tile_idx)
 
-    def reread(self, number: Value) -> Tile:
-        """A tile that this role has not freed yet; that spares registers in between."""
-        return self.tiles.read(number, any_tile(self.config.variant))
+    def reread(self, tile_idx: Value) -> Tile:
+        """Read again a tile that this role has not freed yet, which saves registers."""
+        return self.tiles.read(tile_idx, any_tile(self.config.variant))
 
-    def piece_item(self, count: Value, piece: int, reducer: Value) -> Value:
-        """In `dq_accum`, for the CTA's step number `count`."""
-        return (count * len(self.config.dq_slices(0)) + piece) * DQ_REDUCERS + reducer
+    def dq_item(self, step_idx: Value, index: int, reducer: Value) -> Value:
+        """The item of the `dq_accum` pipeline that carries one slice of a step's dQ."""
+        return (step_idx * len(self.config.dq_slices(0)) + index) * DQ_REDUCERS + reducer
 
-    def has_large_lse(self, count: Value) -> Value:
-        """Whether any of a step's queries has one. Call this before waiting for the products."""
+    def has_large_lse(self, step_idx: Value) -> Value:
+        """Whether any of a step's queries has a large LSE. Call this before waiting for S."""
         if self.config.replaces_softmax:
             return False
-        return has_large_lse(self.statistics.buffer(count), self.config.tile_m)
+        return has_large_lse(self.statistics.buffer(step_idx), self.config.tile_m)
 
-    def weigh(
-        self, at: Position, rows: list[Value], products: ScoreTile, has_large_lse: Value
+    def compute_p(
+        self, at: Position, rows: list[Value], qk: ScoreTile, has_large_lse: Value
     ) -> tuple[ScoreTile, ...]:
-        """The weights; then, if that differs, the derivative of each by its score alone.
+        """`(P, its derivative by K @ Q.T)`, or only `(P,)` without a variant: they are equal.
 
         A row is a key of the tile, and a column a query of the step.
         """
-        tile = self.reread(at.number)
-        found: tuple[ScoreTile, ...]
+        tile = self.reread(at.tile_idx)
+        p_and_slopes: tuple[ScoreTile, ...]
         if self.config.replaces_softmax:
-            found = self._apply_variant(at, rows, products)
+            p_and_slopes = self._apply_variant(at, rows, qk)
         elif self.config.variant:
-            found = self._weigh_variant(at, rows, products, has_large_lse)
+            p_and_slopes = self._p_of_variant(at, rows, qk, has_large_lse)
         else:
-            found = (self._exponentials(at, self._centred(at, products, has_large_lse)),)
-        return self._masked(at.number, tile, at.step.block, rows, found)
+            p_and_slopes = (self._exponentials(at, self._centred(at, qk, has_large_lse)),)
+        return self._masked(at.tile_idx, tile, at.step.block, rows, p_and_slopes)
 
-    def of_queries(self, count: Value, statistic: int) -> list[Value]:
-        """The LSE (0) or the delta (1) of each of the thread's columns."""
+    def query_statistics(self, step_idx: Value, statistic: int) -> list[Value]:
+        """The `LSE` or the `DELTA` of each of the thread's columns."""
         raise NotImplementedError
 
     def _log2_scale(self) -> Value:
         return emit.softmax_scale(self.params.variant, self.params.log2_scale)
 
     def _exponentials(self, at: Position, scores: ScoreTile) -> ScoreTile:
-        scale, lses = self._log2_scale(), self.of_queries(at.count, 0)
+        scale = self._log2_scale()
+        lses = self.query_statistics(at.step_idx, LSE)
         return scores.map(lambda x, _, i: exp2(x * scale - lses[i]))
 
     @cute.jit
-    def _weigh_variant(
-        self, at: Position, rows: list, products: ScoreTile, has_large_lse: Value
-    ) -> tuple:
-        """The rare case has its own copy of the hooks: a branch after them would spill."""
-        found = products, products
+    def _p_of_variant(self, at: Position, rows: list, qk: ScoreTile, has_large_lse: Value) -> tuple:
+        """P and its derivative. A large LSE has its own copy of the hooks, or they would spill."""
+        p_and_slopes = qk, qk
         if ~has_large_lse:
-            found = self._softmax_of_variant(at, rows, products, is_rare=False)
+            p_and_slopes = self._softmax_of_variant(at, rows, qk, is_rare=False)
         else:
-            found = self._softmax_of_variant(at, rows, products, is_rare=True)
-        return found
+            p_and_slopes = self._softmax_of_variant(at, rows, qk, is_rare=True)
+        return p_and_slopes
 
     def _softmax_of_variant(
-        self, at: Position, rows: list, products: ScoreTile, is_rare: bool
+        self, at: Position, rows: list, qk: ScoreTile, is_rare: bool
     ) -> tuple[ScoreTile, ScoreTile]:
-        scores, slopes = self._apply_variant(at, rows, products)
-        weights = (
-            self._large_lses(at).weights(scores) if is_rare else self._exponentials(at, scores)
+        scores, slopes = self._apply_variant(at, rows, qk)
+        p = (
+            self._large_lses(at).probabilities(scores)
+            if is_rare
+            else self._exponentials(at, scores)
         )
-        return weights, slopes.map(lambda x, r, i: x * weights.values[r][i])
+        return p, slopes.map(lambda x, r, i: x * p.values[r][i])
 
     def _apply_variant(
-        self, at: Position, rows: list, products: ScoreTile
+        self, at: Position, rows: list, qk: ScoreTile
     ) -> tuple[ScoreTile, ScoreTile]:
-        """The scores as the forward kernel has them, and their slopes."""
-        tile, step = self.reread(at.number), at.step
+        """The scores as the forward kernel has them, and their derivatives."""
+        tile = self.reread(at.tile_idx)
+        step = at.step
         variant: Any = self.params.variant
         places = [(tile.key + row, step.head) for row in rows]
         position = step.block * self.config.tile_m + tile.shift
         scores, slopes, seen = emit.differentiate(
-            variant, tile.place, places, products, position, self.params.scale
+            variant, tile.place, places, qk, position, self.params.scale
         )
         fill = emit.masked_value(variant)
         return (
@@ -142,27 +152,30 @@ class Worker(Record):
         return scores
 
     def _large_lses(self, at: Position) -> LargeLses:
-        row = self.reread(at.number).row + at.step.block * self.config.tile_m
+        row = self.reread(at.tile_idx).row + at.step.block * self.config.tile_m
         start = self.params.scratch.large_lse_at(at.step.head, row)
-        return LargeLses(self.statistics.buffer(at.count), start, self._log2_scale())
+        return LargeLses(self.statistics.buffer(at.step_idx), start, self._log2_scale())
 
     @cute.jit
-    def _masked(self, number: Value, tile: Tile, block: Value, rows: list, found: tuple) -> tuple:
+    def _masked(
+        self, tile_idx: Value, tile: Tile, block: Value, rows: list, p_and_slopes: tuple
+    ) -> tuple:
         if (block > tile.blocks.last_whole) | (block < tile.blocks.first_whole):
-            columns = self._columns(self.reread(number), block, rows)
-            found = tuple([x.keep(columns, 0.0) for x in found])
-        return found
+            columns = self._columns(self.reread(tile_idx), block, rows)
+            p_and_slopes = tuple([x.keep(columns, 0.0) for x in p_and_slopes])
+        return p_and_slopes
 
     def _columns(self, tile: Tile, block: Value, rows: list[Value]) -> list[tuple[Value, Value]]:
-        mask, first = self.params.transposed_mask, block * self.config.tile_m
+        mask = self.params.transposed_mask
+        first = block * self.config.tile_m
         columns = []
         for key in (tile.key + row for row in rows):
             start, stop = mask.columns(key - tile.shift, tile.blocks, first)
             columns.append((start, select(key < tile.keys.length, stop, 0)))
         return columns
 
-    def differentiate(self, slopes: ScoreTile, gradients: ScoreTile, deltas: Sequence) -> ScoreTile:
-        """The gradients of the scores, given the last of `weigh` and those of the weights."""
+    def compute_ds(self, slopes: ScoreTile, grad_p: ScoreTile, deltas: Sequence) -> ScoreTile:
+        """`dS = slopes * (dP - delta)`, where `slopes` is the last result of `compute_p`."""
         if not self.config.replaces_softmax:
-            gradients = gradients.map(lambda x, _, i: x - deltas[i])
-        return gradients.map(lambda x, r, i: x * slopes.values[r][i])
+            grad_p = grad_p.map(lambda x, _, i: x - deltas[i])
+        return grad_p.map(lambda x, r, i: x * slopes.values[r][i])

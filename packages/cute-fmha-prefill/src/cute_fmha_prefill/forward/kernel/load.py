@@ -21,43 +21,46 @@ from .worker import Worker
 class Loader(Worker):
     """Each CTA of a pair loads half the keys, and half the channels of the values."""
 
-    wanted: Any  # a ring, if it `schedules_apart`: a tile's keys are nearly all on their way
+    next_tile_due: Any  # with `schedules_apart`, the pipeline that asks for the next tile
 
     @classmethod
     def of(cls: Any, config: ForwardConfig, params: Params, pipelines: dict[str, Pipeline]) -> Any:
         k, v = (pipelines.get(f"raw_{name}", pipelines[name]) for name in ("k", "v"))
-        missing, wanted = pipelines["missing"], pipelines.pop("wanted", None)
-        return cls(config, params, pipelines["tiles"], pipelines["q"], k, v, missing, wanted)
+        missing = pipelines["missing"]
+        next_tile_due = pipelines.pop("next_tile_due", None)
+        return cls(config, params, pipelines["tiles"], pipelines["q"], k, v, missing, next_tile_due)
 
     @cute.jit
-    def announce(self, tile: Tile, number: Value, step: Value) -> tuple[Value, Value]:
-        """Send a tile to the other roles and load its keys. Returns both counts afterwards."""
+    def announce(self, tile: Tile, tile_idx: Value, step: Value) -> tuple[Value, Value]:
+        """Send a tile to the other roles and load its keys. Returns both new counts."""
         while tile.active:
-            tile, rest = self.send_segment(tile, number)
+            tile, rest = self.send_segment(tile, tile_idx)
             if const_expr(not self.config.schedules_apart):
                 step = self.load_keys(tile, step)
-            number, tile = number + 1, rest
-        return number, step
+            tile_idx += 1
+            tile = rest
+        return tile_idx, step
 
-    def send_segment(self, tile: Tile, number: Value) -> tuple[Tile, Tile]:
-        """Returns the tile's first segment, which it has sent, and the rest, if that is active."""
+    def send_segment(self, tile: Tile, tile_idx: Value) -> tuple[Tile, Tile]:
+        """Send the tile's first segment. Returns it, and the rest (not active if empty)."""
         rest = tile.replace(active=False)
         if self.config.segment_blocks:
             tile, rest = tile.next_segment(self.config.segment_blocks)
-        self.tiles.send(number, tile)
+        self.tiles.send(tile_idx, tile)
         return tile, rest
 
-    def load_keys(self, tile: Tile, step: Value, number: Value = 0) -> Value:
+    def load_keys(self, tile: Tile, step: Value, tile_idx: Value = 0) -> Value:
         config = self.config
         rows = config.tile_n // config.ctas
         dim = self.params.scheduler.key_dim if config.serves else 0
         part = self._part(self.params.k, self.k, rows, config.qk_dim, dim)
         part = part.replace(first_key=self.rank() * rows)
-        return self._load_blocks(tile, part, step, self.wanted, number)[0]
+        return self._load_blocks(tile, part, step, self.next_tile_due, tile_idx)[0]
 
     def load_values(self, tile: Tile, step: Value) -> tuple[Value, Value]:
         """Returns the next step, and whether this lane met a page outside the cache."""
-        config, params = self.config, self.params
+        config = self.config
+        params = self.params
         part = self._part(
             params.v, self.v, config.tile_n, config.v_dim // config.ctas, params.value_dim
         )
@@ -66,56 +69,75 @@ class Loader(Worker):
         )
 
     def _part(self, source: Any, pipeline: Pipeline, rows: int, dim: int, own_dim: Value) -> Part:
-        """A chunk that will be widened lands where the first of its two results will lie."""
-        config, size = self.config, element_bytes(self.config.kv_dtype)
+        """What this CTA loads of K or V. An FP8 chunk lands on the first of its two 16-bit ones."""
+        config = self.config
+        size = element_bytes(self.config.kv_dtype)
         chunk_bytes = (
             pipeline.place.stage_bytes
             // -(-config.channels(dim) // CHUNK)
             * (1 + config.upconverts)
         )
-        return Part(source, pipeline, rows, 0, dim * size // 2, 0, own_dim * size, chunk_bytes)
+        return Part(
+            source,
+            pipeline,
+            rows,
+            first_key=0,
+            channels=dim * size // 2,
+            first_channel=0,
+            width=own_dim * size,
+            chunk_bytes=chunk_bytes,
+        )
 
     @cute.jit
     def follow(self, queries: bool = False, keys: bool = False, values: bool = False) -> None:
-        """Load those parts of the tiles that another warp announces; not keys and values both."""
+        """The main loop of a warp that loads but does not schedule; never keys and values both."""
         if const_expr(queries):
             transfers.clear_spare_rows(self.params.q, self.config.tile_m, self.q)
-        number, step, missing = Int32(0), Int32(0), Boolean(False)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step = Int32(0)
+        missing = Boolean(False)
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
+            self.tiles.done(tile_idx)
             if const_expr(queries):
-                self._load_queries(tile, number)
+                self._load_queries(tile, tile_idx)
             if const_expr(keys):
-                step = self.load_keys(tile, step, number)
+                step = self.load_keys(tile, step, tile_idx)
             if const_expr(values):
                 step, found = self.load_values(tile, step)
-                # Here, as the scheduling warp has no time for it.
+                # Checked here, as the scheduling warp has no time for it.
                 missing = self.params.overflows(tile) | found | missing & (tile.segment > 1)
-                self.missing.send_flag(number, missing)
-            number += 1
-            tile = self.receive(number)
+                self.missing.send_flag(tile_idx, missing)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
         if const_expr(self.config.gathers):
             asm("cp.async.wait_all;")
 
-    def _load_queries(self, tile: Tile, number: Value) -> None:
-        config, q, channels = self.config, self.params.q, self.config.channels(self.config.qk_dim)
+    def _load_queries(self, tile: Tile, tile_idx: Value) -> None:
+        config = self.config
+        q = self.params.q
+        channels = self.config.channels(self.config.qk_dim)
         q_tiles = [self.q_tile_of(tile, q_tile) for q_tile in range(config.q_tiles)]
         corners = [
             q.corner(q_tile.batch, q_tile.token, q_tile.used, q_tile.head) for q_tile in q_tiles
         ]
-        # A slab without a spare stage is loaded at the last moment, so save it the trip to DRAM.
+        # A Q tile without a spare stage is loaded at the last moment, so prefetch it into L2.
         for corner in corners[config.q_stages - config.q_tiles :]:
             transfers.prefetch(q, corner, channels)
         for q_tile, corner in enumerate(corners):
-            transfers.load(q, corner, channels, self.q, number * config.q_tiles + q_tile)
+            transfers.load(q, corner, channels, self.q, tile_idx * config.q_tiles + q_tile)
 
     def _load_blocks(
-        self, tile: Tile, part: Part, step: Value, wanted: Pipeline | None = None, number: Value = 0
+        self,
+        tile: Tile,
+        part: Part,
+        step: Value,
+        next_tile_due: Pipeline | None = None,
+        tile_idx: Value = 0,
     ) -> tuple[Value, Value]:
         if self.config.serves:
             loader = PagedLoader(self.config, self.params.scheduler.pages, tile, part)
-            return loader.run(step, wanted, number)
+            return loader.run(step, next_tile_due, tile_idx)
         return self._load_whole_blocks(tile, part, step), False
 
     @cute.jit

@@ -18,7 +18,7 @@ from cute_core.ptx import Value
 from ..config import ForwardConfig
 from ..params import Tile
 
-#: In key blocks: about as long as finding the next tile takes.
+#: How many key blocks before a tile's end the next is asked for: about as long as finding it takes.
 _NOTICE = 3
 
 
@@ -31,7 +31,7 @@ class Part(Record):
     first_key: int
     channels: Static[int]
     first_channel: int
-    width: int  # of the tensor's own rows, in bytes
+    width: int  # bytes in a row of the tensor itself
     chunk_bytes: Static[int]  # from one chunk to the next, in a stage
 
 
@@ -42,42 +42,47 @@ class PagedLoader(Record):
     part: Part
 
     @cute.jit
-    def run(self, step: Value, wanted: Any, number: Value) -> tuple[Value, Value]:
-        """Returns the next step, and whether this lane met a page outside the cache.
+    def run(self, step: Value, next_tile_due: Any, tile_idx: Value) -> tuple[Value, Value]:
+        """Load the tile's blocks. Returns the next step, and whether this lane met a bad page.
 
-        Near the end of tile `number`, it asks for the next, if there is a ring `wanted`.
+        Near the tile's end it signals `next_tile_due`, if there is such a pipeline.
         """
-        blocks, missing = self.tile.blocks, Boolean(False)
+        blocks = self.tile.blocks
+        missing = Boolean(False)
         pages = self.find_pages(blocks.last)
         for block in cutlass.range(blocks.last, blocks.first - 1, -1, unroll=1):
-            now, pages = pages, self.find_pages(block - 1)  # early, as the table may be in DRAM
+            now = pages
+            pages = self.find_pages(block - 1)  # early, as the table may be in DRAM
             if const_expr(self.config.gathers):
                 self.gather_rows(block, now, step)
             else:
                 self.load_runs(self.own_keys(block)[0], now[0], step)
             missing |= self.is_missing(block, now)
-            if const_expr(wanted is not None):  # noqa: SIM102 (only this test is static)
+            if const_expr(next_tile_due is not None):  # noqa: SIM102 (only this test is static)
                 if block == minimum(blocks.first + _NOTICE, blocks.last):
-                    wanted.publish(number)
+                    next_tile_due.publish(tile_idx)
             step += 1
         return step, missing
 
     def is_missing(self, block: Value, pages: tuple[Value, ...]) -> Value:
-        count, length = self.tile.key_count, self.tile.key_offset + self.tile.key_count
+        count = self.tile.key_count
+        length = self.tile.key_offset + self.tile.key_count
         found = zip(self.own_keys(block), pages, strict=True)
         flags = ((key < count) & self.pages.is_missing(page, length) for key, page in found)
         return reduce(operator.or_, flags)
 
     def own_keys(self, block: Value) -> list[Value]:
         """The keys that this lane looks up: every 32nd, or the first of a run."""
-        part, lane = self.part, cute.arch.lane_idx()
+        part = self.part
+        lane = cute.arch.lane_idx()
         start = block * self.config.tile_n + part.first_key
         if self.config.gathers:
             return [start + first + lane for first in range(0, part.rows, WARP_SIZE)]
         return [start + lane * part.source.tokens]
 
     def find_pages(self, block: Value) -> tuple[Value, ...]:
-        tile, pages = self.tile, self.pages
+        tile = self.tile
+        pages = self.pages
         return tuple(
             pages.find(
                 tile.key_batch,
@@ -89,7 +94,8 @@ class PagedLoader(Record):
         )
 
     def gather_rows(self, block: Value, pages: tuple[Value, ...], step: Value) -> None:
-        tile, part = self.tile, self.part
+        tile = self.tile
+        part = self.part
         part.pipeline.acquire(step)
         for i, (key, page) in enumerate(zip(self.own_keys(block), pages, strict=True)):
             address = part.source.address(
@@ -109,13 +115,16 @@ class PagedLoader(Record):
 
     @cute.jit
     def load_runs(self, key: Value, page: Value, step: Value) -> None:
-        tile, part, run = self.tile, self.part, self.part.source.tokens
+        tile = self.tile
+        part = self.part
+        run = self.part.source.tokens
         count = select(self.pages.has(page), clamp(tile.key_count - key, 0, run), 0)
         skipped = select(count > 0, maximum(tile.blocks.begin - key, 0), 0)
         token = self.pages.token(tile.key_offset + key)
         # A box that starts before its axis leaves zeros in its first rows.
         corner = part.source.corner(page, token, count + skipped, tile.key_head)
-        policy, lane = gather.streaming(tile.streams), Int32(0)
+        policy = gather.streaming(tile.streams)
+        lane = Int32(0)
         part.pipeline.acquire(step)
         with cute.arch.elect_one():
             part.pipeline.expect(step, tile_bytes(part.rows, part.channels))

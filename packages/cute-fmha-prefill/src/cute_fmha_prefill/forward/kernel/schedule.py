@@ -1,8 +1,8 @@
 """The warp that finds the CTA's tiles, announces them and loads their keys.
 
-K's ring holds it back, so it asks for a tile a few key blocks before one is due. That is early
-enough to hide the tile's loads, and late enough to keep the CTAs balanced. Where another
-warp loads the keys, that one says when.
+K's pipeline holds it back, so it asks for a tile a few key blocks before one is due. That is early
+enough to hide the tile's loads, and late enough to keep the CTAs balanced. Where another warp loads
+the keys, that warp signals `next_tile_due`.
 """
 
 from typing import Any
@@ -26,40 +26,47 @@ from .load import Loader
 
 class Schedule(Loader):
     def run(self, warms_up: Value = False) -> None:
-        """A warp that `warms_up` skips a stage or two of finding a piece, and announces nothing.
+        """With `warms_up`, only warm up the instruction cache, and announce nothing.
 
-        Their code comes from DRAM, more slowly than it runs. CTAs rehearse from different places,
-        and so fetch it side by side.
+        The scheduler's code comes from DRAM more slowly than it runs. A warm-up skips its first
+        stage or two, depending on the CTA, so the stages are fetched side by side.
         """
         if self.config.serves:
-            self.serve(Int32(select(warms_up, 1 + (cute.arch.block_idx()[0] & 1), 0)))
+            self.run_split_kv(Int32(select(warms_up, 1 + (cute.arch.block_idx()[0] & 1), 0)))
         else:
-            self.walk()
+            self.run_plain()
 
     def tile(self, work: WorkTile, covered: Value) -> Tile:
         return self.params.tile(work, covered, self.config)
 
     @cute.jit
-    def walk(self) -> None:
-        """One flat loop: the assembler takes a nested one off the uniform datapath."""
-        number, step, cursor = Int32(0), Int32(0), self.params.scheduler.first()
+    def run_plain(self) -> None:
+        """The plain kernel's loop. It is flat, as a nested one would leave the uniform datapath."""
+        tile_idx = Int32(0)
+        step = Int32(0)
+        cursor = self.params.scheduler.first()
         tile = self.tile(cursor.tile, cursor.covered).replace(active=cursor.active)
         while tile.active:
-            tile, rest = self.send_segment(tile, number)
+            tile, rest = self.send_segment(tile, tile_idx)
             step = self.load_keys(tile, step)
-            number, tile = number + 1, rest
+            tile_idx += 1
+            tile = rest
             if not tile.active:
                 cursor = self.params.scheduler.next(cursor)
                 tile = self.tile(cursor.tile, cursor.covered).replace(active=cursor.active)
-        self.tiles.send(number, tile)
+        self.tiles.send(tile_idx, tile)
 
     @cute.jit
-    def serve(self, skipped: Value) -> None:
-        serving, worker = (
-            self.params.scheduler,
-            divide(cute.arch.block_idx()[0], self.config.ctas)[0],
-        )
-        number, step, is_first = Int32(0), Int32(0), Boolean(True)
+    def run_split_kv(self, skipped: Value) -> None:
+        """The loop of a paged or split-KV kernel: its stream-K range, then the queue.
+
+        A warm-up has `skipped` 1 or 2 stages of the search.
+        """
+        serving = self.params.scheduler
+        worker = divide(cute.arch.block_idx()[0], self.config.ctas)[0]
+        tile_idx = Int32(0)
+        step = Int32(0)
+        is_first = Boolean(True)
         # With the very same values, the compiler reads a request once for the piece and its tile.
         line = serving.line.replace(queries=self.params.queries, spans=self.params.keys, fewest=0)
         piece = NO_PIECE
@@ -71,49 +78,55 @@ class Schedule(Loader):
             piece = line.cut(piece)
             tile = self.piece_tile(line, piece)
             if piece.valid:
-                number, step = self.announce(tile, number, step)
+                tile_idx, step = self.announce(tile, tile_idx, step)
             if is_first & (skipped == 0):  # only now, as the first tile is urgent
                 clear_tasks(serving.tasks, line, piece, self.rank() == 0)
-            self.leave_task(piece, tile)
+            self.write_combine_task(piece, tile)
             is_first = Boolean(False)
         if skipped == 0:
-            self.tiles.send(self.take_queue(line, worker, number, step), any_tile(self.config))
+            self.tiles.send(self.run_queue(line, worker, tile_idx, step), any_tile(self.config))
             if const_expr(self.config.gathers):
                 asm("cp.async.wait_all;")
 
     @cute.jit
-    def take_queue(self, line: MixedLine, worker: Value, number: Value, step: Value) -> Value:
-        """Returns how many tiles the CTA has had in all."""
+    def run_queue(self, line: MixedLine, worker: Value, tile_idx: Value, step: Value) -> Value:
+        """Work through the queue. Returns how many tiles the CTA has had in all."""
         if self.params.scheduler.queue.size > 0:
             queue = self.params.scheduler.queue.replace(most=line.most)
-            cursor = self.take(queue, START, worker, number)
+            cursor = self.next_in_queue(queue, START, worker, tile_idx)
             while cursor.active:
-                number, step = self.announce(
-                    self.tile(queue.work(cursor), cursor.covered), number, step
+                tile_idx, step = self.announce(
+                    self.tile(queue.work(cursor), cursor.covered), tile_idx, step
                 )
-                cursor = self.take(queue, cursor, worker, number)
-        return number
+                cursor = self.next_in_queue(queue, cursor, worker, tile_idx)
+        return tile_idx
 
     def counter(self) -> Value:
-        """None for a pair, whose CTAs could not agree on a ticket."""
+        """The queue's counter; null for a CTA pair, whose two CTAs could not agree on a ticket."""
         return self.params.scheduler.counter if self.config.ctas == 1 else Int64(0)
 
-    def take(self, queue: MixedQueue, cursor: Cursor, worker: Value, number: Value) -> Cursor:
-        """The queue's next tile: by the counter, or without one, dealt back and forth."""
+    def next_in_queue(
+        self, queue: MixedQueue, cursor: Cursor, worker: Value, tile_idx: Value
+    ) -> Cursor:
+        """The queue's next tile: by the counter, or without one by a static zigzag schedule."""
         if self.config.schedules_apart:
-            self.wait_until_wanted(number)
-        counter, workers, turn = self.counter(), self.params.scheduler.line.workers, cursor.round
-        dealt = turn * workers + select(turn & 1 == 1, workers - 1 - worker, worker)
+            self.wait_until_due(tile_idx)
+        counter = self.counter()
+        workers = self.params.scheduler.line.workers
+        round_idx = cursor.round
+        static_index = round_idx * workers + select(
+            round_idx & 1 == 1, workers - 1 - worker, worker
+        )
         ticket = tickets.draw(counter)
-        index = select(counter != 0, tickets.index_of(ticket), dealt)
-        cursor = queue.locate(index, cursor.replace(round=turn + 1))
+        index = select(counter != 0, tickets.index_of(ticket), static_index)
+        cursor = queue.locate(index, cursor.replace(round=round_idx + 1))
         tickets.leave(counter, ticket, workers, when=~cursor.active)
         return cursor
 
     @cute.jit
-    def wait_until_wanted(self, number: Value) -> None:
-        if number > 0:
-            self.wanted.wait(number - 1)
+    def wait_until_due(self, tile_idx: Value) -> None:
+        if tile_idx > 0:
+            self.next_tile_due.wait(tile_idx - 1)
 
     def piece_tile(self, line: MixedLine, piece: Piece) -> Tile:
         block, head = line.place(piece)
@@ -127,11 +140,20 @@ class Schedule(Loader):
             streams=line.rows(piece.queries) * self.params.packs.value == line.pack,
         )
 
-    def leave_task(self, piece: Piece, tile: Any) -> None:
-        """For the combine kernel, if the piece is one of several."""
+    def write_combine_task(self, piece: Piece, tile: Any) -> None:
+        """Write the piece's combine task, if its tile is split."""
         first, rest = (slot * self.config.tile_rows for slot in (piece.first_slot, piece.rest_slot))
-        where = tile.batch, tile.token, 0, tile.capacity * self.params.pack.value, tile.head
-        task = CombineTask(piece.count, piece.index, first, rest, *where)
+        task = CombineTask(
+            piece.count,
+            piece.index,
+            first,
+            rest,
+            batch=tile.batch,
+            token=tile.token,
+            row=0,
+            rows=tile.capacity * self.params.pack.value,
+            head=tile.head,
+        )
         if parse(self.config.variant).changes_merging:
             task = task.replace(place=tile.place.moved(tile.position))
         writes = piece.valid & (piece.count > 1) & (cute.arch.lane_idx() == 0) & (self.rank() == 0)

@@ -1,4 +1,4 @@
-"""The warps that rewrite blocks of an FP8 cache in place, between their loads and the products."""
+"""The warps that upconvert or transpose blocks of an FP8 cache in place, between load and MMA."""
 
 from typing import Any
 
@@ -16,32 +16,35 @@ from .worker import Worker
 
 
 class Converter(Worker):
-    raw: tuple[Pipeline, ...]  # for each of `spec.converted`
+    raw: tuple[Pipeline, ...]  # the blocks as they land, for each of `config.converted`
 
     @classmethod
     def of(
         cls: Any, config: ForwardConfig, params: Params, pipelines: dict[str, Pipeline]
     ) -> "Converter":
-        """This takes the raw rings out of `pipelines`."""
+        """Make the role, and take the raw pipelines out of `pipelines`."""
         raw = tuple(pipelines.pop(f"raw_{name}") for name in config.converted)
         shared = (pipelines[name] for name in ("tiles", "q", "k", "v", "missing"))
         return cls(config, params, *shared, raw=raw)
 
     @cute.jit
     def run(self) -> None:
-        number, step = Int32(0), Int32(0)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
+            self.tiles.done(tile_idx)
             for _block in cutlass.range(tile.blocks.last - tile.blocks.first + 1, unroll=1):
                 self.convert(step)
                 step += 1
-            number += 1
-            tile = self.receive(number)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
 
     def convert(self, step: Value) -> None:
-        config, warps = self.config, self.config.warp_layout.role("convert").warps
-        share, keys = (cute.arch.warp_idx() - warps.start, len(warps)), config.tile_n
+        config = self.config
+        warps = self.config.warp_layout.role("convert").warps
+        member = (cute.arch.warp_idx() - warps.start, len(warps))
+        keys = config.tile_n
         shapes = {
             "k": (keys // config.ctas, config.qk_dim),
             "v": (keys, config.v_dim // config.ctas),
@@ -49,8 +52,8 @@ class Converter(Worker):
         for name, raw in zip(config.converted, self.raw, strict=True):
             raw.wait(step)
             if config.upconverts:
-                upconvert(raw.buffer(step), *shapes[name], (config.kv_dtype, config.dtype), *share)
+                upconvert(raw.buffer(step), *shapes[name], (config.kv_dtype, config.dtype), *member)
             else:
-                transpose(raw.buffer(step), *shapes[name], *share, config.reads_ahead)
+                transpose(raw.buffer(step), *shapes[name], *member, config.reads_ahead)
             cute.arch.fence_proxy("async.shared", space="cta")
             getattr(self, name).publish(step)

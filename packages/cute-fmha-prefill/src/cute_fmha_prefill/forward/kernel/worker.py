@@ -17,7 +17,11 @@ from ..params import Params, Tile, any_tile
 
 
 class Worker(Record):
-    """Rings count on across tiles: `tiles` counts tiles, `q` slabs, `k` and `v` key blocks."""
+    """The base of every role.
+
+    Pipelines count on across tiles: `tiles` counts tiles (`tile_idx`), `q` Q tiles, and `k` and `v`
+    key blocks (`step`).
+    """
 
     config: Static[ForwardConfig]
     params: Params
@@ -27,47 +31,48 @@ class Worker(Record):
     v: Pipeline
     missing: Pipeline  # for each tile: whether it needs a key that does not exist
 
-    def receive(self, number: Value) -> Tile:
-        """The CTA's tile `number`; one that is not active ends the work."""
-        self.tiles.wait(number)
-        return self.reread(number)
+    def receive(self, tile_idx: Value) -> Tile:
+        """The CTA's tile `tile_idx`; one that is not active ends the work."""
+        self.tiles.wait(tile_idx)
+        return self.reread(tile_idx)
 
-    def reread(self, number: Value) -> Tile:
-        """A tile that this role has not freed yet; that spares registers in between."""
-        return self.tiles.read(number, any_tile(self.config))
+    def reread(self, tile_idx: Value) -> Tile:
+        """Read again a tile that this role has not freed yet, which saves registers."""
+        return self.tiles.read(tile_idx, any_tile(self.config))
 
-    def finished_tile(self, number: Value) -> tuple[Tile, Value]:
-        """And whether it lacks a key. The role that finishes its rows frees it here."""
-        found = self.reread(number), self.missing.receive_flag(number)
-        self.tiles.done(number)
+    def finished_tile(self, tile_idx: Value) -> tuple[Tile, Value]:
+        """Read the tile a last time and free it. Also returns whether it lacks a key."""
+        found = self.reread(tile_idx), self.missing.receive_flag(tile_idx)
+        self.tiles.done(tile_idx)
         return found
 
-    def landed(self, pipeline: Pipeline, step: Value) -> None:
+    def wait_loaded(self, pipeline: Pipeline, step: Value) -> None:
         """Wait until the tensor cores may read a block of keys or values."""
         pipeline.wait(step)
         if self.config.gathers:
             cute.arch.fence_proxy("async.shared", space="cta")
 
-    def arithmetic(self, chips: Arithmetic) -> Arithmetic:
-        return chips.for_p_dtype(self.config.p_dtype, self.config.replaces_softmax)
+    def arithmetic(self, base: Arithmetic) -> Arithmetic:
+        return base.for_p_dtype(self.config.p_dtype, self.config.replaces_softmax)
 
     def softmax_scale(self, tile: Tile) -> Value:
         return emit.softmax_scale(self.params.variant, self.params.scale_of(tile))
 
-    def finisher(self, tile: Tile, rows: list[Value]) -> Callable[[ScoreTile, Value], ScoreTile]:
-        """What turns a key block's products into scores: the variant, then the mask.
+    def score_function(
+        self, tile: Tile, rows: list[Value]
+    ) -> Callable[[ScoreTile, Value], ScoreTile]:
+        """The function that turns a block's `Q @ K.T` into scores: the variant, then the mask.
 
-        Call this before waiting for the products, as it loads what the variant needs for a row.
+        Call this before waiting for QK, as it loads what the variant needs for a row.
         """
-        params, size, places = (
-            self.params,
-            self.config.tile_n,
-            [self.place(tile, r) for r in rows],
-        )
+        params = self.params
+        size = self.config.tile_n
+        places = [self.place(tile, r) for r in rows]
         change = emit.scorer(params.variant, tile.place, places, params.scale_of(tile))
-        positions, fill = [position for position, _ in places], emit.masked_value(params.variant)
-        return lambda products, block: apply_mask(
-            change(products, block * size),
+        positions = [position for position, _ in places]
+        fill = emit.masked_value(params.variant)
+        return lambda qk, block: apply_mask(
+            change(qk, block * size),
             params.keys.mask,
             positions,
             tile.blocks,
@@ -84,11 +89,11 @@ class Worker(Record):
         return tile.position + token, tile.head + head
 
     def rank(self) -> Value:
-        """This CTA's place among those that share its tiles."""
+        """This CTA's rank in its pair; 0 for a single CTA."""
         return cute.arch.block_idx()[0] & 1 if self.config.ctas > 1 else 0
 
     def q_tile_of(self, tile: Tile, q_tile: Value) -> Tile:
-        """One of this CTA's slabs of query rows."""
+        """The part of `tile` that is this CTA's Q tile number `q_tile`."""
         if self.config.parts == 1:
             return tile
         return tile.part(

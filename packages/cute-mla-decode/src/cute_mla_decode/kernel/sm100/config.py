@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from cute_core.device.tma import ROW_BYTES
 from cute_core.device.warp_layout import Columns, Pipe, Role, WarpLayout, flag_pipe
@@ -16,12 +16,12 @@ ROWS = KEYS = 64
 CHUNK_BYTES = KEYS * ROW_BYTES
 #: Bytes of each key in a latent stage: a *part*. A 16-bit key has two.
 PART_BYTES = 512
-#: Channels of the widest output product.
+#: The output channels of the widest PV MMA.
 WIDEST = 256
-#: Of shared memory: two floats for each softmax thread.
+#: Shared memory for the softmax threads' exchange: two floats each.
 EXCHANGE_BYTES = 2 * 4 * 2 * ROWS
 
-_HELD_BYTES = 896  # of a query: all that fits in tensor memory beside the output and the scores
+_HELD_BYTES = 896  # of a Q row: all that fits in tensor memory beside O and S
 _SEGMENT_KEYS = 1 << 16  # as on Hopper, in case these tensor cores truncate alike
 #: (CTAs, element bytes) -> stages of (latent, rotary, values).
 _STAGES = {(1, 2): (6, 1, 0), (1, 1): (5, 5, 0), (2, 2): (2, 1, 2), (2, 1): (3, 2, 4)}
@@ -34,14 +34,21 @@ def chunks(size: int) -> int:
 
 @dataclass(frozen=True)
 class MlaSm100(MlaConfig):
-    proven: ClassVar[bool] = False
-
     @classmethod
-    def choose(cls, dtype: str, row_class: int, gathers: bool) -> "MlaSm100":
+    def choose(cls, arch: str, dtype: str, row_class: int, gathers: bool) -> "MlaSm100":
         # A pair loads the values apart from the keys, which pays only if it has rows for both.
         ctas = 1 if row_class <= ROWS else 2
         keys = KEYS * ctas
-        return cls("sm_100a", dtype, ROWS * ctas, keys, gathers, 2, ctas, _SEGMENT_KEYS // keys)
+        return cls(
+            arch,
+            dtype,
+            tile_m=ROWS * ctas,
+            tile_n=keys,
+            gathers=gathers,
+            overhead=2,
+            ctas=ctas,
+            segment_blocks=_SEGMENT_KEYS // keys,
+        )
 
     @property
     def latent_bytes(self) -> int:
@@ -57,19 +64,21 @@ class MlaSm100(MlaConfig):
 
     @property
     def held_bytes(self) -> int:
-        """Of a query, in tensor memory. That leaves a lone CTA room for three blocks of keys."""
+        """The bytes of a Q row in tensor memory. That leaves a single CTA three blocks of keys."""
         return min(self.latent_bytes, _HELD_BYTES) if self.ctas == 1 else 0
 
     @property
     def latent_warps(self) -> int:
         """Eight warps dequantise: all of this role, or in a pair four here and four for values."""
-        return 2 if not self.sparse else 8 if self.packed and self.ctas == 1 else 4
+        return 2 if not self.sparse else 8 if self.dequantises and self.ctas == 1 else 4
 
     @cached_property
     def warp_layout(self) -> WarpLayout:
-        warps = {"softmax": 4, "scores": 1, "output": 1, "schedule": 1, "rotary": 1}
+        warps = {"softmax": 4, "qk": 1, "pv": 1, "schedule": 1, "rotary": 1}
         warps |= {"latent": self.latent_warps, "queries": 4 if self.sparse else 2}
-        roles, first, registers = [], 0, 2048 // sum(warps.values()) // 8 * 8  # an equal share
+        roles = []
+        first = 0
+        registers = 2048 // sum(warps.values()) // 8 * 8  # an equal share
         for name, count in warps.items():
             roles.append(Role(name, range(first, first + count), registers))
             first += count
@@ -79,25 +88,53 @@ class MlaSm100(MlaConfig):
         q_chunks = chunks(self.latent_bytes - self.held_bytes) + 1
         value_chunks = chunks(self.latent_bytes // 2)
         p_chunks = chunks(self.tile_n * self.element_bytes)
-        scores, output, pickers = ("scores",), ("output",), ("softmax", "rotary", "latent")
-        keeper = scores if values else output  # the last to read a latent stage
+        qk = ("qk",)
+        pv = ("pv",)
+        slot_readers = ("softmax", "rotary", "latent")
+        last_reader = qk if values else pv  # the last to read a latent stage
         loaded: dict[str, Any] = {"lanes_write": True, "relayed": True}
-        ahead = 4 - self.ctas if self.sparse else 4  # as memory allows
-        tiles = Pipe("tiles", "schedule", followers, ahead, TILE_BYTES, align=16, lanes_read=True)
+        ahead = 4 - self.ctas if self.sparse else 4  # tiles in flight, as memory allows
+        tiles = Pipe(
+            "tiles",
+            "schedule",
+            followers,
+            stages=ahead,
+            stage_bytes=TILE_BYTES,
+            align=16,
+            lanes_read=True,
+        )
         pipes = [
             tiles,
             flag_pipe("missing", "schedule", "softmax", tiles),
-            Pipe("q", "queries", scores, 1, q_chunks * CHUNK_BYTES, **loaded),
-            Pipe("latent", "latent", keeper, latent, chunks(PART_BYTES) * CHUNK_BYTES, **loaded),
-            Pipe("rotary", "rotary", scores, rotary, CHUNK_BYTES, **loaded),
-            Pipe("scores", "scores", ("softmax",), self.ctas, 0, paired=True),
-            Pipe("weights", "softmax", output, 1, p_chunks * CHUNK_BYTES, paired=True),
-            Pipe("finished", "softmax", scores, 1, 0, broadcast=True),
-            *(self.topk_slots((*pickers, "queries"), 3) if values else self.topk_slots(pickers, 5)),
+            Pipe("q", "queries", qk, stages=1, stage_bytes=q_chunks * CHUNK_BYTES, **loaded),
+            Pipe(
+                "latent",
+                "latent",
+                last_reader,
+                stages=latent,
+                stage_bytes=chunks(PART_BYTES) * CHUNK_BYTES,
+                **loaded,
+            ),
+            Pipe("rotary", "rotary", qk, stages=rotary, stage_bytes=CHUNK_BYTES, **loaded),
+            Pipe("scores", "qk", ("softmax",), stages=self.ctas, stage_bytes=0, cta_pair=True),
+            Pipe("p", "softmax", pv, stages=1, stage_bytes=p_chunks * CHUNK_BYTES, cta_pair=True),
+            Pipe("finished", "softmax", qk, stages=1, stage_bytes=0, broadcast=True),
+            *(
+                self.topk_slots((*slot_readers, "queries"), 3)
+                if values
+                else self.topk_slots(slot_readers, 5)
+            ),
         ]
         if values:
             pipes += [
-                Pipe("values", "queries", output, values, value_chunks * CHUNK_BYTES, **loaded)
+                Pipe(
+                    "values",
+                    "queries",
+                    pv,
+                    stages=values,
+                    stage_bytes=value_chunks * CHUNK_BYTES,
+                    **loaded,
+                )
             ]
         tmem = (
             Columns("output", LATENT // 2),
@@ -105,9 +142,12 @@ class MlaSm100(MlaConfig):
             Columns("queries", self.held_bytes // 4),
         )
         spare = EXCHANGE_BYTES + 4  # and the address of the tensor memory
-        return WarpLayout(self.arch, (*roles,), (*pipes,), tmem, self.ctas, scores + output, spare)
-
-    def trace(self, params: Any) -> None:
-        from .kernel import run
-
-        run(self, params)
+        return WarpLayout(
+            self.arch,
+            (*roles,),
+            (*pipes,),
+            tmem,
+            cluster=self.ctas,
+            leaders=qk + pv,
+            spare_bytes=spare,
+        )

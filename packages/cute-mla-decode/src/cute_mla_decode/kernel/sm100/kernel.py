@@ -1,23 +1,23 @@
 """The Blackwell latent attention kernel: persistent CTAs of 64 query rows, alone or in pairs.
 
-    Role      Warps  Waits for                        Signals
-    softmax   0-3    scores ready, weights free       scores free, weights ready, finished
-    scores    4      q, latent, rotary; scores free   scores ready; q and rotary free
-    output    5      weights and values ready         weights and values free
-    schedule  6      tiles free                       tiles ready
-    rotary    7      rotary free                      rotary ready
-    latent    8-9    latent free                      latent ready
-    queries   10-11  q and values free                q and values ready
+    Role      Warps  Waits for                       Signals
+    softmax   0-3    scores ready, p free            scores free, p ready, finished
+    qk        4      q, latent, rotary; scores free  scores ready; q and rotary free
+    pv        5      p and values ready              p and values free
+    schedule  6      tiles free                      tiles ready
+    rotary    7      rotary free                     rotary ready
+    latent    8-9    latent free                     latent ready
+    queries   10-11  q and values free               q and values ready
 
-    16 bits  Shared memory: 224 KiB of 227                     Tensor memory, columns
-    Alone    Q 16 + latent 6 x 32 + rotary 8 + weights 8       output 256 + scores 32 + Q 224
-    Paired   Q 72 + latent and values 4 x 32 + 8 + weights 16  output 256 + scores 2 x 64
+    16 bits  Shared memory: 224 KiB of 227                      Tensor memory, columns
+    One CTA  Q 16 + latent 6 x 32 + rotary 8 + P 8              O 256 + S 32 + Q 224
+    A pair   Q 72 + latent and values 4 x 32 + rotary 8 + P 16  O 256 + S 2 x 64
 
-In a lone CTA the latent stages are also the values. In a pair, each CTA loads half of the keys, and
-half of the channels of all values; the first CTA multiplies for both.
+In a single CTA the latent stages are also the values. In a pair, each CTA loads half of the keys,
+and half of the channels of all values; the first CTA issues the MMAs for both.
 
-In a sparse kernel the scheduling warp also sends picks to the loading and softmax warps, and the
-last two roles have four warps each, or eight for a lone CTA's FP8 records.
+In a sparse kernel the scheduling warp also sends top-k slots to the loading and softmax warps. The
+last two roles then have four warps each, or `latent` eight for a single CTA's packed FP8 KV.
 """
 
 from typing import Any
@@ -36,8 +36,8 @@ from ..schedule import Schedule
 from ..sparse_schedule import SparseSchedule
 from .config import EXCHANGE_BYTES, MlaSm100
 from .load import Loader
-from .pv import Output
-from .qk import Scores
+from .pv import Pv
+from .qk import Qk
 from .softmax import SoftmaxWarps
 from .sparse_load import SparseLoader
 
@@ -59,29 +59,28 @@ def run(config: MlaSm100, params: Any) -> None:
         config, params, pipelines["tiles"], pipelines["missing"], pipelines["topk_slots"]
     )
     roles = (
-        role(config, params, **pipelines, tmem=start)
-        for role in (SoftmaxWarps, Scores, Output, loading)
+        role(config, params, **pipelines, tmem=start) for role in (SoftmaxWarps, Qk, Pv, loading)
     )
-    _part(config.warp_layout, cute.arch.warp_idx(), schedule, *roles)
+    _run_role(config.warp_layout, cute.arch.warp_idx(), schedule, *roles)
 
 
 @cute.jit
-def _part(
+def _run_role(
     warp_layout: WarpLayout,
     warp: Value,
     schedule: Schedule | SparseSchedule,
     softmax: SoftmaxWarps,
-    scores: Scores,
-    output: Output,
+    qk: Qk,
+    pv: Pv,
     loader: Loader | SparseLoader,
 ) -> None:
     if warp < warp_layout.role("softmax").warps.stop:
         softmax.run()
-    elif warp < warp_layout.role("scores").warps.stop:
-        scores.run()
-        tmem.free(warp_layout, scores.tmem, scores.finished)
-    elif warp < warp_layout.role("output").warps.stop:
-        output.run()
+    elif warp < warp_layout.role("qk").warps.stop:
+        qk.run()
+        tmem.free(warp_layout, qk.tmem, qk.finished)
+    elif warp < warp_layout.role("pv").warps.stop:
+        pv.run()
     elif warp < warp_layout.role("schedule").warps.stop:
         schedule.run()
     elif warp < warp_layout.role("rotary").warps.stop:

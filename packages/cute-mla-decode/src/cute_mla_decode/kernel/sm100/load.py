@@ -21,14 +21,14 @@ from .worker import TensorWorker
 _BOX = "[$0, {$1, 0, $2, $3, $4}]"
 
 
-class Stream(Record):
-    """Fills a ring's stages with `width` bytes of `KEYS` keys. Its `warps` share the work."""
+class StageLoader(Record):
+    """Fills a pipeline's stages with `width` bytes of `KEYS` keys. Its `warps` share the work."""
 
     pipeline: Pipeline
     cache: Rows | TokenTiles
     width: Static[int]
     warps: Static[int]
-    prefetches: Static[bool]  # into L2, for a ring too short to cover the way from memory
+    prefetches: Static[bool]  # into L2, for a pipeline too short to cover DRAM's latency
 
     @property
     def tiles(self) -> TokenTiles:
@@ -76,7 +76,8 @@ class Stream(Record):
                 asm(text, self.tiles.map, channel, *corner)
 
     def _load_run(self, corner: list[Value], first: Value, item: Value, skipped: Value) -> None:
-        own, ready = self.own_chunks(skipped), self.pipeline.ready(item)
+        own = self.own_chunks(skipped)
+        ready = self.pipeline.ready(item)
         text = "cp.async.bulk.tensor.5d.shared::cta.global.tile.mbarrier::complete_tx::bytes"
         text += f".L2::cache_hint [$5], {_BOX}, [$6], $7;"
         with cute.arch.elect_one():
@@ -94,58 +95,68 @@ def _corner(corners: tuple[Value, ...], key: Value) -> list[Value]:
 class Loader(TensorWorker):
     @cute.jit
     def load_latent(self) -> None:
-        config, params = self.config, self.params
-        stream = Stream(self.latent, params.latent, PART_BYTES, 2, config.ctas > 1)
+        config = self.config
+        params = self.params
+        loader = StageLoader(
+            self.latent, params.latent, width=PART_BYTES, warps=2, prefetches=config.ctas > 1
+        )
         starts = range(0, config.latent_bytes, PART_BYTES)
-        number, step = Int32(0), Int32(0)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
+            self.tiles.done(tile_idx)
             if const_expr(config.held_bytes):
                 addresses = [self._query(params.q_latent, tile)]
                 for part in range_constexpr(config.parts):
-                    stream.gather(addresses, self.latent_item(number, step, part), starts[part])
+                    loader.gather(addresses, self.latent_item(tile_idx, step, part), starts[part])
             for block in cutlass.range(tile.last, tile.first - 1, -1, unroll=1):
-                item = self.latent_item(number + 1, step, 0)
-                self._load(stream, tile, block * config.ctas + self.rank(), item, starts)
+                item = self.latent_item(tile_idx + 1, step, 0)
+                self._load(loader, tile, block * config.ctas + self.rank(), item, starts)
                 step += 1
-            number += 1
-            tile = self.receive(number)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
         asm("cp.async.wait_all;")
 
     @cute.jit
     def load_rotary(self) -> None:
         config = self.config
         is_short = self.rotary.place.stages < 3
-        stream = Stream(self.rotary, self.params.rotary, config.rotary_bytes, 1, is_short)
-        number, step = Int32(0), Int32(0)
-        tile = self.receive(number)
+        loader = StageLoader(
+            self.rotary, self.params.rotary, width=config.rotary_bytes, warps=1, prefetches=is_short
+        )
+        tile_idx = Int32(0)
+        step = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
+            self.tiles.done(tile_idx)
             for block in cutlass.range(tile.last, tile.first - 1, -1, unroll=1):
-                self._load(stream, tile, block * config.ctas + self.rank(), step, [0])
+                self._load(loader, tile, block * config.ctas + self.rank(), step, [0])
                 step += 1
-            number += 1
-            tile = self.receive(number)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
         asm("cp.async.wait_all;")
 
     @cute.jit
     def load_queries_and_values(self) -> None:
-        """Values are needed last, so their warps can best afford to wait for the queries' place."""
+        """Load Q, and a pair's V. V is needed last, so its warps can best afford to wait for Q."""
         width = self.config.latent_bytes // 2
-        stream = Stream(self.values, self.params.latent, width, 2, False)
-        number, item = Int32(0), Int32(0)
-        tile = self.receive(number)
+        loader = StageLoader(
+            self.values, self.params.latent, width=width, warps=2, prefetches=False
+        )
+        tile_idx = Int32(0)
+        item = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
-            self._load_queries(tile, number)
+            self.tiles.done(tile_idx)
+            self._load_queries(tile, tile_idx)
             if const_expr(self.config.ctas > 1):
                 for block in cutlass.range(tile.last, tile.first - 1, -1, unroll=1):
                     for half in cutlass.range(2, unroll=1):
-                        self._load(stream, tile, 2 * block + half, item, [self.rank() * width])
+                        self._load(loader, tile, 2 * block + half, item, [self.rank() * width])
                         item += 1
-            number += 1
-            tile = self.receive(number)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
         asm("cp.async.wait_all;")
 
     def _query(self, rows: Rows, tile: Tile) -> Value:
@@ -153,40 +164,41 @@ class Loader(TensorWorker):
         row = self.rank() * ROWS + (cute.arch.thread_idx()[0] & (ROWS - 1))
         return query_address(self.params, rows, tile, row)
 
-    def _load_queries(self, tile: Tile, number: Value) -> None:
-        """All that tensor memory does not hold."""
-        config, params = self.config, self.params
+    def _load_queries(self, tile: Tile, tile_idx: Value) -> None:
+        """Load the part of Q that stays in shared memory."""
+        config = self.config
+        params = self.params
         latent, rotary = (self._query(rows, tile) for rows in (params.q_latent, params.q_rotary))
         target = self.q.buffer(0) + (cute.arch.warp_idx() & 1) * (WARP_SIZE * ROW_BYTES)
-        self.q.acquire(number)
+        self.q.acquire(tile_idx)
         if rest := config.latent_bytes - config.held_bytes:
             gather(latent, range(rest), config.held_bytes, target, CHUNK_BYTES)
         gather(
             rotary, range(config.rotary_bytes), 0, target + chunks(rest) * CHUNK_BYTES, CHUNK_BYTES
         )
-        self.q.publish_copies(number)
+        self.q.publish_copies(tile_idx)
 
     def _load(
-        self, stream: Stream, tile: Tile, group: Value, item: Value, starts: Sequence[Value]
+        self, loader: StageLoader, tile: Tile, group: Value, item: Value, starts: Sequence[Value]
     ) -> None:
-        """The request's `KEYS` keys number `group`: an item for each first byte in `starts`."""
-        if isinstance(stream.cache, Rows):
-            keys = (group * KEYS + first + cute.arch.lane_idx() for first in stream.own_rows())
+        """Load the `KEYS` keys from `group * KEYS` on, as one item for each byte in `starts`."""
+        if isinstance(loader.cache, Rows):
+            keys = (group * KEYS + first + cute.arch.lane_idx() for first in loader.own_rows())
             places = [(key, find_page(self.params, tile, key)) for key in keys]
-            addresses = [key_address(self.params, stream.cache, tile, *place) for place in places]
-            for address in addresses if stream.prefetches else ():
-                for offset in range(0, len(starts) * stream.width, ROW_BYTES):
+            addresses = [key_address(self.params, loader.cache, tile, *place) for place in places]
+            for address in addresses if loader.prefetches else ():
+                for offset in range(0, len(starts) * loader.width, ROW_BYTES):
                     asm(f"prefetch.global.L2 [$0 + {offset}];", address, when=address != 0)
             for i, start in enumerate(starts):
-                stream.gather(addresses, item + i, start)
+                loader.gather(addresses, item + i, start)
             return
         # TMA loads a run of keys from one page at a time. Each lane looks up its own key's run.
         key = group * KEYS + 2 * cute.arch.lane_idx()
         page = find_page(self.params, tile, key)
         token, exists = find_token(self.params, tile, key, page)
-        count = select(exists, clamp(tile.key_count - key, 0, stream.cache.tokens), 0)
-        corners = stream.cache.corner(page, token, count, 0)[1:]
-        for start in starts if stream.prefetches else ():
-            stream.prefetch_runs(corners, start)
+        count = select(exists, clamp(tile.key_count - key, 0, loader.cache.tokens), 0)
+        corners = loader.cache.corner(page, token, count, 0)[1:]
+        for start in starts if loader.prefetches else ():
+            loader.prefetch_runs(corners, start)
         for i, start in enumerate(starts):
-            stream.load_runs(corners, item + i, start)
+            loader.load_runs(corners, item + i, start)

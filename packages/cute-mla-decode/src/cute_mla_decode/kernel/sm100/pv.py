@@ -1,7 +1,7 @@
-"""The warp that issues the output products.
+"""The warp that issues `O += P @ V`.
 
-It is not the warp of the score products, so a block's stages are freed without waiting for the
-next block to land. Ready weights also say that the output is rescaled, or stored if a tile ended.
+It is not the QK warp, so a block's stages are freed without waiting for the next block to land. A
+ready P also says that O has been rescaled, or stored if a tile ended.
 """
 
 import cutlass
@@ -17,59 +17,63 @@ from .worker import TensorWorker
 _HALVES = range(LATENT // WIDEST)
 
 
-class Output(TensorWorker):
+class Pv(TensorWorker):
     @cute.jit
     def run(self) -> None:
-        number, step = Int32(0), Int32(0)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
+            self.tiles.done(tile_idx)
             for block in cutlass.range(tile.last, tile.first - 1, -1, unroll=1):
-                adds = block != tile.last  # not to what the last tile left
+                accumulate = block != tile.last  # a tile's first PV overwrites O
                 if const_expr(self.config.ctas == 1):
-                    self.multiply_alone(number, step, adds)
+                    self.issue_pv_single(tile_idx, step, accumulate)
                 elif self.rank() == 0:
-                    self.multiply_paired(step, adds)
+                    self.issue_pv_pair(step, accumulate)
                 else:
                     self.relay(step)
                 step += 1
-            number += 1
-            tile = self.receive(number)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
 
-    def multiply_alone(self, number: Value, step: Value, adds: Value) -> None:
-        """Half of the channels at a time, from the stages that the scores were made of."""
-        self.await_weights(step)
+    def issue_pv_single(self, tile_idx: Value, step: Value, accumulate: Value) -> None:
+        """PV in a single CTA: half of the channels at a time, from the stages that QK read."""
+        self.wait_for_p(step)
         size = WIDEST * self.config.element_bytes
         for half in _HALVES:
             part, start = divmod(half * size, PART_BYTES)
-            item = self.latent_item(number + 1, step, part)
+            item = self.latent_item(tile_idx + 1, step, part)
             values = self.values.buffer(item) + chunks(start) * CHUNK_BYTES
-            self.add(half, values, range(KEYS), adds)
+            self.issue_mma(half, values, range(KEYS), accumulate)
             if start + size == PART_BYTES:
-                self.cores().signal(self.values.free(item))
-        self.cores().signal(self.weights.free(step))
+                self.cores().commit(self.values.free(item))
+        self.cores().commit(self.p.free(step))
 
-    def multiply_paired(self, step: Value, adds: Value) -> None:
-        """Half of the keys at a time; each CTA's stage has half of every product's channels."""
-        self.await_weights(step)
+    def issue_pv_pair(self, step: Value, accumulate: Value) -> None:
+        """PV in a pair: half of the keys at a time. Each CTA's stage has half of the channels."""
+        self.wait_for_p(step)
         for i in range(self.config.ctas):
-            item, keys = step * self.config.ctas + i, range(i * KEYS, (i + 1) * KEYS)
-            self.take(self.values, item, self.config.gathers)
+            item = step * self.config.ctas + i
+            keys = range(i * KEYS, (i + 1) * KEYS)
+            self.wait_loaded(self.values, item, self.config.gathers)
             for half in _HALVES:
                 values = self.values.buffer(item) + half * (self.values.place.stage_bytes // 2)
-                self.add(half, values, keys, True if i else adds)
-            self.cores().signal(self.values.free(item))
+                self.issue_mma(half, values, keys, True if i else accumulate)
+            self.cores().commit(self.values.free(item))
         # Last, since this is the signal that both CTAs wait for before they exit.
-        self.cores().signal(self.weights.free(step))
+        self.cores().commit(self.p.free(step))
 
     def relay(self, step: Value) -> None:
         for i in range(self.config.ctas):
-            self.take(self.values, step * self.config.ctas + i, self.config.gathers, relays=True)
+            self.wait_loaded(
+                self.values, step * self.config.ctas + i, self.config.gathers, relays=True
+            )
 
-    def await_weights(self, step: Value) -> None:
-        self.weights.wait(step)
+    def wait_for_p(self, step: Value) -> None:
+        self.p.wait(step)
         fence_after_sync()
 
-    def add(self, half: int, values: Value, keys: range, adds: Value) -> None:
+    def issue_mma(self, half: int, values: Value, keys: range, accumulate: Value) -> None:
         result = self.column("output") + half * WIDEST // 2
-        self.cores().add_shared_product(result, self.weights.buffer(0), values, WIDEST, keys, adds)
+        self.cores().mma_ss_nn(result, self.p.buffer(0), values, WIDEST, keys, accumulate)

@@ -1,4 +1,4 @@
-"""The warp that issues the score products: each part of a block's keys, then the rotary one."""
+"""The warp that issues `S = Q @ K.T`: each latent part of a block's keys, then the rotary part."""
 
 import cutlass
 from cutlass import Int32, const_expr, cute
@@ -11,7 +11,7 @@ from .config import CHUNK_BYTES, PART_BYTES, chunks
 from .worker import TensorWorker
 
 
-class Scores(TensorWorker):
+class Qk(TensorWorker):
     @cute.jit
     def run(self) -> None:
         if self.rank() == 0:
@@ -21,69 +21,81 @@ class Scores(TensorWorker):
 
     @cute.jit
     def work(self, relays: cutlass.Constexpr[bool]) -> None:
-        number, step = Int32(0), Int32(0)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
+            self.tiles.done(tile_idx)
             if const_expr(self.config.held_bytes):
-                self.hold_queries(number, step)
+                self.copy_q_to_tmem(tile_idx, step)
             # Queries are always gathered. If the keys are too, their fence serves for both.
-            self.take(self.q, number, not self.config.gathers, relays)
+            self.wait_loaded(self.q, tile_idx, not self.config.gathers, relays)
             for block in cutlass.range(tile.last, tile.first - 1, -1, unroll=1):
                 if const_expr(relays):
-                    self.relay(number, step)
+                    self.relay(tile_idx, step)
                 else:
-                    self.multiply(number, step)
+                    self.issue_qk(tile_idx, step)
                     if block == tile.first:
-                        self.cores().signal(self.q.free(number))
+                        self.cores().commit(self.q.free(tile_idx))
                     # Last, since this is the signal that both CTAs wait for before they exit.
-                    self.cores().signal(self.scores.ready(step))
+                    self.cores().commit(self.scores.ready(step))
                 step += 1
-            number += 1
-            tile = self.receive(number)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
 
-    def hold_queries(self, number: Value, step: Value) -> None:
+    def copy_q_to_tmem(self, tile_idx: Value, step: Value) -> None:
         cores = self.cores()
-        self.scores.acquire(step)  # so no product reads the last tile's queries any more
+        self.scores.acquire(step)  # so that no MMA reads the last tile's Q any more
         fence_after_sync()
         for part, start in enumerate(range(0, self.config.held_bytes, PART_BYTES)):
-            item, size = self.latent_item(number, step, part), self._held(part)
-            self.take(self.latent, item, gathered=True)
-            cores.hold(self.column("queries") + start // 4, self.latent.buffer(item), size // 2)
-            cores.signal(self.latent.free(item))
+            item = self.latent_item(tile_idx, step, part)
+            size = self._held(part)
+            self.wait_loaded(self.latent, item, gathered=True)
+            cores.copy_to_tmem(
+                self.column("queries") + start // 4, self.latent.buffer(item), size // 2
+            )
+            cores.commit(self.latent.free(item))
 
-    def relay(self, number: Value, step: Value) -> None:
+    def relay(self, tile_idx: Value, step: Value) -> None:
         for part in range(self.config.parts):
-            self.take(self.latent, self.latent_item(number, step, part), self.config.gathers, True)
-        self.take(self.rotary, step, self.config.gathers, True)
+            self.wait_loaded(
+                self.latent, self.latent_item(tile_idx, step, part), self.config.gathers, True
+            )
+        self.wait_loaded(self.rotary, step, self.config.gathers, relays=True)
 
-    def multiply(self, number: Value, step: Value) -> None:
-        config, cores, result = self.config, self.cores(), self.scores_at(step)
+    def issue_qk(self, tile_idx: Value, step: Value) -> None:
+        config = self.config
+        cores = self.cores()
+        result = self.scores_at(step)
         self.scores.acquire(step)
         fence_after_sync()
         for part in range(config.parts):
-            item = self.latent_item(number + 1, step, part)
-            self.take(self.latent, item, config.gathers)
-            self.multiply_part(result, self.latent.buffer(item), part, step)
+            item = self.latent_item(tile_idx + 1, step, part)
+            self.wait_loaded(self.latent, item, config.gathers)
+            self.issue_qk_part(result, self.latent.buffer(item), part, step)
             if config.ctas > 1:
-                cores.signal(self.latent.free(item))
-        self.take(self.rotary, step, config.gathers)
-        q, keys = self._shared_queries(config.latent_bytes, step), self.rotary.buffer(step)
-        cores.times_transposed(result, q, keys, config.tile_n, config.rotary_bytes // 2, adds=True)
-        cores.signal(self.rotary.free(step))
+                cores.commit(self.latent.free(item))
+        self.wait_loaded(self.rotary, step, config.gathers)
+        q = self._shared_queries(config.latent_bytes, step)
+        keys = self.rotary.buffer(step)
+        cores.mma_ss_nt(result, q, keys, config.tile_n, config.rotary_bytes // 2, accumulate=True)
+        cores.commit(self.rotary.free(step))
 
-    def multiply_part(self, result: Value, keys: Value, part: int, step: Value) -> None:
-        cores, rows = self.cores(), self.config.tile_n
-        start, held = part * PART_BYTES, self._held(part)
+    def issue_qk_part(self, result: Value, keys: Value, part: int, step: Value) -> None:
+        cores = self.cores()
+        rows = self.config.tile_n
+        start = part * PART_BYTES
+        held = self._held(part)
         if held:
             q = self.column("queries") + start // 4
-            cores.held_times_transposed(result, q, keys, rows, held // 2, adds=start > 0)
+            cores.mma_ts_nt(result, q, keys, rows, held // 2, accumulate=start > 0)
         if rest := PART_BYTES - held:
-            q, keys = self._shared_queries(start + held, step), keys + chunks(held) * CHUNK_BYTES
-            cores.times_transposed(result, q, keys, rows, rest // 2, adds=start + held > 0)
+            q = self._shared_queries(start + held, step)
+            keys = keys + chunks(held) * CHUNK_BYTES
+            cores.mma_ss_nt(result, q, keys, rows, rest // 2, accumulate=start + held > 0)
 
     def _held(self, part: int) -> int:
-        """The part's bytes whose queries are in tensor memory."""
+        """How many of the part's bytes have their Q in tensor memory."""
         return min(max(self.config.held_bytes - part * PART_BYTES, 0), PART_BYTES)
 
     def _shared_queries(self, byte: int, step: Value) -> Value:

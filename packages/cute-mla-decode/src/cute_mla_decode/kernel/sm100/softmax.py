@@ -1,6 +1,6 @@
 """The softmax warp group. It has time to spare, so it also rescales and stores the output.
 
-Results are folded: a thread has half of a row, and its twin two warps away has the other half.
+S and O are folded: a thread has half of a row, and its *twin* two warps away the other half.
 """
 
 import cutlass
@@ -17,46 +17,49 @@ from cute_core.ptx import Value, asm, load_shared, pack_all, store_shared
 from ...params import Tile
 from ...sizes import LATENT
 from ..rows import finish_row, score_scale
-from ..topk_slots import screened
+from ..topk_slots import mask_topk
 from .config import EXCHANGE_BYTES, ROWS
-from .epilogue import PIECE, Epilogue
+from .epilogue import COLUMNS_AT_ONCE, Epilogue
 
 
 class SoftmaxWarps(Epilogue):
     @cute.jit
     def run(self) -> None:
-        number, step = Int32(0), Int32(0)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
             scale = score_scale(self.params, tile)
-            softmax = self.empty_softmax(Softmax, 1, scale, 1, packed=True)
-            block, tops = tile.last, self.no_tops(1)
+            softmax = self.empty_softmax(Softmax, rows=1, scale=scale, lanes_per_row=1, packed=True)
+            block = tile.last
+            max_scores = self.initial_max_scores(rows=1)
             last_whole = self.last_whole(tile, scale)
             while block >= tile.first:
                 valid = self.valid_keys(
-                    step, self.fold() * (self.config.tile_n // 2), self.config.ctas
+                    step, first=self.fold() * (self.config.tile_n // 2), words=self.config.ctas
                 )
                 scores = self.read_scores(tile, step, block, scale)
                 if cutlass.const_expr(self.config.sparse):
-                    scores, tops = screened(scores, valid, softmax, tops)
+                    scores, max_scores = mask_topk(scores, valid, softmax, max_scores)
                 elif block > last_whole:
                     scores = self.masked(scores, tile, block, last_whole)
-                (peak,) = softmax.peaks(scores)
-                peak = cute.arch.fmax(peak, self.twins(peak, step + number))
-                softmax, shifted, rescale = softmax.advance_to(scores, [peak])
-                softmax, weights = softmax.weigh(shifted)
-                words = pack_all(weights.values[0], self.config.dtype)
-                self.weights.acquire(step)  # so the output holds every earlier block
-                self.write_weights(words)
+                (block_max,) = softmax.block_max(scores)
+                block_max = cute.arch.fmax(block_max, self.from_twin(block_max, step + tile_idx))
+                softmax, shifted, rescale = softmax.update_max_to(scores, [block_max])
+                softmax, p = softmax.probabilities(shifted)
+                words = pack_all(p.values[0], self.config.dtype)
+                self.p.acquire(step)  # so that O holds every earlier block
+                self.write_p(words)
                 if rescale.needed & (block != tile.last):
                     self.rescale(rescale.factors[0])
-                self.weights.publish(step)
-                block, step = block - 1, step + 1
-            missing = self.missing.receive_flag(number)
-            self.report(number, [self.row_in_tile()], tops, missing)
-            self.finish(softmax, number, step, missing)
-            number += 1
-            tile = self.receive(number)
+                self.p.publish(step)
+                block -= 1
+                step += 1
+            missing = self.missing.receive_flag(tile_idx)
+            self.store_max_scores(tile_idx, [self.row_in_tile()], max_scores, missing)
+            self.finish(softmax, tile_idx, step, missing)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
         self.finished.broadcast(0, self.config.ctas)
 
     def read_scores(self, tile: Tile, step: Value, block: Value, scale: Value) -> ScoreTile:
@@ -67,45 +70,51 @@ class SoftmaxWarps(Epilogue):
         values = tmem.load(tmem.own_lanes(self.scores_at(step)), columns)
         fence_before_sync()
         self.scores.done(step)
-        return change(ScoreTile((values,), self.fold() * columns, sharers=1))
+        return change(ScoreTile((values,), self.fold() * columns, lanes_per_row=1))
 
     def masked(self, scores: ScoreTile, tile: Tile, block: Value, last_whole: Value) -> ScoreTile:
         token = self.params.heads.divide(tile.row + self.row_in_tile())[0]
         end = self.params.mask.last_key(tile.position + token, tile.key_count) + 1
-        return self.before(scores, [end - block * self.config.tile_n], last_whole)
+        return self.mask_from(scores, [end - block * self.config.tile_n], last_whole)
 
-    def twins(self, value: Value, turn: Value) -> Value:
-        """The twin's `value`. Turns alternate between two buffers, so one barrier is enough."""
+    def from_twin(self, value: Value, turn: Value) -> Value:
+        """Swap `value` with the twin. Turns alternate buffers, so one barrier is enough."""
         thread = cute.arch.thread_idx()[0]
         buffer = shared_start() + self.config.warp_layout.spare + (turn & 1) * (EXCHANGE_BYTES // 2)
         store_shared(buffer + 4 * thread, [value])
         asm(f"bar.sync $0, {ROWS};", 1 + (cute.arch.warp_idx() & 1))
         return load_shared(buffer + 4 * (thread ^ ROWS), [Float32])[0]
 
-    def write_weights(self, words: list[Value]) -> None:
+    def write_p(self, words: list[Value]) -> None:
         first = self.fold() * (len(words) // 4)
         for i in range(len(words) // 4):
-            store_shared(self.in_weights(self.row(), first + i), words[4 * i : 4 * i + 4])
+            store_shared(self.in_p_buffer(self.row(), first + i), words[4 * i : 4 * i + 4])
         cute.arch.fence_proxy("async.shared", space="cta")
 
     @cute.jit
     def rescale(self, factor: Value) -> None:
         if cute.arch.vote_any_sync(factor != 1.0):
             fence_after_sync()
-            for column in cutlass.range(0, LATENT // 2, PIECE, unroll=1):
+            for column in cutlass.range(0, LATENT // 2, COLUMNS_AT_ONCE, unroll=1):
                 address = tmem.own_lanes(self.column("output")) + column
-                tmem.store(address, tmem.load_scaled(address, PIECE, factor))
+                tmem.store(address, tmem.load_scaled(address, COLUMNS_AT_ONCE, factor))
             tmem.finish_stores()
 
-    def finish(self, softmax: Softmax, number: Value, step: Value, missing: Value) -> None:
-        (own,), turn, leads = softmax.sums, step + number, self.fold() == 0
-        (inverse,), (lse,) = softmax.replace(sums=(own + self.twins(own, turn),)).finish()
-        tile = self.reread(number)
-        self.tiles.done(number)
-        total = finish_row(self.params, tile, self.row_in_tile(), inverse, lse, leads, missing)
+    def finish(self, softmax: Softmax, tile_idx: Value, step: Value, missing: Value) -> None:
+        (own,) = softmax.row_sum
+        turn = step + tile_idx
+        leads = self.fold() == 0
+        (inverse,), (lse,) = softmax.replace(row_sum=(own + self.from_twin(own, turn),)).finish()
+        tile = self.reread(tile_idx)
+        self.tiles.done(tile_idx)
+        row_output = finish_row(self.params, tile, self.row_in_tile(), inverse, lse, leads, missing)
         # The leading twin may have replaced the earlier segments' LSE before the other read it.
-        factor = select(leads, total.factor, self.twins(total.factor, turn + 1))
-        kept = select(leads, total.kept, self.twins(total.kept, turn))
-        self.weights.acquire(step)
+        factor = select(leads, row_output.factor, self.from_twin(row_output.factor, turn + 1))
+        earlier_factor = select(
+            leads,
+            row_output.earlier_factor,
+            self.from_twin(row_output.earlier_factor, turn),
+        )
+        self.p.acquire(step)
         fence_after_sync()
-        self.store(tile, total.replace(factor=factor, kept=kept))
+        self.store(tile, row_output.replace(factor=factor, earlier_factor=earlier_factor))

@@ -12,10 +12,10 @@ from .config import ROWS, MlaSm100
 
 
 class TensorWorker(Worker):
-    """`number` counts the CTA's tiles, and `step` its key blocks.
+    """`tile_idx` counts the CTA's tiles, and `step` its key blocks.
 
-    `q` counts tiles; `rotary`, `scores` and `weights` count steps. A pair's `values` count halves
-    of a block, and a lone CTA's are `latent` again.
+    `q` counts tiles; `rotary`, `scores` and `p` count steps. A pair's `values` count halves of a
+    block, and a single CTA's are `latent` again.
     """
 
     config: Static[MlaSm100]
@@ -24,7 +24,7 @@ class TensorWorker(Worker):
     rotary: Pipeline
     values: Pipeline
     scores: Pipeline
-    weights: Pipeline
+    p: Pipeline
     finished: Pipeline
     tmem: int
 
@@ -32,7 +32,10 @@ class TensorWorker(Worker):
         return cute.arch.block_idx()[0] & 1 if self.config.ctas > 1 else 0
 
     def latent_item(self, tiles: Value, step: Value, part: int) -> Value:
-        """Queries that go to tensor memory take a block's stages too, once for each of `tiles`."""
+        """A part's item in `latent`. A Q that goes to tensor memory takes a block's stages too.
+
+        `tiles` is how many such Q came before.
+        """
         return (step + tiles if self.config.held_bytes else step) * self.config.parts + part
 
     def cores(self) -> TensorCores:
@@ -44,7 +47,9 @@ class TensorWorker(Worker):
     def scores_at(self, step: Value) -> Value:
         return self.tmem + self.config.warp_layout.column("scores", step & (self.config.ctas - 1))
 
-    def take(self, pipeline: Pipeline, item: Value, gathered: bool, relays: bool = False) -> None:
+    def wait_loaded(
+        self, pipeline: Pipeline, item: Value, gathered: bool, relays: bool = False
+    ) -> None:
         """Wait until the tensor cores may read a loaded item.
 
         `cp.async` can signal only its own CTA, so a pair's second one `relays` what has landed.

@@ -1,22 +1,22 @@
 """The Hopper latent attention kernel: persistent CTAs whose warps each have one role.
 
-    Role      Warps       Waits for                    Signals
-    schedule  0           tiles free                   tiles ready
-    load      1-3         keys and queries free        keys and queries ready
-    scores    4-7         keys and queries ready       weights and totals ready
-    output    8-11 or 15  weights and totals ready     keys and totals free
+    Role      Warps       Waits for                Signals
+    schedule  0           tiles free               tiles ready
+    load      1-3         keys and queries free    keys and queries ready
+    qk        4-7         keys and queries ready   p and row_outputs ready
+    pv        8-11 or 15  p and row_outputs ready  keys and row_outputs free
 
-    Rows, type     Scores      Output     Registers    Shared memory, KiB of 227
-    16, 16 bits    FewScores   FewRows    56 104 176   2 x (keys 72 + queries 18) = 180
-    64, 16 bits    Scores      ManyRows   24 256 224   3 x keys 72 + rotary queries 8 = 224
-    64, FP8        Scores      FewRows    24  72 208   3 x keys 40 + queries 40 = 160
+    Rows, type   QK        PV        Registers   Shared memory, KiB of 227
+    16, 16 bits  QkSwapAB  PvSwapAB  56 104 176  2 x (keys 72 + queries 18) = 180
+    64, 16 bits  Qk        Pv        24 256 224  3 x keys 72 + rotary queries 8 = 224
+    64, FP8      Qk        PvSwapAB  24  72 208  3 x keys 40 + queries 40 = 160
 
-A block of keys is loaded once. Its latent channels then serve as its values, and its weights take
-the place of its rotary ones.
+A block of keys is loaded once. Its latent channels then serve as V, and its P takes the place of
+its rotary channels.
 
-In a sparse kernel the scheduling warp also sends picks to the loading and score warps. For up to 32
-rows over FP8 records there are 11 loading warps, and the later roles move up by eight. For more
-rows the output group shares the dequantising: it waits for `landed`, and signals `dequantised`.
+In a sparse kernel the scheduling warp also sends top-k slots to the loading and QK warps. For up to
+32 rows over packed FP8 KV there are 11 loading warps, and the later roles move up by eight. For
+more rows the PV group shares the dequantising: it waits for `landed`, and signals `dequantised`.
 """
 
 from typing import Any
@@ -36,7 +36,7 @@ from .config import MlaSm90
 from .load import Loader
 from .pv import Pv
 from .pv_swap_ab import PvSwapAB
-from .qk import Scores
+from .qk import Qk
 from .qk_swap_ab import QkSwapAB
 from .sparse_load import SparseLoader
 
@@ -49,13 +49,11 @@ def run(config: MlaSm90, params: Any) -> None:
     for tiles in () if config.gathers else (params.latent, params.rotary):
         prefetch_map(tiles)
     asm("griddepcontrol.launch_dependents;")
-    warp_layout, warp, pipelines = (
-        config.warp_layout,
-        cute.arch.warp_idx(),
-        _OPTIONAL | open_pipelines(config.warp_layout),
-    )
+    warp_layout = config.warp_layout
+    warp = cute.arch.warp_idx()
+    pipelines = _OPTIONAL | open_pipelines(config.warp_layout)
     if not config.sparse:
-        _prefetch_into_l2(config, params, warp - warp_layout.role("scores").warps.start)
+        _prefetch_into_l2(config, params, warp - warp_layout.role("qk").warps.start)
     scheduling, loading = (SparseSchedule, SparseLoader) if config.sparse else (Schedule, Loader)
     schedule = scheduling(
         config, params, pipelines["tiles"], pipelines["missing"], pipelines["topk_slots"]
@@ -63,30 +61,29 @@ def run(config: MlaSm90, params: Any) -> None:
     loader = loading(
         config, params, **pipelines, member=warp - warp_layout.role("load").warps.start
     )
-    scores = (QkSwapAB if config.swaps_qk else Scores)(config, params, **pipelines)
-    many, few = (
-        Pv(config, params, **pipelines),
-        PvSwapAB(config, params, **pipelines, group=warp >> 2 & 1),
-    )
-    _part(warp_layout, warp, schedule, loader, scores, many if config.own_channels else few)
+    qk = (QkSwapAB if config.swaps_qk else Qk)(config, params, **pipelines)
+    pv = Pv(config, params, **pipelines)
+    pv_swap_ab = PvSwapAB(config, params, **pipelines, group=warp >> 2 & 1)
+    _run_role(warp_layout, warp, schedule, loader, qk, pv if config.own_channels else pv_swap_ab)
 
 
 @cute.jit
 def _prefetch_into_l2(config: MlaSm90, params: Params, warp: Value) -> None:
-    """By eight warps that have nothing to do yet."""
-    lane, each = cute.arch.lane_idx(), config.l2_prefetch_keys // 8
+    """Prefetch the CTA's first keys, by eight warps that have nothing to do yet."""
+    lane = cute.arch.lane_idx()
+    each = config.l2_prefetch_keys // 8
     if (warp >= 0) & (warp < 8):
         prefetch_keys(params, config.element_bytes, warp * each + lane, lane < each)
 
 
 @cute.jit
-def _part(
+def _run_role(
     warp_layout: WarpLayout,
     warp: Value,
     schedule: Schedule | SparseSchedule,
     loader: Loader,
-    scores: QkSwapAB | Scores,
-    output: PvSwapAB | Pv,
+    qk: QkSwapAB | Qk,
+    pv: PvSwapAB | Pv,
 ) -> None:
     if warp < warp_layout.role("load").warps.stop:
         take_registers(warp_layout, warp_layout.role("load"))
@@ -94,9 +91,9 @@ def _part(
             schedule.run()
         else:
             loader.run()
-    elif warp < warp_layout.role("scores").warps.stop:
-        take_registers(warp_layout, warp_layout.role("scores"))
-        scores.run()
+    elif warp < warp_layout.role("qk").warps.stop:
+        take_registers(warp_layout, warp_layout.role("qk"))
+        qk.run()
     else:
-        take_registers(warp_layout, warp_layout.role("output"))
-        output.run()
+        take_registers(warp_layout, warp_layout.role("pv"))
+        pv.run()

@@ -21,26 +21,28 @@ class Loader(GroupWorker):
 
     @cute.jit
     def run(self) -> None:
-        number, item = Int32(0), Int32(0)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        item = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
             page = find_page(self.params, tile, self.own_key(tile.last))
-            self.load_queries(tile, number, item)
+            self.load_queries(tile, tile_idx, item)
             item += int(not self.config.swaps_qk)
             for block in cutlass.range(tile.last, tile.first - 1, -1, unroll=1):
-                own, now = self.reread(number), page
+                own = self.reread(tile_idx)
+                now = page
                 page = find_page(self.params, own, self.own_key(block - 1))  # it may be in DRAM
                 if const_expr(self.config.gathers):
                     self.gather_keys(own, self.own_key(block), now, item)
                 else:
                     self.load_part(own, self.own_key(block), now, item)
                 item += 1
-            self.tiles.done(number)
-            number += 1
-            tile = self.receive(number)
+            self.tiles.done(tile_idx)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
         asm("cp.async.wait_all;")
 
-    def split(self, rows: int) -> tuple[Value, Value]:
+    def own_rows(self, rows: int) -> tuple[Value, Value]:
         """The first of this warp's rows, and how many they are."""
         each = -(-rows // (8 * self.config.loaders)) * 8
         return self.member * each, clamp(rows - self.member * each, 0, each)
@@ -49,15 +51,16 @@ class Loader(GroupWorker):
         """The key that this lane looks up: one of its warp's, or for TMA every other one."""
         lane = cute.arch.lane_idx()
         if self.config.gathers:
-            return block * KEYS + self.split(KEYS)[0] + lane
+            return block * KEYS + self.own_rows(KEYS)[0] + lane
         return block * KEYS + 2 * lane
 
-    def load_queries(self, tile: Tile, number: Value, item: Value) -> None:
-        params, few = self.params, self.config.swaps_qk
+    def load_queries(self, tile: Tile, tile_idx: Value, item: Value) -> None:
+        params = self.params
+        swaps_qk = self.config.swaps_qk
         rows, pipeline, item = (
-            (self.config.tile_m, self.queries, number) if few else (KEYS, self.keys, item)
+            (self.config.tile_m, self.queries, tile_idx) if swaps_qk else (KEYS, self.keys, item)
         )
-        row = self.split(rows)[0] + cute.arch.lane_idx()
+        row = self.own_rows(rows)[0] + cute.arch.lane_idx()
         addresses = [
             query_address(params, q, tile, row) for q in (params.q_latent, params.q_rotary)
         ]
@@ -76,7 +79,8 @@ class Loader(GroupWorker):
         item: Value,
         policy: Value = None,
     ) -> None:
-        (first, count), size = self.split(rows), self.config.element_bytes
+        first, count = self.own_rows(rows)
+        size = self.config.element_bytes
         target = pipeline.buffer(item) + first * ROW_BYTES
         latent = Part(addresses[0], range(LATENT * size), 0, target, policy=policy)
         target += tile_bytes(rows, LATENT * size // 2)
@@ -110,7 +114,7 @@ class Loader(GroupWorker):
         first: Value,
         item: Value,
     ) -> None:
-        """A run of keys from one page at a time, into `chunks` chunks from the `first` on."""
+        """Load a run of keys from one page at a time, into `chunks` chunks from the `first` on."""
         corner = cache.corner(*place, head=0)[1:]
         channel = select(self.member < 2, first * CHUNK, 0)
         self.keys.acquire(item)

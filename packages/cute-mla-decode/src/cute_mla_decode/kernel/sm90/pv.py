@@ -1,4 +1,4 @@
-"""The output for many rows, which fill the M axis. The score group takes the first channels."""
+"""`O += P @ V` for 64 rows, which fill the M axis. The QK group takes the first channels."""
 
 from collections.abc import Sequence
 
@@ -13,88 +13,96 @@ from cute_core.ptx import Value, pin
 
 from ...params import Tile
 from ...sizes import LATENT
-from ..rows import Total
+from ..rows import RowOutput
 from .config import KEYS
-from .worker import GroupWorker, to_tensor_cores
+from .worker import GroupWorker, fence_for_mma
 
 Registers = tuple[Value, ...]
 
-#: In blocks: one stage is being multiplied, one is dequantised and one is loading.
+#: How many blocks ahead it dequantises: one stage is in the MMAs, one dequantised and one loading.
 _AHEAD = 2
 
 
 class Pv(GroupWorker):
     @cute.jit
     def run(self) -> None:
-        number, step, first = Int32(0), Int32(0), self.config.own_channels
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step = Int32(0)
+        first = self.config.own_channels
+        tile = self.receive(tile_idx)
         while tile.active:
             out = tuple([Float32(0.0) for i in range((LATENT - first) // 2)])
             end = step + tile.last - tile.first + 1
-            if const_expr(self.config.output_dequantises):
+            if const_expr(self.config.pv_dequantises):
                 for own in cutlass.range(step - _AHEAD, end, unroll=1):
                     if own >= step:
-                        out = self.add_block(out, number, own)
+                        out = self.add_block(out, tile_idx, own)
                     if own + _AHEAD < end:
-                        self.dequantise(number, own + _AHEAD)
+                        self.dequantise(tile_idx, own + _AHEAD)
             else:
                 for own in cutlass.range(step, end, unroll=1):
-                    out = self.add_block(out, number, own)
-            self.totals.wait(number)
-            store(self, number, out, first)
-            self.totals.done(number)
-            number, step = number + 1, end
-            tile = self.receive(number)
+                    out = self.add_block(out, tile_idx, own)
+            self.row_outputs.wait(tile_idx)
+            store(self, tile_idx, out, first)
+            self.row_outputs.done(tile_idx)
+            tile_idx += 1
+            step = end
+            tile = self.receive(tile_idx)
 
     @cute.jit
-    def add_block(self, out: Registers, number: Value, step: Value) -> Registers:
-        self.weights.wait(step)
+    def add_block(self, out: Registers, tile_idx: Value, step: Value) -> Registers:
+        self.p.wait(step)
         factors = [self.factor(step, row) for row in fragments.rows_of(self.warp())]
         if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
             out = fragments.scale_rows(out, factors)
-        item = self.item(number, step)
-        weights = self.weights_at(item)
+        item = self.item(tile_idx, step)
+        p = self.p_at(item)
         values = self.keys.buffer(item) + tile_bytes(KEYS, self.config.own_channels)
-        out = wgmma.wait(
-            wgmma.add_shared_product(pin(out), weights, values, KEYS, self.config.dtype)
-        )
+        out = wgmma.wait(wgmma.mma_ss_nn(pin(out), p, values, KEYS, self.config.dtype))
         self.keys.done(item)
         return out
 
-    def dequantise(self, number: Value, step: Value) -> None:
-        item, rows = self.item(number, step), KEYS // WARP_GROUP
+    def dequantise(self, tile_idx: Value, step: Value) -> None:
+        item = self.item(tile_idx, step)
+        rows = KEYS // WARP_GROUP
         self.landed.wait(step)
-        self.records(item, self.warp() * rows, rows).dequantise(1)
-        to_tensor_cores()
+        self.packed_rows(item, self.warp() * rows, rows).dequantise(1)
+        fence_for_mma()
         self.dequantised.publish(step)
 
 
 @cute.jit
-def store(worker: GroupWorker, number: Value, out: Sequence[Value], first: int) -> None:
+def store(worker: GroupWorker, tile_idx: Value, out: Sequence[Value], first: int) -> None:
     """Write a finished tile's channels from `first` on, and free the tile."""
-    tile, rows = worker.reread(number), fragments.rows_of(worker.warp())
-    worker.tiles.done(number)
-    totals = [worker.read_total(number, row) for row in rows]
-    out = fragments.normalise_rows(out, [total.factor for total in totals])
+    tile = worker.reread(tile_idx)
+    rows = fragments.rows_of(worker.warp())
+    worker.tiles.done(tile_idx)
+    row_outputs = [worker.read_row_output(tile_idx, row) for row in rows]
+    out = fragments.normalise_rows(out, [row_output.factor for row_output in row_outputs])
     if tile.earlier >= 0:
         earlier = [worker.params.partial.out.address(tile.earlier, r, 0) + 4 * first for r in rows]
-        out = fragments.add_float_rows(out, earlier, [total.kept for total in totals])
-    wanted = [total.address != 0 for total in totals]
-    addresses = [total.address + Int64(first * select(tile.slot >= 0, 4, 2)) for total in totals]
+        out = fragments.add_float_rows(
+            out, earlier, [row_output.earlier_factor for row_output in row_outputs]
+        )
+    wanted = [row_output.address != 0 for row_output in row_outputs]
+    addresses = [
+        row_output.address + Int64(first * select(tile.slot >= 0, 4, 2))
+        for row_output in row_outputs
+    ]
     if tile.slot >= 0:
         fragments.store_float_rows(out, addresses, wanted)
     else:
-        out = hooked(worker, tile, out, first, totals)
+        out = apply_output_hook(worker, tile, out, first, row_outputs)
         fragments.store_rows(out, addresses, wanted, 2 * len(out), worker.config.out_dtype)
 
 
-def hooked(
-    worker: GroupWorker, tile: Tile, out: Sequence[Value], first: int, totals: list[Total]
+def apply_output_hook(
+    worker: GroupWorker, tile: Tile, out: Sequence[Value], first: int, row_outputs: list[RowOutput]
 ) -> tuple[Value, ...]:
     rows = fragments.rows_of(worker.warp())
     return fragments.map_rows(
         out,
-        lambda i, values, at: worker.hooked(
-            tile, rows[i], values, (first + at[0], at[1]), totals[i].factor
+        lambda i, values, at: worker.apply_output_hook(
+            tile, rows[i], values, (first + at[0], at[1]), row_outputs[i].factor
         ),
     )

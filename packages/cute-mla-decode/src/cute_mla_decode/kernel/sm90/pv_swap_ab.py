@@ -1,9 +1,9 @@
-"""The output for few rows, and for FP8: two warp groups, with half of the latent channels each.
+"""Swap-AB PV, for few rows and for FP8: two warp groups, with half of the channels each.
 
-They multiply the transposes, values by weights. That puts the query rows on the N axis, which can
-be as short as they are, and makes the values the left operand, which for FP8 has to be transposed
-in registers. Each block's product is then added to the output by ordinary additions: the tensor
-cores' own truncate, and for FP8 keep only about 14 bits.
+They compute `O.T += V.T @ P.T`. That puts the query rows on the N axis, which can be as short as
+they are, and makes V the A operand, which for FP8 can be transposed in registers. Each block's
+result is then added to O by ordinary additions: the tensor cores' own truncate, and for FP8 keep
+only about 14 bits.
 """
 
 import operator
@@ -26,8 +26,8 @@ from .worker import GroupWorker
 Registers = tuple[Value, ...]
 
 _CHANNELS = LATENT // 2
-_FRESH_REGISTERS = 32  # for the products in flight
-_PRODUCT_ROWS = 32  # with more in one product, the assembler spills
+_FRESH_REGISTERS = 32  # for the MMAs in flight
+_MMA_ROWS = 32  # with more in one MMA, the assembler spills
 
 
 class PvSwapAB(GroupWorker):
@@ -35,30 +35,33 @@ class PvSwapAB(GroupWorker):
 
     @cute.jit
     def run(self) -> None:
-        number, step = Int32(0), Int32(0)
-        parts, size = _CHANNELS // transposed.CHANNELS, self.config.tile_m // 2
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step = Int32(0)
+        parts = _CHANNELS // transposed.CHANNELS
+        size = self.config.tile_m // 2
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
+            self.tiles.done(tile_idx)
             out = tuple([(Float32(0.0),) * size for i in range(parts)])
             end = step + tile.last - tile.first + 1
             for own in cutlass.range(step, end, unroll=1):
-                self.weights.wait(own)
+                self.p.wait(own)
                 if self.any_factor(own):
                     out = self.rescaled(out, own)
-                out = self.add_block(out, self.item(number, own))
-            self.totals.wait(number)
+                out = self.add_block(out, self.item(tile_idx, own))
+            self.row_outputs.wait(tile_idx)
             if tile.slot >= 0:
-                self.store(tile, out, number, "float32")
+                self.store(tile, out, tile_idx, "float32")
             else:
-                self.store(tile, out, number, self.config.out_dtype)
-            self.totals.done(number)
-            number, step = number + 1, end
-            tile = self.receive(number)
+                self.store(tile, out, tile_idx, self.config.out_dtype)
+            self.row_outputs.done(tile_idx)
+            tile_idx += 1
+            step = end
+            tile = self.receive(tile_idx)
 
     def any_factor(self, step: Value) -> Value:
         row = 2 * cute.arch.lane_idx() & (self.config.tile_m - 1)
-        even, odd = load_shared(self.weights.buffer(step) + 4 * row, [Float32] * 2)
+        even, odd = load_shared(self.p.buffer(step) + 4 * row, [Float32] * 2)
         return cute.arch.vote_any_sync((even != 1.0) | (odd != 1.0))
 
     def rescaled(self, out: tuple[Registers, ...], step: Value) -> tuple[Registers, ...]:
@@ -69,45 +72,47 @@ class PvSwapAB(GroupWorker):
         )
 
     def add_block(self, out: tuple[Registers, ...], item: Value) -> tuple[Registers, ...]:
-        old, products = sum(out, ()), self.start_products(item)
+        old = sum(out, ())
+        mmas = self.issue_mmas(item)
         sums: list[Value] = []
-        at_once = _FRESH_REGISTERS // min(len(out[0]), _PRODUCT_ROWS // 2)
+        at_once = _FRESH_REGISTERS // min(len(out[0]), _MMA_ROWS // 2)
         while len(sums) < len(old):
-            fresh = wgmma.wait(sum(islice(products, at_once), ()))
+            fresh = wgmma.wait(sum(islice(mmas, at_once), ()))
             if len(sums) + len(fresh) == len(old):
                 self.keys.done(item)
             sums += pin(tuple(map(operator.add, old[len(sums) :], fresh)))
         return tuple(tuple(sums[i : i + len(out[0])]) for i in range(0, len(sums), len(out[0])))
 
-    def start_products(self, item: Value) -> Iterator[Registers]:
-        config, rows = self.config, min(self.config.tile_m, _PRODUCT_ROWS)
+    def issue_mmas(self, item: Value) -> Iterator[Registers]:
+        config = self.config
+        rows = min(self.config.tile_m, _MMA_ROWS)
         values = self.keys.buffer(item) + self.group * (config.latent_bytes // 2)
         for part in range(_CHANNELS // transposed.CHANNELS):
             if not config.fp8:
                 chunk = values + part * CHUNK_BYTES
-                yield wgmma.transposed_product(
-                    chunk, KEYS, self.weights_at(item), rows, config.dtype
-                )
+                yield wgmma.mma_ss_tt(chunk, KEYS, self.p_at(item), rows, config.dtype)
                 continue
             chunk = values + part // 2 * CHUNK_BYTES
             held = transposed.fp8_operand(chunk, part % 2, self.warp(), KEYS)
             for row in range(0, config.tile_m, rows):
-                weights = self.weights_at(item) + row * ROW_BYTES
-                yield wgmma.times_transposed(
-                    weights, 0, weights, rows, KEYS // 2, config.dtype, held
-                )
+                p = self.p_at(item) + row * ROW_BYTES
+                yield wgmma.mma_nt(p, 0, p, rows, KEYS // 2, config.dtype, held)
 
-    def store(self, tile: Tile, out: tuple[Registers, ...], number: Value, dtype: str) -> None:
-        size, fp8 = 4 if dtype == "float32" else 2, self.config.fp8
+    def store(self, tile: Tile, out: tuple[Registers, ...], tile_idx: Value, dtype: str) -> None:
+        size = 4 if dtype == "float32" else 2
+        fp8 = self.config.fp8
         channel = self.group * _CHANNELS + transposed.first_channel(self.warp(), fp8)
         for index, row in enumerate(transposed.rows(self.config.tile_m)):
-            total = self.read_total(number, row)
-            factor, address = total.factor, total.address
+            row_output = self.read_row_output(tile_idx, row)
+            factor = row_output.factor
+            address = row_output.address
             start = address + Int64(channel * size)
             for i, part in enumerate(out):
                 pair = transposed.channel_pair(part, index, fp8)
                 words = [select(factor == 0.0, 0.0, value * factor) for value in pair]
                 if dtype != "float32":
                     channels = channel + i * transposed.CHANNELS, (0, 1)
-                    words = pack_all(self.hooked(tile, row, words, channels, factor), dtype)
+                    words = pack_all(
+                        self.apply_output_hook(tile, row, words, channels, factor), dtype
+                    )
                 store_global(start + i * transposed.CHANNELS * size, words, address != 0)

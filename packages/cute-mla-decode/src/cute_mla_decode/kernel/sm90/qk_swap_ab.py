@@ -1,7 +1,7 @@
-"""The score warp group for few rows of 16 bits: keys lie on the M axis, and rows on the N axis.
+"""Swap-AB QK, for few rows of 16 bits: `S.T = K @ Q.T`, with keys on M and query rows on N.
 
-That shortens the product and spreads the softmax over all four warps. They share every row, but
-only exchange values when a reference moves, and at the end.
+That shortens the MMA and spreads the softmax over all four warps. They share every row, but only
+exchange values when a `row_max` moves, and at the end.
 """
 
 import operator
@@ -18,9 +18,9 @@ from cute_core.device.sm90 import transposed, wgmma
 from cute_core.ptx import Value, asm, load_shared, store_shared
 
 from ..rows import finish_row, score_scale
-from ..topk_slots import screened
+from ..topk_slots import mask_topk
 from .config import EXCHANGE_BYTES, KEYS
-from .worker import GroupWorker, meet, to_tensor_cores
+from .worker import GroupWorker, fence_for_mma, sync_qk_group
 
 
 class Exchange(Record):
@@ -40,90 +40,100 @@ class Exchange(Record):
 class GroupSoftmax(Softmax):
     exchange: Exchange = Exchange(0)
 
-    def _any_sharer(self, flags: Sequence[Value]) -> Value:
-        """This also waits until no warp's product reads the rotary chunk."""
+    def _any_in_row(self, flags: Sequence[Value]) -> Value:
+        """A vote of the whole group. It also waits until no warp's MMA reads the rotary chunk."""
         flag = Boolean(reduce(operator.or_, flags))
         return asm("bar.red.or.pred $0, 1, 128, $1;", flag, returns=[Boolean])[0]
 
-    def _row_peaks(self, peaks: Sequence[Value]) -> list[Value]:
-        self.exchange.write([transposed.across_lanes(peak, cute.arch.fmax) for peak in peaks])
-        meet()
-        rows = transposed.rows(4 * len(peaks))
+    def _reduce_block_max(self, block_max: Sequence[Value]) -> list[Value]:
+        self.exchange.write([transposed.across_lanes(x, cute.arch.fmax) for x in block_max])
+        sync_qk_group()
+        rows = transposed.rows(4 * len(block_max))
         return [reduce(cute.arch.fmax, self.exchange.read(row)) for row in rows]
 
 
 class QkSwapAB(GroupWorker):
     @cute.jit
     def run(self) -> None:
-        number, step = Int32(0), Int32(0)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
-            scale, rows = score_scale(self.params, tile), self.config.tile_m // 4
-            softmax = self.empty_softmax(GroupSoftmax, rows, scale, 1)
+            scale = score_scale(self.params, tile)
+            rows = self.config.tile_m // 4
+            softmax = self.empty_softmax(GroupSoftmax, rows=rows, scale=scale, lanes_per_row=1)
             softmax = softmax.replace(exchange=self.exchange(0))
-            self.queries.wait(number)
-            to_tensor_cores()
-            block, tops = tile.last, self.no_tops(rows)
+            self.queries.wait(tile_idx)
+            fence_for_mma()
+            block = tile.last
+            max_scores = self.initial_max_scores(rows=rows)
             last_whole = self.last_whole(tile, scale)
             while block >= tile.first:
-                valid = self.valid_keys(step, (self.warp() & 2) << 4, 1)
-                scores = self.multiply(number, step, block, scale)
+                valid = self.valid_keys(step, first=(self.warp() & 2) << 4, words=1)
+                scores = self.compute_scores(tile_idx, step, block, scale)
                 if const_expr(self.config.sparse):
-                    scores, tops = screened(scores, valid, softmax, tops)
+                    scores, max_scores = mask_topk(scores, valid, softmax, max_scores)
                 elif block > last_whole:
-                    scores = self.masked(scores, number, block, last_whole)
-                softmax, shifted, rescale = softmax.advance(scores)
-                softmax, weights = softmax.weigh(shifted)
-                self.send_weights(weights, rescale, step)
-                block, step = block - 1, step + 1
-            self.queries.done(number)
-            missing = self.missing.receive_flag(number)
-            self.report(number, transposed.rows(self.config.tile_m), tops, missing)
-            self.finish(softmax, number, missing)
-            number += 1
-            tile = self.receive(number)
+                    scores = self.masked(scores, tile_idx, block, last_whole)
+                softmax, shifted, rescale = softmax.update_max(scores)
+                softmax, p = softmax.probabilities(shifted)
+                self.send_p(p, rescale, step)
+                block -= 1
+                step += 1
+            self.queries.done(tile_idx)
+            missing = self.missing.receive_flag(tile_idx)
+            self.store_max_scores(
+                tile_idx, transposed.rows(self.config.tile_m), max_scores, missing
+            )
+            self.finish(softmax, tile_idx, missing)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
 
     def exchange(self, index: int) -> Exchange:
         return Exchange(
             shared_start() + self.config.warp_layout.spare + index * (EXCHANGE_BYTES // 3)
         )
 
-    def multiply(self, number: Value, step: Value, block: Value, scale: Value) -> ScoreTile:
-        config, q, k = self.config, self.queries.buffer(number), self.keys.buffer(step)
-        change = self.scorer(self.reread(number), transposed.rows(config.tile_m), scale, block)
+    def compute_scores(self, tile_idx: Value, step: Value, block: Value, scale: Value) -> ScoreTile:
+        config = self.config
+        q = self.queries.buffer(tile_idx)
+        k = self.keys.buffer(step)
+        change = self.scorer(self.reread(tile_idx), transposed.rows(config.tile_m), scale, block)
         self.keys.wait(step)
         if config.gathers:
-            to_tensor_cores()
-        scores = wgmma.times_transposed(k, KEYS, q, config.tile_m, config.channels, config.dtype)
+            fence_for_mma()
+        scores = wgmma.mma_nt(k, KEYS, q, config.tile_m, config.channels, config.dtype)
         return change(transposed.as_scores(wgmma.wait(scores), self.warp()))
 
     def masked(
-        self, scores: ScoreTile, number: Value, block: Value, last_whole: Value
+        self, scores: ScoreTile, tile_idx: Value, block: Value, last_whole: Value
     ) -> ScoreTile:
-        ends = self.key_ends(number, block, transposed.rows(self.config.tile_m))
-        return self.before(scores, ends, last_whole)
+        ends = self.key_ends(tile_idx, block, transposed.rows(self.config.tile_m))
+        return self.mask_from(scores, ends, last_whole)
 
-    def send_weights(self, weights: ScoreTile, rescale: Rescale, step: Value) -> None:
-        transposed.store_weights(self.weights_at(step), self.warp(), weights, self.config.dtype)
+    def send_p(self, p: ScoreTile, rescale: Rescale, step: Value) -> None:
+        transposed.store_p(self.p_at(step), self.warp(), p, self.config.dtype)
         leads = (self.warp() == 0) & (cute.arch.lane_idx() < 4)
         for i, row in list(enumerate(transposed.rows(self.config.tile_m)))[::2]:
-            store_shared(self.weights.buffer(step) + 4 * row, rescale.factors[i : i + 2], leads)
-        to_tensor_cores()
-        self.weights.publish(step)
+            store_shared(self.p.buffer(step) + 4 * row, rescale.factors[i : i + 2], leads)
+        fence_for_mma()
+        self.p.publish(step)
 
-    def finish(self, softmax: Softmax, number: Value, missing: Value) -> None:
-        """Each row goes to one lane of the first warp; the other warps repeat that, unheard."""
-        tile, row = self.reread(number), cute.arch.lane_idx() & (self.config.tile_m - 1)
-        sums, references = self.exchange(1), self.exchange(2)
-        self.tiles.done(number)
-        sums.write([transposed.across_lanes(total, operator.add) for total in softmax.sums])
-        references.write(softmax.references)
-        meet()
-        total = reduce(operator.add, sums.read(row))
-        own = softmax.replace(references=references.read(row)[:1], sums=(total,))
+    def finish(self, softmax: Softmax, tile_idx: Value, missing: Value) -> None:
+        """Finish each row in one lane of warp 0. The others repeat that, and write nothing."""
+        tile = self.reread(tile_idx)
+        row = cute.arch.lane_idx() & (self.config.tile_m - 1)
+        row_sum = self.exchange(1)
+        row_max = self.exchange(2)
+        self.tiles.done(tile_idx)
+        row_sum.write([transposed.across_lanes(x, operator.add) for x in softmax.row_sum])
+        row_max.write(softmax.row_max)
+        sync_qk_group()
+        whole_sum = reduce(operator.add, row_sum.read(row))
+        own = softmax.replace(row_max=row_max.read(row)[:1], row_sum=(whole_sum,))
         (inverse,), (lse,) = own.finish()
         leads = (self.warp() == 0) & (cute.arch.lane_idx() == row)
-        total = finish_row(self.params, tile, row, inverse, lse, leads, missing)
-        self.totals.acquire(number)
-        self.write_total(number, row, total, leads)
-        self.totals.publish(number)
+        row_output = finish_row(self.params, tile, row, inverse, lse, leads, missing)
+        self.row_outputs.acquire(tile_idx)
+        self.write_row_output(tile_idx, row, row_output, leads)
+        self.row_outputs.publish(tile_idx)

@@ -10,64 +10,76 @@ from cute_core.device.tma import ROW_BYTES
 from cute_core.ptx import Value, asm, load_shared, store_shared
 
 from ..packed_fp8 import PackedFp8
-from ..rows import Total
+from ..rows import RowOutput
 from ..worker import Worker
-from .config import KEYS, TOTAL_BYTES, MlaSm90
+from .config import KEYS, ROW_OUTPUT_BYTES, MlaSm90
 
 
-def meet() -> None:
-    """Of the score group."""
+def sync_qk_group() -> None:
+    """A barrier for the four warps of the QK group."""
     asm("bar.sync 1, 128;")
 
 
-def to_tensor_cores() -> None:
+def fence_for_mma() -> None:
+    """Make this thread's writes to shared memory visible to the MMAs."""
     cute.arch.fence_proxy("async.shared", space="cta")
 
 
 class GroupWorker(Worker):
-    """`number` counts the CTA's tiles, and `step` its key blocks.
+    """`tile_idx` counts the CTA's tiles, and `step` its key blocks.
 
-    `weights` counts steps, and `totals` and `queries` tiles. Queries of 64 rows have the shape of a
-    key block and come through its stages, ahead of their keys; `keys` then counts both, and
-    `queries` is only the memory for the channels that no register holds.
+    `p` counts steps, and `row_outputs` and `queries` tiles. A Q of 64 rows has the shape of a key
+    block and comes through its stages, ahead of its keys; `keys` then counts both, and `queries` is
+    only the memory for the channels that no register holds.
     """
 
     config: Static[MlaSm90]
     keys: Pipeline
-    weights: Pipeline  # holds each row's rescaling; the weights replace their block's rotary chunk
-    totals: Pipeline
+    # Its stages hold the rescale factors; P replaces its block's rotary chunk.
+    p: Pipeline
+    row_outputs: Pipeline
     queries: Pipeline
-    landed: Any  # `Pipeline`s that count steps, if the output group dequantises
+    landed: Any  # this and the next count steps, if the PV group dequantises
     dequantised: Any
 
-    def item(self, number: Value, step: Value) -> Value:
-        return step if self.config.swaps_qk else number + step + 1
+    def item(self, tile_idx: Value, step: Value) -> Value:
+        """A step's item in `keys`."""
+        return step if self.config.swaps_qk else tile_idx + step + 1
 
-    def records(self, item: Value, first: Value, rows: Value) -> PackedFp8:
-        start, config = self.keys.buffer(item) + first * ROW_BYTES, self.config
+    def packed_rows(self, item: Value, first: Value, rows: Value) -> PackedFp8:
+        start = self.keys.buffer(item) + first * ROW_BYTES
+        config = self.config
         return PackedFp8(start, rows, 0, config.dequantised_groups, config.dtype, rotary=True)
 
-    def weights_at(self, item: Value) -> Value:
+    def p_at(self, item: Value) -> Value:
         return self.keys.buffer(item) + self.config.latent_bytes
 
-    def key_ends(self, number: Value, block: Value, rows: list[Value]) -> list[Value]:
+    def key_ends(self, tile_idx: Value, block: Value, rows: list[Value]) -> list[Value]:
         """For each row, the first of the block's keys that it does not see."""
-        params, tile = self.params, self.reread(number)
+        params = self.params
+        tile = self.reread(tile_idx)
         positions = (tile.position + params.heads.divide(tile.row + row)[0] for row in rows)
         return [params.mask.last_key(p, tile.key_count) + 1 - block * KEYS for p in positions]
 
     def factor(self, step: Value, row: Value) -> Value:
-        return load_shared(self.weights.buffer(step) + 4 * row, [Float32])[0]
+        return load_shared(self.p.buffer(step) + 4 * row, [Float32])[0]
 
-    def write_total(self, number: Value, row: Value, total: Total, when: Value) -> None:
-        words = [total.factor, total.kept, Int32(total.address), Int32(total.address >> 32)]
-        store_shared(self.totals.buffer(number) + TOTAL_BYTES * row, words, when)
+    def write_row_output(
+        self, tile_idx: Value, row: Value, row_output: RowOutput, when: Value
+    ) -> None:
+        words = [
+            row_output.factor,
+            row_output.earlier_factor,
+            Int32(row_output.address),
+            Int32(row_output.address >> 32),
+        ]
+        store_shared(self.row_outputs.buffer(tile_idx) + ROW_OUTPUT_BYTES * row, words, when)
 
-    def read_total(self, number: Value, row: Value) -> Total:
-        address = self.totals.buffer(number) + TOTAL_BYTES * row
-        factor, kept, low, high = load_shared(address, [Float32, Float32, Uint32, Int32])
-        return Total(factor, kept, Int64(high) << 32 | Int64(low))
+    def read_row_output(self, tile_idx: Value, row: Value) -> RowOutput:
+        address = self.row_outputs.buffer(tile_idx) + ROW_OUTPUT_BYTES * row
+        factor, earlier_factor, low, high = load_shared(address, [Float32, Float32, Uint32, Int32])
+        return RowOutput(factor, earlier_factor, Int64(high) << 32 | Int64(low))
 
     def warp(self) -> Value:
-        """In its warp group."""
+        """This warp's index in its warp group."""
         return cute.arch.warp_idx() & 3

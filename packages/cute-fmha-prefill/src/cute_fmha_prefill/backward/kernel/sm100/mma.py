@@ -1,7 +1,7 @@
-"""The warp that issues every product. The next step's first two go in among this step's others.
+"""The warp that issues every MMA. The next step's S and dP go in among this step's other three.
 
-Products run in the order of issue. That is why a step's scores may overwrite the weights of the
-step before without a barrier.
+MMAs run in the order of issue. That is why a step's S may overwrite the P of the step before
+without a barrier.
 """
 
 import cutlass
@@ -18,69 +18,80 @@ from .worker import TensorWorker
 class Mma(TensorWorker):
     @cute.jit
     def run(self) -> None:
-        number, count = Int32(0), Int32(0)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        step_idx = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
-            self.k.wait(number)
-            self.v.wait(number)
+            self.tiles.done(tile_idx)
+            self.k.wait(tile_idx)
+            self.v.wait(tile_idx)
             if tile.steps > 0:
-                self.multiply_scores(number, count)
-                self.multiply_grad_weights(number, count)
-            self.totals.acquire(number)
+                self.issue_s(tile_idx, step_idx)
+                self.issue_dp(tile_idx, step_idx)
+            self.dkv.acquire(tile_idx)
             for step in cutlass.range(tile.steps, unroll=1):
-                self.multiply_grad_v(count, step > 0)
+                self.issue_dv(step_idx, step > 0)
                 if step + 1 < tile.steps:
-                    self.multiply_scores(number, count + 1)
-                self.grad_scores.wait(count)
+                    self.issue_s(tile_idx, step_idx + 1)
+                self.ds.wait(step_idx)
                 fence_after_sync()
                 if step + 1 < tile.steps:
-                    self.multiply_grad_weights(number, count + 1)
-                self.multiply_grad_k_and_q(number, count, step > 0)
-                count += 1
-            self.finish(number)
-            number += 1
-            tile = self.receive(number)
+                    self.issue_dp(tile_idx, step_idx + 1)
+                self.issue_dk_and_dq(tile_idx, step_idx, step > 0)
+                step_idx += 1
+            self.finish(tile_idx)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
 
     def cores(self) -> TensorCores:
         return TensorCores(self.config.dtype, 1)
 
-    def multiply_scores(self, number: Value, count: Value) -> None:
-        self.q.wait(count)
-        operands = self.k.buffer(number), self.q.buffer(count), QUERIES, self.config.qk_dim
-        self.cores().times_transposed(self.columns("scores"), *operands)
-        self.cores().signal(self.scores.ready(count))
+    def issue_s(self, tile_idx: Value, step_idx: Value) -> None:
+        """`S = K @ Q.T`."""
+        self.q.wait(step_idx)
+        operands = self.k.buffer(tile_idx), self.q.buffer(step_idx), QUERIES, self.config.qk_dim
+        self.cores().mma_ss_nt(self.columns("scores"), *operands)
+        self.cores().commit(self.scores.ready(step_idx))
 
-    def multiply_grad_weights(self, number: Value, count: Value) -> None:
-        self.grad_out.wait(count)
-        operands = self.v.buffer(number), self.grad_out.buffer(count), QUERIES, self.config.v_dim
-        self.cores().times_transposed(self.columns("dp"), *operands)
-        self.cores().signal(self.dp.ready(count))
+    def issue_dp(self, tile_idx: Value, step_idx: Value) -> None:
+        """`dP = V @ dO.T`."""
+        self.grad_out.wait(step_idx)
+        operands = (
+            self.v.buffer(tile_idx),
+            self.grad_out.buffer(step_idx),
+            QUERIES,
+            self.config.v_dim,
+        )
+        self.cores().mma_ss_nt(self.columns("dp"), *operands)
+        self.cores().commit(self.dp.ready(step_idx))
 
-    def multiply_grad_v(self, count: Value, adds: Value) -> None:
-        """Each group's weights lie at the start of its own scores."""
-        self.weights.wait(count)
+    def issue_dv(self, step_idx: Value, accumulate: Value) -> None:
+        """`dV += P @ dO`. Each softmax group's P lies at the start of its own S."""
+        self.p.wait(step_idx)
         fence_after_sync()
         for first in range(0, QUERIES, GROUP_QUERIES):
-            weights, rows = self.columns("scores") + first // 2, range(first, first + GROUP_QUERIES)
-            operands = weights, self.grad_out.buffer(count), QUERIES, self.config.v_dim
-            self.cores().add_product(self.columns("grad_v"), *operands, rows, first > 0 or adds)
-        self.cores().signal(self.grad_out.free(count))
+            p = self.columns("scores") + first // 2
+            rows = range(first, first + GROUP_QUERIES)
+            operands = p, self.grad_out.buffer(step_idx), QUERIES, self.config.v_dim
+            self.cores().mma_ts_nn(self.columns("grad_v"), *operands, rows, first > 0 or accumulate)
+        self.cores().commit(self.grad_out.free(step_idx))
 
-    def multiply_grad_k_and_q(self, number: Value, count: Value, adds: Value) -> None:
-        cores, ds = self.cores(), self.grad_scores.buffer(count)
-        operands = ds, self.q.buffer(count), self.config.qk_dim, range(QUERIES)
-        cores.add_shared_product(self.columns("grad_k"), *operands, adds)
-        cores.signal(self.q.free(count))
+    def issue_dk_and_dq(self, tile_idx: Value, step_idx: Value, accumulate: Value) -> None:
+        """`dK += dS @ Q` and `dQ.T = K.T @ dS`."""
+        cores = self.cores()
+        ds = self.ds.buffer(step_idx)
+        operands = ds, self.q.buffer(step_idx), self.config.qk_dim, range(QUERIES)
+        cores.mma_ss_nn(self.columns("grad_k"), *operands, accumulate)
+        cores.commit(self.q.free(step_idx))
         for i, chunk in enumerate(self.config.first_chunks):
-            self.grad_q.acquire(item := self.product_item(count, i))
+            self.grad_q.acquire(item := self.dq_mma_item(step_idx, i))
             fence_after_sync()
-            k = self.k.buffer(number) + chunk * tile_bytes(KEYS, CHUNK)
-            cores.transposed_product(self.columns("grad_q"), k, ds, KEYS, QUERIES)
-            cores.signal(self.grad_q.ready(item))
-        cores.signal(self.grad_scores.free(count))
+            k = self.k.buffer(tile_idx) + chunk * tile_bytes(KEYS, CHUNK)
+            cores.mma_ss_tn(self.columns("grad_q"), k, ds, KEYS, QUERIES)
+            cores.commit(self.grad_q.ready(item))
+        cores.commit(self.ds.free(step_idx))
 
-    def finish(self, number: Value) -> None:
-        """The totals come last, since the CTA waits for that signal before it exits."""
-        for barrier in (self.v.free(number), self.k.free(number), self.totals.ready(number)):
-            self.cores().signal(barrier)
+    def finish(self, tile_idx: Value) -> None:
+        """Free K and V. `dkv` comes last, since the CTA waits for that signal before it exits."""
+        for barrier in (self.v.free(tile_idx), self.k.free(tile_idx), self.dkv.ready(tile_idx)):
+            self.cores().commit(barrier)

@@ -12,15 +12,15 @@ from .config import BackwardSm100
 
 
 class TensorWorker(Worker):
-    """`grad_q` counts products, `totals` tiles, and the other rings steps."""
+    """`grad_q` counts dQ MMAs, `dkv` tiles, and the other pipelines steps."""
 
     config: Static[BackwardSm100]
     scores: Pipeline
-    weights: Pipeline
+    p: Pipeline
     dp: Pipeline
-    grad_scores: Pipeline
+    ds: Pipeline
     grad_q: Pipeline
-    totals: Pipeline  # the gradients of a tile's keys and values
+    dkv: Pipeline  # a tile's finished dK and dV
     finished: Pipeline
     tmem: int
 
@@ -28,8 +28,8 @@ class TensorWorker(Worker):
         return self.tmem + self.config.warp_layout.column(name, 0)
 
     def lane(self) -> Value:
-        """Of tensor memory: a key, or in `grad_q` a channel."""
+        """The thread's lane of tensor memory: a key, or in `grad_q` a channel."""
         return cute.arch.thread_idx()[0] & (LANES - 1)
 
-    def product_item(self, count: Value, index: int) -> Value:
-        return count * len(self.config.first_chunks) + index
+    def dq_mma_item(self, step_idx: Value, index: int) -> Value:
+        return step_idx * len(self.config.first_chunks) + index

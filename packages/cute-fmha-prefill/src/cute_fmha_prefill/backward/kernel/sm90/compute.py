@@ -1,8 +1,7 @@
-"""The compute warp groups: 64 keys each, whose gradients stay in registers for the whole tile.
+"""The compute warp groups: 64 keys each, whose dK and dV stay in registers for the whole tile.
 
-Scores are transposed, a row for each key. So the weights and the scores' gradients are left
-operands as they stand. The queries' gradients sum over the keys of both groups, which therefore
-trade the scores' gradients through shared memory, and then take half of that product each.
+S is transposed, with a row for each key, so P and dS are A operands as they stand. dQ sums over the
+keys of both groups, which therefore exchange dS through shared memory and compute half of dQ each.
 """
 
 from cutlass import Float32, Int32, Int64, cute
@@ -17,80 +16,92 @@ from cute_core.ptx import Value, asm, load_shared, pin, store_shared
 
 from ...params import Step, Tile
 from ...scratch import DQ_ACCUM_BYTES, offset_in_dq_accum
-from ..worker import Position, Worker
+from ..worker import DELTA, Position, Worker
 from .config import GROUP_KEYS, GROUPS, SCORE_STAGES, BackwardSm90
 
 Registers = tuple[Value, ...]
 
 
 class Compute(Worker):
-    """`number` counts the CTA's tiles, and `count` its steps."""
+    """`tile_idx` counts the CTA's tiles, and `step_idx` its steps."""
 
     config: Static[BackwardSm90]
     warp: int  # among the compute warps
 
     @cute.jit
     def run(self) -> None:
-        config, number, count = self.config, Int32(0), Int32(0)
-        tile = self.receive(number)
+        config = self.config
+        tile_idx = Int32(0)
+        step_idx = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
             grad_k, grad_v = self.zeros(config.qk_dim), self.zeros(config.v_dim)
-            self.k.wait(number)
-            self.v.wait(number)
+            self.k.wait(tile_idx)
+            self.v.wait(tile_idx)
             step = tile.first_step()
             while step.head < tile.end_head:
-                p, ds = self.weights_and_gradients(number, step, count)
-                grad_k, grad_v = self.accumulate(number, count, p, ds, grad_k, grad_v)
-                step, count = tile.after(step), count + 1
-            self.v.release(number)
-            self.k.release(number)
-            self.store(number, grad_k, grad_v)
-            number += 1
-            tile = self.receive(number)
+                p, ds = self.p_and_ds(tile_idx, step, step_idx)
+                grad_k, grad_v = self.accumulate(tile_idx, step_idx, p, ds, grad_k, grad_v)
+                step = tile.after(step)
+                step_idx += 1
+            self.v.release(tile_idx)
+            self.k.release(tile_idx)
+            self.store(tile_idx, grad_k, grad_v)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
 
-    def weights_and_gradients(
-        self, number: Value, step: Step, count: Value
-    ) -> tuple[Registers, Registers]:
-        """Both as operands. The exponentials run under the second product."""
+    def p_and_ds(self, tile_idx: Value, step: Step, step_idx: Value) -> tuple[Registers, Registers]:
+        """`S = K @ Q.T` and `dP = V @ dO.T`; returns P and dS as A operands. exp runs under dP."""
         config = self.config
-        self.q.wait(count)
-        scores = self.start_scores(self.k.buffer(number), self.q.buffer(count), config.qk_dim)
-        self.statistics.wait(count)
-        has_large_lse = self.has_large_lse(count)  # so early that the assembler cannot delay it
-        self.grad_out.wait(count)
-        dp = self.start_scores(self.v.buffer(number), self.grad_out.buffer(count), config.v_dim)
-        products = fragments.as_scores(wgmma.wait(scores, later=1))
-        found = self.weigh(Position(number, step, count), self.rows(), products, has_large_lse)
-        gradients = fragments.as_scores(wgmma.wait(dp))
-        ds = self.differentiate(found[-1], gradients, self.of_queries(count, 1))
-        return fragments.as_operand(found[0], config.dtype), fragments.as_operand(ds, config.dtype)
+        self.q.wait(step_idx)
+        scores = self.issue_s_or_dp(self.k.buffer(tile_idx), self.q.buffer(step_idx), config.qk_dim)
+        self.statistics.wait(step_idx)
+        has_large_lse = self.has_large_lse(step_idx)  # so early that the assembler cannot delay it
+        self.grad_out.wait(step_idx)
+        dp = self.issue_s_or_dp(
+            self.v.buffer(tile_idx), self.grad_out.buffer(step_idx), config.v_dim
+        )
+        qk = fragments.as_scores(wgmma.wait(scores, pending=1))
+        p_and_slopes = self.compute_p(
+            Position(tile_idx, step, step_idx), self.rows(), qk, has_large_lse
+        )
+        grad_p = fragments.as_scores(wgmma.wait(dp))
+        ds = self.compute_ds(p_and_slopes[-1], grad_p, self.query_statistics(step_idx, DELTA))
+        return fragments.as_operand(p_and_slopes[0], config.dtype), fragments.as_operand(
+            ds, config.dtype
+        )
 
     def accumulate(
         self,
-        number: Value,
-        count: Value,
+        tile_idx: Value,
+        step_idx: Value,
         p: Registers,
         ds: Registers,
         grad_k: Registers,
         grad_v: Registers,
     ) -> tuple[Registers, Registers]:
-        """A product is always in flight: over the groups' meeting, and while a piece is staged."""
-        config, (p, ds) = self.config, map(pin, (p, ds))
-        grad_out = self.grad_out.buffer(count) + self.own_channels(config.v_dim)
-        grad_v = wgmma.add_product(grad_v, p, grad_out, config.dtype)
-        traded = self.trade(ds, count)
+        """`dV += P @ dO`, `dQ.T = K.T @ dS` and `dK += dS @ Q`.
+
+        An MMA is always in flight: over the exchange of dS, and while a slice of dQ is staged.
+        """
+        config = self.config
+        p, ds = map(pin, (p, ds))
+        grad_out = self.grad_out.buffer(step_idx) + self.own_channels(config.v_dim)
+        grad_v = wgmma.mma_rs_nn(grad_v, p, grad_out, config.dtype)
+        shared_ds = self.exchange_ds(ds, step_idx)
         first, *others = config.dq_slices(self.group())
-        piece = self.start_piece(number, traded, *first)
-        grad_v = wgmma.wait(grad_v, later=1)
-        self.grad_out.release(count)
+        dq_slice = self.issue_dq(tile_idx, shared_ds, *first)
+        grad_v = wgmma.wait(grad_v, pending=1)
+        self.grad_out.release(step_idx)
         for i, at in enumerate(others):
-            earlier, piece = piece, self.start_piece(number, traded, *at)
-            self.stage(number, count, i, wgmma.wait(earlier, later=1))
-        q = self.q.buffer(count) + self.own_channels(config.qk_dim)
-        grad_k = wgmma.add_product(grad_k, ds, q, config.dtype)
-        self.stage(number, count, len(others), wgmma.wait(piece, later=1))
+            earlier = dq_slice
+            dq_slice = self.issue_dq(tile_idx, shared_ds, *at)
+            self.stage(tile_idx, step_idx, i, wgmma.wait(earlier, pending=1))
+        q = self.q.buffer(step_idx) + self.own_channels(config.qk_dim)
+        grad_k = wgmma.mma_rs_nn(grad_k, ds, q, config.dtype)
+        self.stage(tile_idx, step_idx, len(others), wgmma.wait(dq_slice, pending=1))
         grad_k = wgmma.wait(grad_k)
-        self.q.release(count)
+        self.q.release(step_idx)
         return grad_k, grad_v
 
     def group(self) -> Value:
@@ -106,29 +117,32 @@ class Compute(Worker):
         return fragments.rows_of(self.key_group() * WARP_GROUP + (self.warp & 3))
 
     def own_channels(self, dim: int) -> Value:
-        """Where they start in a step's tile."""
+        """The byte at which this group's channels start, in a tile of Q or dO."""
         return self.channel_part() * tile_bytes(self.config.tile_m, dim // GROUPS)
 
     def zeros(self, dim: int) -> Registers:
         return (Float32(0.0),) * (dim // self.config.channel_parts // 2)
 
-    def start_scores(self, keys: Value, queries: Value, dim: int) -> Registers:
-        config, own = self.config, keys + self.key_group() * GROUP_KEYS * ROW_BYTES
+    def issue_s_or_dp(self, keys: Value, queries: Value, dim: int) -> Registers:
+        config = self.config
+        own = keys + self.key_group() * GROUP_KEYS * ROW_BYTES
         sizes = config.tile_m, dim, config.dtype
-        return wgmma.times_transposed(own, config.tile_n, queries, *sizes)
+        return wgmma.mma_nt(own, config.tile_n, queries, *sizes)
 
-    def of_queries(self, count: Value, statistic: int) -> list[Value]:
+    def query_statistics(self, step_idx: Value, statistic: int) -> list[Value]:
         size = self.config.tile_m
-        start = self.statistics.buffer(count) + 4 * (statistic * size + transposed.rows(8)[0])
+        start = self.statistics.buffer(step_idx) + 4 * (statistic * size + transposed.rows(8)[0])
         return [x for i in range(0, size, 8) for x in load_shared(start + 4 * i, [Float32] * 2)]
 
-    def trade(self, ds: Registers, count: Value) -> Value:
-        """Returns the tile that has both groups' gradients of scores, a row for each query.
+    def exchange_ds(self, ds: Registers, step_idx: Value) -> Value:
+        """Write this group's dS and wait for the other's. Returns the tile, a row for each query.
 
-        Its stage is free: at the last meeting, all had finished with the step before that.
+        Its stage is free: at the last exchange, both had finished with the step before that.
         """
         config = self.config
-        tile = self.q.base + config.scores_start + (count & SCORE_STAGES - 1) * config.score_bytes
+        tile = (
+            self.q.base + config.scores_start + (step_idx & SCORE_STAGES - 1) * config.score_bytes
+        )
         chunk = tile + self.key_group() * tile_bytes(config.tile_m, GROUP_KEYS)
         writes = None if config.channel_parts == 1 else self.group() == 0
         transposed.store_operand(chunk, self.warp & 3, ds, writes)
@@ -136,16 +150,18 @@ class Compute(Worker):
         asm(f"bar.sync 1, {GROUPS * WARP_GROUP * WARP_SIZE};")
         return tile
 
-    def start_piece(self, number: Value, traded: Value, chunk: Value, query: Value) -> Registers:
-        """Transposed too: a chunk of channels, by any multiple of eight queries."""
-        config, ds = self.config, traded + query * ROW_BYTES
-        k = self.k.buffer(number) + chunk * tile_bytes(config.tile_n, CHUNK)
+    def issue_dq(self, tile_idx: Value, shared_ds: Value, chunk: Value, query: Value) -> Registers:
+        """Start a slice of `dQ.T = K.T @ dS`: a chunk of channels, by a multiple of 8 queries."""
+        config = self.config
+        ds = shared_ds + query * ROW_BYTES
+        k = self.k.buffer(tile_idx) + chunk * tile_bytes(config.tile_n, CHUNK)
         sizes = config.tile_m, config.dtype, config.dq_slice_rows
-        return wgmma.transposed_product(k, config.tile_n, ds, *sizes)
+        return wgmma.mma_ss_tt(k, config.tile_n, ds, *sizes)
 
-    def stage(self, number: Value, count: Value, index: int, piece: Registers) -> None:
-        """For this group's adder. A thread's two channels of a query lie side by side."""
-        item, row = self.piece_item(count, index, self.group()), self.reread(number).row
+    def stage(self, tile_idx: Value, step_idx: Value, index: int, dq_slice: Registers) -> None:
+        """Pass a slice of dQ to this group's reducer. A thread's two channels lie side by side."""
+        item = self.dq_item(step_idx, index, self.group())
+        row = self.reread(tile_idx).row
         channel = fragments.rows_of(self.warp & 3)[0]
         starts = [
             self.dq_accum.buffer(item)
@@ -154,26 +170,26 @@ class Compute(Worker):
             for query in transposed.rows(8)
         ]
         self.dq_accum.acquire(item)
-        for column in range(len(piece) // 2):
-            pair = [x for i, x in enumerate(piece) if transposed.row_of(i) == column]
+        for column in range(len(dq_slice) // 2):
+            pair = [x for i, x in enumerate(dq_slice) if transposed.row_of(i) == column]
             store_shared(starts[column & 1] + column // 2 * 8 * DQ_ACCUM_BYTES, pair)
         cute.arch.fence_proxy("async.shared", space="cta")
         self.dq_accum.publish(item)
 
-    def store(self, number: Value, grad_k: Registers, grad_v: Registers) -> None:
-        params, tile = self.params, self.reread(number)
-        self.tiles.done(number)
+    def store(self, tile_idx: Value, grad_k: Registers, grad_v: Registers) -> None:
+        params = self.params
+        tile = self.reread(tile_idx)
+        self.tiles.done(tile_idx)
         keys, values = params.targets
         self.write(tile, grad_v, values, params.value_dim, 1.0)
         self.write(tile, grad_k, keys, params.key_dim, params.scale)
 
     def write(self, tile: Tile, values: Registers, target: Rows, dim: Value, factor: Value) -> None:
-        keys, first = [tile.key + row for row in self.rows()], self.channel_part() * 2 * len(values)
+        keys = [tile.key + row for row in self.rows()]
+        first = self.channel_part() * 2 * len(values)
         factors = [select(key < tile.keys.length, factor, 0.0) for key in keys]
         places = ((tile.keys.batch, tile.token_of(key), tile.grad_head) for key in keys)
         addresses = [target.address(*at) + Int64(first * ELEMENT_BYTES) for at in places]
-        values, wanted = (
-            fragments.normalise_rows(values, factors),
-            [x < tile.keys.capacity for x in keys],
-        )
+        values = fragments.normalise_rows(values, factors)
+        wanted = [x < tile.keys.capacity for x in keys]
         fragments.store_rows(values, addresses, wanted, dim - first, self.config.dtype)

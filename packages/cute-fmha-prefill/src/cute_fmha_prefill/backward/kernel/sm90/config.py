@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 from cute_core.device.tma import tile_bytes
 from cute_core.device.warp_layout import WARP_GROUP, Role, WarpLayout
@@ -20,7 +19,7 @@ _REGISTERS = 24, 240  # of a loading thread, and of a computing one
 class BackwardSm90(BackwardConfig):
     @property
     def channel_parts(self) -> int:
-        """Groups that have the same keys, and a part of their gradients' channels each."""
+        """How many warp groups have the same keys, and a part of dK's and dV's channels each."""
         return GROUPS * GROUP_KEYS // self.tile_n
 
     @property
@@ -29,7 +28,7 @@ class BackwardSm90(BackwardConfig):
 
     @property
     def score_bytes(self) -> int:
-        """Of a step's gradients of scores."""
+        """The bytes of a step's dS."""
         return tile_bytes(self.tile_m, self.tile_n)
 
     @property
@@ -38,33 +37,33 @@ class BackwardSm90(BackwardConfig):
 
     @cached_property
     def warp_layout(self) -> WarpLayout:
-        few, many = _REGISTERS
+        load_registers, compute_registers = _REGISTERS
         roles = (
-            Role("queries", range(1), few),
-            Role("keys", range(1, 2), few),
-            Role("add", range(2, WARP_GROUP), few, groups=DQ_REDUCERS),
-            Role("compute", range(WARP_GROUP, WARP_GROUP * (1 + GROUPS)), many, groups=GROUPS),
+            Role("queries", range(1), load_registers),
+            Role("keys", range(1, 2), load_registers),
+            Role("reduce", range(2, WARP_GROUP), load_registers, groups=DQ_REDUCERS),
+            Role(
+                "compute",
+                range(WARP_GROUP, WARP_GROUP * (1 + GROUPS)),
+                compute_registers,
+                groups=GROUPS,
+            ),
         )
-        followers = "keys", "add", "compute"
+        followers = "keys", "reduce", "compute"
         pipes = self.common_pipes(followers, "compute", "compute", "compute", self.qk_dim)
         padding = -WarpLayout(self.arch, roles, pipes).spare % _TILE_ALIGN
         return WarpLayout(
             self.arch, roles, pipes, spare_bytes=padding + SCORE_STAGES * self.score_bytes
         )
 
-    def trace(self, params: Any) -> None:
-        from .kernel import run
 
-        run(self, params)
-
-
-def choices(dtype: str, has_variant: bool) -> list[BackwardConfig]:
-    """The most queries a step that fit the registers; a variant's slopes need some too."""
-    config = partial(BackwardSm90, "sm_90a", dtype)
+def choices(arch: str, dtype: str, has_variant: bool) -> list[BackwardConfig]:
+    """The largest `tile_m` that fits the registers; a variant's derivatives need some too."""
+    config = partial(BackwardSm90, arch, dtype)
     return [
-        config(64, 64, 128, 96 if has_variant else 128, kv_stages=2),
-        config(96, 96, 128, 64 if has_variant else 80),
-        config(128, 128, 128, 64 if has_variant else 80),
-        config(192, 128, 128, 32 if has_variant else 48, dq_stages=3),
-        config(256, 256, 64, 48, dq_stages=2),
+        config(qk_dim=64, v_dim=64, tile_n=128, tile_m=96 if has_variant else 128, kv_stages=2),
+        config(qk_dim=96, v_dim=96, tile_n=128, tile_m=64 if has_variant else 80),
+        config(qk_dim=128, v_dim=128, tile_n=128, tile_m=64 if has_variant else 80),
+        config(qk_dim=192, v_dim=128, tile_n=128, tile_m=32 if has_variant else 48, dq_stages=3),
+        config(qk_dim=256, v_dim=256, tile_n=64, tile_m=48, dq_stages=2),
     ]

@@ -3,10 +3,10 @@
 Role     Warps  Registers  Waits for                     Signals
 queries  0      24         tiles, q and grad_out free    tiles, q, grad_out, statistics ready
 keys     1      24         tiles ready, k and v free     tiles free, k and v ready
-add      2-3    24         tiles and sums ready, a turn  tiles and sums free, the next turn
-compute  4-11   240        all of those, sums free       all of those free, sums ready
+reduce   2-3    24         tiles, dq_accum, a semaphore  tiles, dq_accum free; the semaphore
+compute  4-11   240        all loads, dq_accum free      all loads free, dq_accum ready
 
-Shared memory at dim 128: K 32 + V 32 + 2 x (Q 20 + dO 20 + dS 20 + sums 20) = 224 KiB of 227.
+Shared memory at dim 128: K 32 + V 32 + 2 x (Q 20 + dO 20 + dS 20 + dQ 20) = 224 KiB of 227.
 """
 
 from cutlass import cute
@@ -26,22 +26,20 @@ from .config import BackwardSm90
 def run(config: BackwardSm90, params: Params) -> None:
     for tiles in (params.q, params.k, params.v, params.grad_out):
         prefetch_map(tiles)
-    warp_layout, warp, pipelines = (
-        config.warp_layout,
-        cute.arch.warp_idx(),
-        open_pipelines(config.warp_layout),
-    )
+    warp_layout = config.warp_layout
+    warp = cute.arch.warp_idx()
+    pipelines = open_pipelines(config.warp_layout)
     reducer = DqReducer.of(
-        config, params, pipelines, reducer=warp - warp_layout.role("add").warps.start
+        config, params, pipelines, reducer=warp - warp_layout.role("reduce").warps.start
     )
     compute = Compute.of(
         config, params, pipelines, warp=warp - warp_layout.role("compute").warps.start
     )
-    _part(warp_layout, warp, Loader.of(config, params, pipelines), reducer, compute)
+    _run_role(warp_layout, warp, Loader.of(config, params, pipelines), reducer, compute)
 
 
 @cute.jit
-def _part(
+def _run_role(
     warp_layout: WarpLayout, warp: Value, loader: Loader, reducer: DqReducer, compute: Compute
 ) -> None:
     if warp >= warp_layout.role("compute").warps.start:

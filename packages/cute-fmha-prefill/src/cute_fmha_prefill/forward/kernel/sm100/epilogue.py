@@ -14,7 +14,7 @@ from .worker import TensorWorker
 
 class Epilogue(TensorWorker):
     def final_q_tiles(self, tile: Tile) -> Value:
-        """The correction warps write a partial result themselves."""
+        """How many Q tiles to store: none of a partial result, which the correction warps write."""
         return (
             self.config.q_tiles
             if tile.slot is None
@@ -23,15 +23,16 @@ class Epilogue(TensorWorker):
 
     @cute.jit
     def run(self) -> None:
-        number, chunk = Int32(0), Int32(0)
-        tile = self.receive(number)
+        tile_idx = Int32(0)
+        chunk = Int32(0)
+        tile = self.receive(tile_idx)
         while tile.active:
-            self.tiles.done(number)
+            self.tiles.done(tile_idx)
             for q_tile in cutlass.range(self.final_q_tiles(tile), unroll=1):
                 part = self.q_tile_of(tile, q_tile)
                 corner = self.params.out.corner(part.batch, part.token, part.capacity, part.head)
                 for channel in range_constexpr(0, self.config.v_dim, CHUNK):
                     transfers.store(self.params.out, corner, channel, self.staging, chunk)
                     chunk += 1
-            number += 1
-            tile = self.receive(number)
+            tile_idx += 1
+            tile = self.receive(tile_idx)

@@ -1,21 +1,20 @@
-"""The Blackwell prefill kernel: persistent CTAs, alone or in pairs, with two slabs of 128 rows.
+"""The Blackwell prefill kernel: persistent CTAs, alone or in pairs, with two Q tiles of 128 rows.
 
     Role        Warps  Registers  Waits for                     Signals
-    softmax     0-7    200        scores                        factors, early and late weights
+    softmax     0-7    200        scores                        factors, early_p, late_p
     correction  8-11   64         factors, output ready         output free, staging ready, finished
-    mma         12     48         q, k, v, weights, output free scores, output ready; q, k, v free
-                                  and at the end, finished
+    mma         12     48         q, k, v, both P, output free  scores, output ready; q, k, v free
     keys        13     48         k free                        tiles, k ready
     values      14     48         q and v free                  q and v ready
     epilogue    15     48         staging ready                 staging free
 
-    Tensor memory at dim 128: 2 x (scores 128 + output 128) = 512 columns.
+    Tensor memory at dim 128: 2 x (S and P 128 + O 128) = 512 columns.
     Shared memory: 2 x (Q 32 + K 32 + V 32 + staging 16) = 224 KiB of 227.
 
-While one slab's scores are in its softmax, the tensor cores work on the other slab. Wider values
-leave room for one slab, whose key blocks then alternate between the two score buffers. In a pair,
-the first CTA's `mma` warp works for both. An FP8 cache under 16-bit queries also means one slab,
-and four more warps that `convert` each block before it is ready.
+While one Q tile's S is in its softmax, the tensor cores work on the other. Wider values leave room
+for one Q tile, whose key blocks then alternate between the two S buffers. In a pair, the first
+CTA's `mma` warp works for both. An FP8 cache under 16-bit queries also means one Q tile, and four
+more warps that `convert` each block before it is ready.
 """
 
 from cutlass import const_expr, cute
@@ -39,7 +38,8 @@ from .softmax import SoftmaxWarps
 
 
 def run(config: ForwardSm100, params: Params) -> None:
-    warp_layout, warp = config.warp_layout, cute.arch.warp_idx()
+    warp_layout = config.warp_layout
+    warp = cute.arch.warp_idx()
     for tiles in (params.q, params.k, params.v, params.out):
         if isinstance(tiles, TokenTiles):
             prefetch_map(tiles)
@@ -50,19 +50,17 @@ def run(config: ForwardSm100, params: Params) -> None:
         params = params.replace(scheduler=params.scheduler.opened(scratch))
     pipelines, start = tmem.open_with_tmem(warp_layout, scratch + Scheduler.SCRATCH_BYTES)
 
-    loader, converter = (
-        Schedule.of(config, params, pipelines),
-        Converter.of(config, params, pipelines),
-    )
+    loader = Schedule.of(config, params, pipelines)
+    converter = Converter.of(config, params, pipelines)
     roles = (
         role(config, params, **pipelines, tmem=start)
         for role in (SoftmaxWarps, Correction, Mma, Epilogue)
     )
-    _part(warp_layout, warp, loader, converter, *roles)
+    _run_role(warp_layout, warp, loader, converter, *roles)
 
 
 @cute.jit
-def _part(
+def _run_role(
     warp_layout: WarpLayout,
     warp: Value,
     loader: Schedule,

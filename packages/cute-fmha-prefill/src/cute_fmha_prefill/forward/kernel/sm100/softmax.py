@@ -1,4 +1,4 @@
-"""The softmax warp groups, one for each slab. A thread owns a whole row, so nothing is shuffled."""
+"""The softmax warp groups, one for each Q tile. A thread owns a row, so nothing is shuffled."""
 
 from cutlass import Int32, cute
 
@@ -13,70 +13,78 @@ from ...params import Tile
 from ..rows import finish_row
 from .worker import TensorWorker
 
-# At dim 128, exp would take as long as both products, so 20 of a block's 128 go to the FMA units:
-# none from the late weights, which the tensor cores are waiting for.
+# At dim 128, exp would take as long as both MMAs, so 20 of a row's 128 go to the FMA units. None is
+# in the late P, which the tensor cores are waiting for.
 _ARITHMETIC = Arithmetic(packed=True, by_polynomial=frozenset(range(0, 80, 8)))
 
 
 class SoftmaxWarps(TensorWorker):
     @cute.jit
     def run(self) -> None:
-        q_tile, q_tiles = cute.arch.warp_idx() >> 2, self.config.q_tiles
-        number, item = Int32(0), q_tile
-        tile = self.receive(number)
+        q_tile = cute.arch.warp_idx() >> 2
+        q_tiles = self.config.q_tiles
+        tile_idx = Int32(0)
+        item = q_tile
+        tile = self.receive(tile_idx)
         while tile.active:
             own = self.q_tile_of(tile, q_tile)
-            softmax = Softmax.empty(1, self.softmax_scale(tile), 1, self.arithmetic(_ARITHMETIC))
+            softmax = Softmax.empty(
+                rows=1,
+                scale=self.softmax_scale(tile),
+                lanes_per_row=1,
+                arithmetic=self.arithmetic(_ARITHMETIC),
+            )
             block = tile.blocks.last
             while block >= tile.blocks.first:
                 scores = self.read_scores(own, block, item)
-                softmax, shifted, rescale = softmax.advance(scores)
+                softmax, shifted, rescale = softmax.update_max(scores)
                 if block != tile.blocks.last:
                     self.send_factor(item - q_tiles, rescale.factors[0])
-                softmax = self.write_weights(softmax, shifted, item)
-                block, item = block - 1, item + q_tiles
-            self.finish(softmax, number, q_tile, item - q_tiles)
-            number += 1
-            tile = self.receive(number)
+                softmax = self.write_p(softmax, shifted, item)
+                block -= 1
+                item += q_tiles
+            self.finish(softmax, tile_idx, q_tile, item - q_tiles)
+            tile_idx += 1
+            tile = self.receive(tile_idx)
 
     def read_scores(self, tile: Tile, block: Value, item: Value) -> ScoreTile:
-        finish = self.finisher(tile, [self.row()])
+        to_scores = self.score_function(tile, [self.row()])
         self.scores.wait(item)
         fence_after_sync()
         values = tmem.load(tmem.own_lanes(self.scores_at(item)), self.config.tile_n)
-        return finish(ScoreTile((values,), Int32(0), sharers=1), block)
+        return to_scores(ScoreTile((values,), Int32(0), lanes_per_row=1), block)
 
     def send_factor(self, item: Value, factor: Value) -> None:
         asm("st.shared.b32 [$0], $1;", self.factors.buffer(item) + 4 * self.row(), factor)
         self.factors.publish(item)
 
-    def write_weights(self, softmax: Softmax, shifted: Shifted, item: Value) -> Softmax:
-        early, late = (
-            range(self.config.early_keys),
-            range(self.config.early_keys, self.config.tile_n),
-        )
-        softmax = self.write_piece(softmax, shifted, item, early, self.early_p)
+    def write_p(self, softmax: Softmax, shifted: Shifted, item: Value) -> Softmax:
+        early = range(self.config.early_keys)
+        late = range(self.config.early_keys, self.config.tile_n)
+        softmax = self.write_p_columns(softmax, shifted, item, early, self.early_p)
         # This passes at once, but the assembler moves no later exponential above a wait.
         self.scores.wait(item)
         shifted = shifted.replace(shifts=pin(shifted.shifts))
-        return self.write_piece(softmax, shifted, item, late, self.late_p)
+        return self.write_p_columns(softmax, shifted, item, late, self.late_p)
 
-    def write_piece(
+    def write_p_columns(
         self, softmax: Softmax, shifted: Shifted, item: Value, keys: range, pipeline: Pipeline
     ) -> Softmax:
-        softmax, weights = softmax.weigh(shifted, keys)
-        words = pack_all(weights.values[0], self.config.p_dtype)
+        softmax, p = softmax.probabilities(shifted, keys)
+        words = pack_all(p.values[0], self.config.p_dtype)
         tmem.store(
             tmem.own_lanes(self.scores_at(item)) + self.config.channels(keys.start) // 2, words
         )
         tmem.finish_stores()
         pipeline.publish(item)
-        return softmax.replace(sums=pin(softmax.sums))
+        return softmax.replace(row_sum=pin(softmax.row_sum))
 
-    def finish(self, softmax: Softmax, number: Value, q_tile: Value, item: Value) -> None:
-        """The factor of a tile's last item normalises the output."""
-        whole, missing = self.finished_tile(number)
+    def finish(self, softmax: Softmax, tile_idx: Value, q_tile: Value, item: Value) -> None:
+        """Write the LSE, and send `1 / row_sum` as the factor of the tile's last item."""
+        whole, missing = self.finished_tile(tile_idx)
         tile = self.q_tile_of(whole, q_tile)
         (inverse,), (lse,) = softmax.finish()
-        factor, _ = finish_row(self.params, tile, self.row(), inverse, lse, True, missing)
+        factor, _ = finish_row(
+            self.params, tile, self.row(), inverse, lse, writes=True, missing=missing
+        )
         self.send_factor(item, factor)

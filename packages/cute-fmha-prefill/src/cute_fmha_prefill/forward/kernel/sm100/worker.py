@@ -11,10 +11,10 @@ from .config import ROWS, ForwardSm100
 
 
 class TensorWorker(Worker):
-    """An *item* is one slab's work on one key block: number `step * slabs + slab`.
+    """An *item* is one Q tile's work on one key block: number `step * q_tiles + q_tile`.
 
-    `staging` counts chunks of output, `finished` is used once, and the other rings count items. An
-    item's factor is what the output must be multiplied by once that item has been added to it.
+    `staging` counts chunks of output, `finished` is used once, and the other pipelines count items.
+    An item's factor is what O must be multiplied by once that item has been added to it.
     """
 
     config: Static[ForwardSm100]
@@ -28,12 +28,12 @@ class TensorWorker(Worker):
     tmem: int
 
     def scores_at(self, item: Value) -> Value:
-        """The item's scores in tensor memory; its weights then replace their first half."""
+        """The item's S in tensor memory; its P then replaces the first half."""
         return self.tmem + self.config.warp_layout.column("scores", item & 1)
 
     def output_at(self, q_tile: Value) -> Value:
         return self.tmem + self.config.warp_layout.column("output", q_tile)
 
     def row(self) -> Value:
-        """The row of a slab that a softmax or correction thread owns."""
+        """The row of a Q tile that a softmax or correction thread owns."""
         return cute.arch.thread_idx()[0] & (ROWS - 1)

@@ -34,7 +34,7 @@ class Epilogue(Worker):
         return self.warp >> 2 if self.config.value_parts > 1 else 0
 
     def first_row(self) -> Value:
-        """Of the group."""
+        """The first row of this warp group, in the tile."""
         return 0 if self.config.value_parts > 1 else (self.warp >> 2) * GROUP_ROWS
 
     def rows(self) -> list[Value]:
@@ -43,38 +43,43 @@ class Epilogue(Worker):
     def is_idle(self, tile: Tile) -> Value:
         return tile.used * self.params.pack.value <= self.first_row()
 
-    def carry(self) -> Promotion:
+    def promotion(self) -> Promotion:
         threads = self.config.groups * WARP_GROUP * WARP_SIZE
         return Promotion(shared_start() + self.config.warp_layout.spare, self.thread(), threads)
 
-    def store(self, number: Value, softmax: Softmax, out: Registers, subtotal: SegmentSum) -> None:
+    def store(
+        self, tile_idx: Value, softmax: Softmax, out: Registers, segment_sum: SegmentSum
+    ) -> None:
         config = self.config
-        tile, missing = self.finished_tile(number)
+        tile, missing = self.finished_tile(tile_idx)
         if config.promotion_blocks:
             exists = tile.blocks.last - tile.blocks.first >= config.promotion_blocks
-            out = self.carry().give_back(softmax, out, exists & ~self.is_idle(tile))
-        softmax, out = subtotal.merge(softmax, out, tile.segment)
+            out = self.promotion().restore(softmax, out, exists & ~self.is_idle(tile))
+        softmax, out = segment_sum.merge(softmax, out, tile.segment)
         leads = fragments.leads_row() & (self.value_part() == 0)
         rows = zip(self.rows(), *softmax.finish(), strict=True)
         totals = [
             finish_row(self.params, tile, row, x, lse, leads, missing) for row, x, lse in rows
         ]
         factors, wanted = map(list, zip(*totals, strict=True))
-        write = self.write_either if config.serves else self.write
+        write = self.write_partial_or_final if config.serves else self.write
         write(tile, fragments.normalise_rows(out, factors), factors, wanted)
 
     def write(self, tile: Tile, out: Registers, factors: list, wanted: list) -> None:
-        params, rows, first = self.params, self.rows(), self.value_part() * self.config.own_channels
+        params = self.params
+        rows = self.rows()
+        first = self.value_part() * self.config.own_channels
 
-        def hooked(row: int, values: Any, channels: Any) -> list[Value]:
-            place, channels = self.place(tile, rows[row]), (first + channels[0], channels[1])
+        def apply_output_hook(row: int, values: Any, channels: Any) -> list[Value]:
+            place = self.place(tile, rows[row])
+            channels = (first + channels[0], channels[1])
             return emit.output(params.variant, tile.place, place, values, channels, factors[row])
 
         addresses = [
             params.out.address(tile.batch, tile.token + token, tile.head + head) + Int64(2 * first)
             for token, head in map(params.pack.divide, rows)
         ]
-        out = fragments.map_rows(out, hooked)
+        out = fragments.map_rows(out, apply_output_hook)
         fragments.store_rows(
             out, addresses, wanted, params.value_dim - first, self.config.out_dtype
         )
@@ -86,7 +91,8 @@ class Epilogue(Worker):
         fragments.store_float_rows(out, addresses, wanted)
 
     @cute.jit
-    def write_either(self, tile: Tile, out: tuple, factors: list, wanted: list) -> None:
+    def write_partial_or_final(self, tile: Tile, out: tuple, factors: list, wanted: list) -> None:
+        """Write a partial result to the workspace, or a final one to the output."""
         if tile.slot >= 0:
             self.write_partial(tile, out, wanted)
         else:

@@ -10,9 +10,9 @@
     A tile of 192 rows has a third computing group, and 160 registers for each.
 
 The `keys` warp also runs the scheduler, and sends each tile to the others. With an FP8 cache, the
-`values` warp loads the queries too, and warps 2 and 3 `convert` each block before it is ready.
-In the other kernels that serve, warp 0 only schedules, warp 1 rehearses, warp 2 loads keys, and
-warp 3 loads values and queries.
+`values` warp loads the queries too, and warps 2 and 3 `convert` each block before it is ready. In
+the other paged or split-KV kernels, warp 0 only schedules, warp 1 warms up the instruction cache,
+warp 2 loads keys, and warp 3 loads values and queries.
 """
 
 from cutlass import const_expr, cute
@@ -37,19 +37,18 @@ def run(config: ForwardSm90, params: Params) -> None:
     if config.serves:
         asm("griddepcontrol.launch_dependents;")
     pipelines = open_pipelines(config.warp_layout)
-    warp_layout, warp = config.warp_layout, cute.arch.warp_idx()
-    loader, converter = (
-        Schedule.of(config, params, pipelines),
-        Converter.of(config, params, pipelines),
-    )
+    warp_layout = config.warp_layout
+    warp = cute.arch.warp_idx()
+    loader = Schedule.of(config, params, pipelines)
+    converter = Converter.of(config, params, pipelines)
     compute = Compute(
         config, params, **pipelines, warp=warp - warp_layout.role("compute").warps.start
     )
-    _part(warp_layout, warp, loader, converter, compute)
+    _run_role(warp_layout, warp, loader, converter, compute)
 
 
 @cute.jit
-def _part(
+def _run_role(
     warp_layout: WarpLayout, warp: Value, loader: Schedule, converter: Converter, compute: Compute
 ) -> None:
     if warp >= warp_layout.role("compute").warps.start:
@@ -58,7 +57,7 @@ def _part(
     else:
         take_registers(warp_layout, warp_layout.role("keys"))
         if const_expr(loader.config.schedules_apart):
-            _serve(warp_layout, warp, loader)
+            _run_split_kv_loaders(warp_layout, warp, loader)
         elif warp == warp_layout.role("keys").warps.start:
             loader.run()
         elif warp == warp_layout.role("values").warps.start:
@@ -70,7 +69,7 @@ def _part(
 
 
 @cute.jit
-def _serve(warp_layout: WarpLayout, warp: Value, loader: Schedule) -> None:
+def _run_split_kv_loaders(warp_layout: WarpLayout, warp: Value, loader: Schedule) -> None:
     """The loaders come first, as the GPU fetches only the start of a kernel's code in advance."""
     if warp >= warp_layout.role("keys").warps.start:
         if warp == warp_layout.role("keys").warps.start:

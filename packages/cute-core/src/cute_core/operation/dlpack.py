@@ -1,0 +1,48 @@
+"""Runs an operation on DLPack tensors from any framework. Nothing is allocated."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from ..attention.variants.binding import PLAIN, Bound, bind
+from ..runtime.gpus import Device
+from ..runtime.hook import device_of
+from ..runtime.launch import Run
+from ..runtime.tensors import current_stream, view, views_of
+from .planner import Planner, on_forget
+
+
+@lru_cache(maxsize=1024)
+def _prepared(
+    planner: Planner, device: Device, tensors: Any, options: Any, variant: Bound
+) -> tuple[Run, int]:
+    prepared = planner.prepare(device, dict(tensors), dict(options), variant, allocates=False)
+    return prepared.launcher.ready(), prepared.workspace_bytes
+
+
+on_forget(_prepared.cache_clear)
+
+
+def run_dlpack(planner: Planner, arguments: Mapping[str, Any], dry: bool = False) -> int:
+    """Takes a public function's `arguments`, and returns the bytes of workspace that it needs.
+
+    A `dry` call only checks and plans.
+    """
+    options = planner.operation.parse_options(arguments)
+    call: Any = planner.operation.of(arguments)
+    variant = PLAIN
+    if arguments.get("variant") is not None:
+        shape = view(call.q, "q").info.shape
+        variant, call.sink = bind(call.variant, shape[-2] if len(shape) > 1 else 0, call.sink)
+    declared = {n: x for n, x in call.tensors.items() if x.required or getattr(call, n) is not None}
+    names = [*declared, *variant.named]
+    views = views_of({x.label: getattr(call, n) for n, x in declared.items()} | variant.named)
+    place = views["q"].device
+    infos = tuple(zip(names, (x.info for x in views.values()), strict=True))
+    described = variant._replace(tensors=tuple(views[name].info for name in variant.named))
+    run, size = _prepared(planner, device_of(*place), infos, tuple(options.items()), described)
+    if not dry:
+        stream = arguments["stream"]
+        addresses = [x.address for x in views.values()]
+        run(addresses, current_stream(call.q, place) if stream is None else stream)
+    return size

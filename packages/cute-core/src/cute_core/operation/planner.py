@@ -1,0 +1,127 @@
+"""Checks and plans an operation's calls, for any front end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ..attention.variants.binding import Bound
+from ..runtime.checks import check_contiguous, expect
+from ..runtime.gpus import Device
+from ..runtime.launch import Launcher, Plan
+from ..runtime.specialize import Specializer
+from ..runtime.tensors import TensorInfo
+from .declaration import Operation
+
+#: What a plan may count on, from a front end that allocates.
+_ANY_SCRATCH = {
+    "counter": TensorInfo.contiguous((1,), "int32"),
+    "workspace": TensorInfo.contiguous((1 << 62,), "uint8"),
+}
+_clearers: list[Callable[[], None]] = []
+
+
+def on_forget(clear: Callable[[], None]) -> None:
+    """For whatever keeps plans."""
+    _clearers.append(clear)
+
+
+def forget_plans() -> None:
+    """For tests and tuning scripts that change a heuristic, or the device of host tensors."""
+    for clear in _clearers:
+        clear()
+
+
+class Prepared(NamedTuple):
+    """The launcher takes the addresses of the given tensors, then of what is to be allocated.
+
+    That is the `results`, a zeroed int32 if it `needs_counter`, and any workspace.
+    """
+
+    launcher: Launcher
+    results: dict[str, TensorInfo]
+    needs_counter: bool
+    workspace_bytes: int  # that the call needs, given or not
+
+
+class _Structure(NamedTuple):
+    """All of a call but its sizes, its strides and its variant's numbers."""
+
+    device: Device
+    allocates: bool
+    tensors: tuple[tuple[str, int, str], ...]  # each one's name, rank and dtype
+    options: tuple[Any, ...]
+    program: str
+    floats: int
+    tables: int
+
+
+class Planner:
+    def __init__(self, operation: type[Operation], plan: Callable[[Any, Device], Plan]) -> None:
+        """`plan` takes a call that has passed its checks and has all its results."""
+        self.operation, self.plan = operation, plan
+        self._specializer = Specializer(self._prepare)
+        on_forget(self._specializer.clear)
+
+    def prepare(
+        self,
+        device: Device,
+        tensors: Mapping[str, TensorInfo],
+        options: Mapping[str, Any],
+        variant: Bound,
+        allocates: bool,
+    ) -> Prepared:
+        """`tensors` has those that are given, and the variant's after them."""
+        numbers: list[Any] = []
+        kinds = []
+        for name, (shape, strides, dtype) in tensors.items():
+            numbers += shape
+            numbers += strides
+            kinds.append((name, len(shape), dtype))
+        parsed = tuple(self.operation.parse_options(options).values())
+        counts = len(variant.floats), len(variant.tensors)
+        structure = _Structure(device, allocates, tuple(kinds), parsed, variant.program, *counts)
+        return self._specializer(structure, [*numbers, *variant.floats, *variant.ints])
+
+    def _call(self, structure: _Structure, numbers: Sequence[Any]) -> Operation:
+        left = iter(numbers)
+        tensors = {
+            name: TensorInfo(tuple(islice(left, rank)), tuple(islice(left, rank)), dtype)
+            for name, rank, dtype in structure.tensors
+        }
+        tables = tuple(map(tensors.pop, Bound(tensors=(None,) * structure.tables).named))
+        variant = Bound(structure.program, tuple(islice(left, structure.floats)), (*left,), tables)
+        options = dict(zip(self.operation.options, structure.options, strict=True))
+        return self.operation(**tensors, **options, variant=variant)
+
+    def _prepare(self, structure: _Structure, numbers: Sequence[Any]) -> Prepared:
+        call, declared = self._call(structure, numbers), self.operation.tensors
+        call.check()
+        names = [name for name, _, _ in structure.tensors]
+        results, scratch = {}, {}
+        if structure.allocates:
+            absent = declared.keys() - names
+            shapes = {n: x for n, x in call.results().items() if n in absent and call.wants(n)}
+            results = {name: TensorInfo.contiguous(*x) for name, x in shapes.items()}
+            scratch = {name: x for name, x in _ANY_SCRATCH.items() if name in absent}
+        whole = call.replace(**results, **scratch)
+        whole.check_kernel_limits()
+        plan = self.plan(whole, structure.device)
+
+        sized = [name for name, x in call.given().items() if name in declared and 0 not in x.shape]
+        aligned = {name: declared[name].label for name in sized if declared[name].rows}
+        if "workspace" in names and plan.workspace_bytes:
+            _check_workspace(vars(call)["workspace"], plan.workspace_bytes)
+            aligned["workspace"] = "workspace"
+        needs = {"counter": plan.wants_counter, "workspace": plan.workspace_bytes > 0}
+        names += [*results, *(name for name in scratch if needs[name])]
+        apart = [pair for pair in plan.apart if pair.name in sized and pair.other in sized]
+        launcher = plan._replace(apart=apart).bind(structure.device, names, aligned)
+        needs_counter = "counter" in scratch and plan.wants_counter
+        return Prepared(launcher, results, needs_counter, plan.workspace_bytes)
+
+
+def _check_workspace(given: TensorInfo, size: int) -> None:
+    fits = given.dtype == "uint8" and len(given.shape) == 1 and given.shape[0] >= size
+    wanted = f"be uint8 with one axis, of at least {size} bytes for this call"
+    expect(fits, "workspace", wanted, f"{given.dtype} of shape {given.shape}")
+    check_contiguous("workspace", given)

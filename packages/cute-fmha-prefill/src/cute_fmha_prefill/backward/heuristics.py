@@ -1,0 +1,69 @@
+"""Which backward kernel a call gets, and how its work is cut. Any choice gives the right result."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from cute_core.runtime.architectures import row_for
+from cute_core.runtime.checks import expect
+from cute_core.runtime.gpus import Device
+
+from ..forward.operation import check_head_dim
+from .config import BackwardConfig
+from .kernel import sm90, sm100
+from .operation import AttentionBackward, check_dtype, check_variant
+
+
+class Heuristics(NamedTuple):
+    #: Of (arch, dtype, whether there is a variant): a config for each head dim, smallest first.
+    choices: Callable[[str, str, bool], list[BackwardConfig]]
+    #: The part of L2 that Q, dO and the dQ accumulator of the heads in flight may fill.
+    l2_share: float
+    #: A tile goes through several heads only if so many such tiles fit that share,
+    packs_in_l2: int
+    #: and so many fall to each SM.
+    rounds: int
+
+
+_H100 = Heuristics(choices=sm90.choices, l2_share=0.65, packs_in_l2=4, rounds=4)
+#: Blackwell has not been measured, so it starts from the H100's numbers.
+HEURISTICS = {"sm_90a": _H100, "sm_100a": _H100._replace(choices=sm100.choices)}
+
+
+def configs(arch: str, dtype: str, has_variant: bool = False) -> list[BackwardConfig]:
+    return row_for(arch, HEURISTICS, "attention's backward pass").choices(arch, dtype, has_variant)
+
+
+def choose_config(
+    arch: str, dtype: str, head_dim: int, value_dim: int, variant: str = ""
+) -> BackwardConfig:
+    """The first that holds these dims; TMA pads their channels."""
+    choices = configs(arch, dtype, bool(variant))
+    check_dtype("q", dtype)
+    check_variant(variant)
+    widest = choices[-1]
+    for name, dim, most in (("q", head_dim, widest.qk_dim), ("v", value_dim, widest.v_dim)):
+        check_head_dim(name, dim, dtype, dtype)
+        wanted = f"have a head dim of at most {most} for a backward pass on {arch}"
+        expect(dim <= most, name, wanted, dim, NotImplementedError)
+    config = next(x for x in choices if x.qk_dim >= head_dim and x.v_dim >= value_dim)
+    return replace(config, variant=variant)
+
+
+def streamed_bytes(call: AttentionBackward) -> int:
+    """What a tile streams for each query of a head: its Q, its dO and its dQ accumulator."""
+    return 6 * call.q.shape[-1] + 2 * call.v.shape[-1]
+
+
+def heads_per_tile(config: BackwardConfig, call: AttentionBackward, device: Device) -> int:
+    """GQA: how many of a key head's query heads a tile goes through. Postprocess sums the tiles."""
+    tuned, q, k = HEURISTICS[config.arch], call.q.with_rank(4), call.k.with_rank(4)
+    group, requests = int(q.shape[2] // k.shape[2]), max(call.batch, 1)
+    head_bytes = q.shape[0] * q.shape[1] // requests * streamed_bytes(call)
+    blocks = max(k.shape[0] * -(-k.shape[1] // config.tile_n), requests)
+
+    def suits(pack: int) -> bool:
+        fits = tuned.packs_in_l2 * pack * head_bytes <= tuned.l2_share * device.l2_bytes
+        return fits and blocks * q.shape[2] // pack >= tuned.rounds * device.sm_count
+
+    return next((n for n in range(group, 1, -1) if group % n == 0 and suits(n)), 1)

@@ -1,0 +1,97 @@
+"""The three backward kernels, as the cache knows them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cute_schedulers
+from cute_core import Record
+from cute_core.attention.variants import Variants
+from cute_core.attention.variants.arguments import example
+from cute_core.attention.variants.binding import bind
+from cute_core.device.tma import CHUNK
+from cute_core.fast_math import WARP_SIZE
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.spec import Block, ConfiguredSpec, Spec
+from cute_core.runtime.tensors import TensorInfo
+
+from .config import BackwardConfig
+from .heuristics import choose_config
+from .operation import AttentionBackward
+from .params_builder import AllParams, make_params
+from .row_params import THREADS
+
+
+def _example(config: BackwardConfig) -> AllParams:
+    x = TensorInfo.contiguous((1, 1, 1, config.qk_dim), config.dtype)
+    required = {name: x for name, tensor in AttentionBackward.tensors.items() if tensor.required}
+    call = AttentionBackward(**required, variant=example(config.variant))
+    return make_params(config, call, Device.any_of(config.arch))
+
+
+class _FromThisFolder:
+    @classmethod
+    def sources(cls) -> tuple[Path, ...]:
+        return Path(__file__).parent, Path(cute_schedulers.__file__).parent
+
+
+@dataclass(frozen=True)
+class FmhaBackward(_FromThisFolder, ConfiguredSpec):
+    config: BackwardConfig
+
+    home = __name__
+
+    def example(self) -> Record:
+        return _example(self.config).main
+
+
+@dataclass(frozen=True)
+class FmhaBackwardPreprocess(_FromThisFolder, Spec):
+    dtype: str
+
+    block = Block(THREADS)
+
+    def example(self) -> Record:
+        return _example(choose_config(self.arch, self.dtype, CHUNK, CHUNK)).preprocess
+
+    def trace(self, params: Any) -> None:
+        from .kernel.preprocess import run
+
+        run(self.dtype, params)
+
+
+@dataclass(frozen=True)
+class FmhaBackwardPostprocess(_FromThisFolder, Spec):
+    dtype: str
+
+    block = Block(THREADS, shared_bytes=4 * THREADS // WARP_SIZE)
+
+    def example(self) -> Record:
+        return _example(choose_config(self.arch, self.dtype, CHUNK, CHUNK)).postprocess
+
+    def trace(self, params: Any) -> None:
+        from .kernel.postprocess import run
+
+        run(self.dtype, params)
+
+
+def specs_of(config: BackwardConfig) -> list[Spec]:
+    """In the order of their launches."""
+    return [
+        FmhaBackwardPreprocess(config.arch, config.dtype),
+        FmhaBackward(config.arch, config),
+        FmhaBackwardPostprocess(config.arch, config.dtype),
+    ]
+
+
+def backward_kernel_specs(
+    arch: str,
+    *,
+    dtype: str,
+    head_dim: int,
+    value_dim: int | None = None,
+    variant: Variants | None = None,
+) -> list[Spec]:
+    """Every kernel that a backward pass with this dtype, these dims and this variant can need."""
+    dims = head_dim, head_dim if value_dim is None else value_dim
+    return specs_of(choose_config(arch, dtype, *dims, bind(variant, None)[0].program))

@@ -1,0 +1,161 @@
+"""Which forward kernel a call gets, and how its work is cut. Any choice gives the right result."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from cute_core.attention.mask import Mask
+from cute_core.runtime.architectures import row_for
+from cute_core.runtime.checks import expect
+from cute_core.runtime.specialize import opaque
+from cute_core.runtime.tensors import FP8_DTYPES
+
+from .config import ForwardConfig, Shape
+from .kernel.sm90 import ForwardSm90
+from .kernel.sm100 import ForwardSm100
+from .operation import Attention, check_dtype, check_head_dim
+
+#: Kernels exist for these head dims; a smaller one runs in the next, its channels padded by TMA.
+HEAD_DIMS = (64, 96, 128, 192, 256)
+#: One more kernel takes any call with a larger dim.
+WIDEST = 512
+
+
+class Heuristics(NamedTuple):
+    choose: Callable[[Shape, bool, bool], ForwardConfig]
+    #: The part of L2 that K and V of the heads in flight may fill. L2 has two halves, and each
+    #: keeps its own copy of what its SMs read.
+    l2_share: float
+    #: Up to this many tiles per CTA, a static longest-first schedule is as even as a counter's.
+    static_rounds: int
+    #: Split-KV is not worth a second launch for so few keys a request.
+    few_keys: int
+    #: A varlen batch with this many keys for each query is taken to hold decode steps.
+    keys_per_query: int
+    #: What a score costs with the large `tile_m`, relative to the usual. See `tune_forward.py`.
+    large_tile_cost: float
+    #: Tiles of different lengths, longest first, leave this much of a round idle.
+    uneven_tail: float
+    #: What starting a KV split costs, in key blocks.
+    split_overhead: int
+    #: What a key block of a decode step costs, in those of a prefill chunk.
+    decode_cost: float
+    #: The same where threads load or convert keys, or splits are fixed and so fall unevenly. It
+    #: errs high, as a CTA can go on from decode steps to prefill tiles but not come back.
+    slow_decode_cost: float
+    #: How many tiles of a decode step may go through their keys together, best first.
+    cta_groups: tuple[int, ...]
+
+
+_H100 = Heuristics(
+    choose=ForwardSm90.choose,
+    l2_share=0.32,
+    static_rounds=2,
+    few_keys=512,
+    keys_per_query=8,
+    large_tile_cost=0.9,
+    uneven_tail=0.3,
+    split_overhead=1,
+    decode_cost=0.75,
+    slow_decode_cost=1.1,
+    cta_groups=(8, 4, 2, 1),
+)
+#: Blackwell has not been measured, so it starts from the H100's numbers.
+HEURISTICS = {"sm_90a": _H100, "sm_100a": _H100._replace(choose=ForwardSm100.choose)}
+
+
+@cache
+def choose_config(
+    arch: str,
+    dtype: str,
+    head_dim: int,
+    value_dim: int,
+    *,
+    kv_dtype: str | None = None,
+    variant: str = "",
+    ragged: bool = True,
+    masked: bool = True,
+    large_tile_m: bool = False,
+) -> ForwardConfig:
+    """`masked` and `large_tile_m` only choose among kernels that are all right."""
+    choose = row_for(arch, HEURISTICS, "attention").choose
+    check_dtype("q", dtype)
+    kv_dtype = kv_dtype or dtype
+    fits = kv_dtype == dtype or (kv_dtype in FP8_DTYPES and dtype not in FP8_DTYPES)
+    expect(fits, "k", f"be {dtype} like q, or FP8 under a 16-bit q", kv_dtype, TypeError)
+    check_head_dim("q", head_dim, dtype, kv_dtype)
+    check_head_dim("v", value_dim, dtype, kv_dtype)
+    sizes = HEAD_DIMS if max(head_dim, value_dim) <= HEAD_DIMS[-1] else (WIDEST,)
+    qk_dim, v_dim = (min(size for size in sizes if size >= dim) for dim in (head_dim, value_dim))
+    shape = Shape(arch, dtype, kv_dtype, qk_dim, v_dim, ragged)
+    return replace(choose(shape, masked, large_tile_m), variant=variant)
+
+
+def heads_per_tile(config: ForwardConfig, call: Attention) -> int:
+    """GQA packing: how many of a key head's query heads share a tile.
+
+    All of them, unless a divisor of their number needs fewer tiles: 12 heads leave 8 of 128 rows
+    idle, so a long prompt packs 4, and a decode step all 12.
+    """
+    group = int(call.q.shape[-2] // call.k.shape[-2])
+    tokens, requests = call.q.shape[-3], call.batch
+    if call.batch_invariant:  # nothing but the heads may decide
+        tokens = requests = 1
+
+    def tiles(pack: int) -> int:
+        tile_tokens = config.tile_m // pack * config.parts
+        if call.cu_seqlens_q is None and not call.batch_invariant:
+            return group // pack * -(-tokens // tile_tokens)
+        return group // pack * (tokens // tile_tokens + requests)
+
+    divisors = (pack for pack in range(min(group, config.tile_m), 0, -1) if group % pack == 0)
+    return min(divisors, key=tiles, default=1)
+
+
+def may_split(config: ForwardConfig, call: Attention, sm_count: int) -> bool:
+    """Whether the shapes suggest decode steps, or too few tiles for the SMs."""
+    tuned, pack = HEURISTICS[config.arch], heads_per_tile(config, call)
+    tokens, keys = (math.prod(x.shape[:-2]) for x in (call.q, call.k))
+    tile_tokens = config.tile_m // pack * config.parts
+    if call.k.shape[-3] <= tuned.few_keys:
+        return False
+    if call.cu_seqlens_q is not None:
+        blocks = max(tokens // tile_tokens, call.batch)
+        decodes = keys >= tuned.keys_per_query * tokens or tokens <= call.batch * tile_tokens // 4
+    else:
+        blocks = call.batch * -(-call.q.shape[1] // tile_tokens)
+        decodes = call.q.shape[1] <= tile_tokens
+    return decodes or 2 * blocks * (call.q.shape[-2] // pack) <= sm_count // config.ctas
+
+
+def faster_tile(
+    usual: ForwardConfig, large: ForwardConfig, call: Attention, sm_count: int
+) -> ForwardConfig:
+    """The one of two configs, differing in `tile_m`, that ends sooner if all requests are alike."""
+    tuned, mask = HEURISTICS[usual.arch], Mask.of(call.causal, call.window)
+    is_masked = mask != Mask()
+
+    def time(config: ForwardConfig) -> float:
+        """In scores, for the busiest SM."""
+        pack = heads_per_tile(config, call)
+        tile_tokens = config.tile_m // pack
+
+        @opaque
+        def estimate(batch: int, heads: int, all_tokens: int, all_keys: int) -> float:
+            tokens, keys = max(all_tokens / batch, 1), max(all_keys / batch, 1)
+            blocks = tokens / tile_tokens
+            blocks = blocks + 0.5 if config.ragged else math.ceil(blocks)
+            rounds = batch * blocks * (heads // pack) / sm_count
+            seen = min(keys, mask.left + mask.right + tile_tokens)
+            hidden = min(tokens / keys, 1) / 2 if seen == keys and is_masked else 0
+            uneven = max(1, rounds * (1 - hidden) + tuned.uneven_tail)
+            if not config.ragged:
+                uneven = min(uneven if hidden > 0.1 else math.inf, math.ceil(rounds))
+            return uneven * config.tile_m * (seen + config.tile_n / 2)
+
+        tokens, keys = (math.prod(x.shape[:-2]) for x in (call.q, call.k))
+        return estimate(max(call.batch, 1), call.q.shape[-2], tokens, keys)
+
+    return large if large != usual and tuned.large_tile_cost * time(large) < time(usual) else usual

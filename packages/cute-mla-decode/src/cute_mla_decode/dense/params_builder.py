@@ -1,0 +1,125 @@
+"""A dense latent kernel's parameters for a call: its tensors' tiles, and the schedule."""
+
+import math
+
+from cute_core import Sequences
+from cute_core.attention.combine.params import TASKS, Result
+from cute_core.attention.combine.workspace import Workspace
+from cute_core.attention.mask import UNBOUNDED, Mask
+from cute_core.attention.numbers import Numbers
+from cute_core.attention.pages import Pages, requests_with_keys
+from cute_core.attention.variants.arguments import Arguments
+from cute_core.device.rows import Rows
+from cute_core.device.tma import TokenTiles
+from cute_core.fast_math import LOG2_E, Divisor
+from cute_core.runtime.spec import Pointer
+from cute_core.runtime.tensors import TensorInfo
+from cute_schedulers import Balanced, balanced
+
+from ..config import MlaConfig
+from ..heuristics import cta_group_size
+from ..params import Params
+from ..sizes import KEY, LATENT, ROTARY
+from .operation import MlaDecode
+
+#: With `batch_invariant`: the workspace slots for each request, and the fewest keys in a split.
+_FIXED_SLOTS, _FIXED_KEYS = 16, 1024
+
+
+def normalised(call: MlaDecode) -> MlaDecode:
+    """With every part a (batch, token, head, channel) tensor of its own."""
+
+    def with_head(x: TensorInfo) -> TensorInfo:
+        shape, strides = x.shape[: call.cache_axes], x.strides[: call.cache_axes]
+        return TensorInfo((*shape, 1, x.shape[-1]), (*strides, 0, 1), x.dtype)
+
+    def cut(x: TensorInfo, width: int) -> TensorInfo:
+        return x._replace(shape=(*x.shape[:-1], width)).with_rank(4)
+
+    return call.replace(
+        q=cut(call.q, LATENT),
+        q_rotary=cut(call.q_rotary or call.q, ROTARY),
+        kv_cache=cut(with_head(call.kv_cache), LATENT),
+        kv_rotary=cut(with_head(call.kv_rotary or call.kv_cache), ROTARY),
+        out=call.out.with_rank(4),
+        lse=call.lse and call.lse.with_rank(3),
+    )
+
+
+def make_scheduler(
+    config: MlaConfig,
+    queries: Sequences,
+    keys: Sequences,
+    *,
+    heads: int,
+    usual_rows: int,
+    invariant: bool,
+    sm_count: int,
+) -> Balanced:
+    workers = sm_count // config.ctas
+    group = cta_group_size(config, usual_rows, workers)
+    fixed_splits = 1 << (_FIXED_SLOTS // group // config.ctas).bit_length() - 1 if invariant else 0
+    return balanced(
+        queries,
+        keys,
+        workers,
+        tile_rows=config.tile_m,
+        block_keys=config.tile_n,
+        pack=heads,
+        gang=group,
+        overhead=config.overhead,
+        fixed_pieces=fixed_splits,
+        fixed_blocks=_FIXED_KEYS // config.tile_n,
+    )
+
+
+def workspace_of(config: MlaConfig, scheduler: Balanced) -> Workspace:
+    """After the schedule's slots, each worker may need one for `Tile.next_segment`."""
+    slots = scheduler.slots + (scheduler.workers if config.segment_blocks else 0)
+    return Workspace(slots, config.tile_m, LATENT)
+
+
+def make_params(config: MlaConfig, call: MlaDecode, usual_rows: int, sm_count: int) -> Params:
+    """The `call` is `normalised`, and its requests usually have `usual_rows` rows."""
+    at, table = call.at, call.page_table
+    tokens, heads, page_size = call.q.shape[1], max(call.q.shape[2], 1), call.kv_cache.shape[1]
+    # TMA loads a block of keys in runs that stay inside a page.
+    run = math.gcd(page_size if table else 0, config.tile_n // config.ctas)
+
+    def cache_part(start: Pointer, x: TensorInfo) -> Rows | TokenTiles:
+        return Rows.of(start, x) if config.gathers else TokenTiles.of(start, x, run)
+
+    keys = Sequences(
+        batch=requests_with_keys(call.batch, table),
+        tokens=min(page_size * (table.shape[1] if table else 1), UNBOUNDED - 1),
+        cu_seqlens=at.cu_seqlens_k,
+        seqused=at.seqlens,
+    )
+    scheduler = make_scheduler(
+        config,
+        Sequences(call.batch, tokens, at.cu_seqlens_q),
+        keys,
+        heads=heads,
+        usual_rows=usual_rows,
+        invariant=call.batch_invariant,
+        sm_count=sm_count,
+    )
+    return Params(
+        q_latent=Rows.of(at.q, call.q),
+        q_rotary=Rows.of(at.q_rotary, call.q_rotary),
+        latent=cache_part(at.kv_cache, call.kv_cache),
+        rotary=cache_part(at.kv_rotary, call.kv_rotary),
+        pages=Pages.of(at.page_table, table, call.kv_cache),
+        final=Result(Rows.of(at.out, call.out), Rows.of(at.lse, call.lse)),
+        partial=workspace_of(config, scheduler).partial,
+        tasks=TASKS,
+        heads=Divisor.of(heads),
+        scale=(KEY**-0.5 if call.scale is None else call.scale) * LOG2_E,
+        out_scale=call.out_scale,
+        q_descale=Numbers.of(at.q_descale, call.q_descale),
+        kv_descale=Numbers.of(at.kv_descale, call.kv_descale),
+        sink=Numbers.of(at.sink, call.sink),
+        mask=Mask.of(call.causal, None),
+        scheduler=scheduler,
+        variant=Arguments.of(call.variant),
+    )

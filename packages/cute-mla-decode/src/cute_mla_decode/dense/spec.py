@@ -1,0 +1,35 @@
+"""The dense latent kernels, as the cache knows them."""
+
+from itertools import product
+
+from cute_core import Record
+from cute_core.attention.variants import Variants
+from cute_core.attention.variants.arguments import example
+from cute_core.attention.variants.binding import programs_of
+from cute_core.runtime.spec import Spec
+from cute_core.runtime.tensors import TensorInfo
+
+from ..heuristics import ROW_CLASSES, choose_config
+from ..sizes import KEY
+from ..spec import MlaSpec
+from .operation import MlaDecode
+from .params_builder import make_params, normalised
+
+
+class MlaDense(MlaSpec):
+    def example(self) -> Record:
+        x = TensorInfo.contiguous((1, 1, 1, KEY), self.config.dtype)
+        call = MlaDecode(q=x, kv_cache=x, out=x, variant=example(self.config.variant))
+        return make_params(self.config, normalised(call), usual_rows=1, sm_count=2)
+
+
+def kernel_spec(arch: str, dtype: str, rows: int, gathers: bool, variant: str = "") -> MlaDense:
+    """For requests of up to so many `rows`. Threads gather the keys of pages too small for TMA."""
+    return MlaDense(arch, choose_config(arch, dtype, rows, gathers, variant))
+
+
+def kernel_specs(arch: str, *, dtype: str, variant: Variants | None = None) -> list[Spec]:
+    """Every kernel that calls with this dtype and this variant can need."""
+    choices = product(ROW_CLASSES, (False, True), programs_of(variant))
+    specs = [kernel_spec(arch, dtype, *choice) for choice in choices]
+    return list(dict.fromkeys([*specs, *(spec.combine for spec in specs)]))

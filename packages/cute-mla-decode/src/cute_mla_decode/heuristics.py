@@ -1,0 +1,57 @@
+"""Which latent kernel a call gets, and how its work is cut. Any choice gives the right result."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from cute_core.runtime.architectures import row_for
+from cute_core.runtime.checks import expect
+
+from .config import MlaConfig
+from .kernel.sm90 import MlaSm90
+from .kernel.sm100 import MlaSm100
+from .sizes import DTYPES
+
+#: A request's rows, tokens x heads, are rounded up to one of these to choose a kernel.
+ROW_CLASSES = (16, 32, 64, 128)
+
+
+class Heuristics(NamedTuple):
+    #: Of (arch, dtype, row class, whether threads gather the keys).
+    choose: Callable[[str, str, int, bool], MlaConfig]
+    #: A block of keys takes as long in the MMAs, with this many query rows, as it takes to load.
+    rows_per_load: int
+    #: The most tiles that go through the same keys at once, to share them through L2.
+    largest_cta_group: int
+    #: Varlen queries get the kernel for this many rows, as their sizes vary from call to call.
+    ragged_rows: int
+
+
+_H100 = Heuristics(choose=MlaSm90.choose, rows_per_load=170, largest_cta_group=8, ragged_rows=64)
+#: Blackwell has not been measured, so it starts from the H100's numbers.
+HEURISTICS = {"sm_90a": _H100, "sm_100a": _H100._replace(choose=MlaSm100.choose)}
+
+
+def heuristics_of(arch: str) -> Heuristics:
+    return row_for(arch, HEURISTICS, "MLA")
+
+
+def row_class(rows: int) -> int:
+    return next((size for size in ROW_CLASSES if size >= rows), ROW_CLASSES[-1])
+
+
+def choose_config(arch: str, dtype: str, rows: int, gathers: bool, variant: str = "") -> MlaConfig:
+    choose = heuristics_of(arch).choose
+    expect(dtype in DTYPES, "q", f"be one of {', '.join(DTYPES)}", dtype, TypeError)
+    return replace(choose(arch, dtype, row_class(rows), gathers), variant=variant)
+
+
+def cta_group_size(config: MlaConfig, rows: int, workers: int) -> int:
+    """How many tiles should read the same keys at once, for requests of so many rows."""
+    tuned, tiles = HEURISTICS[config.arch], max(-(-rows // config.tile_m), 1)
+
+    def time(size: int) -> float:
+        per_pass = max(config.tile_m / (workers // size), tuned.rows_per_load / workers)
+        return -(-tiles // size) * per_pass
+
+    return min(range(1, min(tiles, workers, tuned.largest_cta_group) + 1), key=time)

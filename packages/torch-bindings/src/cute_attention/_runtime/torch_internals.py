@@ -1,0 +1,79 @@
+"""The private names of PyTorch that this package uses, each with a way to do without.
+
+They are here because the public way costs over half a microsecond, or because there is none. If a
+release drops one, calls get slower or are refused, but they stay right and the import still works.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _find(name: str, fallback: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return fallback
+
+
+#: Of (GPU): the handle of its current stream.
+current_stream = _find(
+    "torch._C:_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+#: Of (shape, strides, dtype), on the current GPU.
+empty_on_gpu = _find(
+    "torch._C:_dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+#: Of (bytes, stream): the address of memory without a tensor, on the current GPU.
+allocate = _find(
+    "torch._C:_cuda_cudaCachingAllocator_raw_alloc",
+    lambda size, stream: torch.cuda.caching_allocator_alloc(size, stream=stream),
+)
+#: Tests tensors' signatures. Without it, they are compared in Python.
+TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards", None)
+#: Without it, every call goes through its op, where any mode can see it.
+count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
+#: Without it, planning refuses every tensor that `torch.func` has wrapped.
+in_func_transform = _find("torch._C:_are_functorch_transforms_active", lambda: False)
+#: All that Dynamo can ask of a tensor's wrappers.
+dispatch_keys = _find("torch._C:_dispatch_keys", None)
+#: The subclasses that tracers use.
+TRACED_TYPES = tuple(
+    kind
+    for name in ("fake_tensor:FakeTensor", "functional_tensor:FunctionalTensor")
+    if (kind := _find(f"torch._subclasses.{name}", None))
+)
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may have tangents."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def constant(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def dynamo_internals() -> Any:
+    """What it takes to guard a variant's code. Only a variant under `torch.compile` needs it."""
+    from torch._dynamo import comptime, guards, source, variables
+
+    return SimpleNamespace(
+        variables=variables,
+        comptime=comptime.comptime,
+        GuardBuilder=guards.GuardBuilder,
+        install_guard=guards.install_guard,
+        guard_globals=guards._get_closure_vars,
+        AttrSource=source.AttrSource,
+        GlobalStateSource=source.GlobalStateSource,
+        enable_torch_function=torch._C._EnableTorchFunction,
+    )

@@ -1,0 +1,61 @@
+"""Overrules the planners, to reach with small inputs what only large ones would.
+
+The kernel tests' private names are here. The `target` fixture forgets the plans that they leave.
+"""
+
+from dataclasses import replace
+
+from cute_core.operation import forget_plans
+from cute_fmha_prefill.forward import plan as prefill_plan
+from cute_mla_decode.dense import plan as mla_plan
+from cute_mla_decode.sparse import plan as sparse_plan
+
+#: For each operation, the module whose `kernel_spec` chooses its kernel.
+_PLANS = {"attention": prefill_plan, "mla_decode": mla_plan, "sparse_mla": sparse_plan}
+
+
+def _patch(monkeypatch, owner, name, value):
+    monkeypatch.setattr(owner, name, value)
+    forget_plans()
+
+
+def _record(monkeypatch, owner, name, kept):
+    results, usual = [], getattr(owner, name)
+
+    def recorded(*arguments, **options):
+        results.append(kept(result := usual(*arguments, **options)))
+        return result
+
+    _patch(monkeypatch, owner, name, recorded)
+    return results
+
+
+def split_keys(monkeypatch, splits):
+    """Whether `attention` may split unpaged keys between the SMs."""
+    _patch(monkeypatch, prefill_plan, "may_split", lambda *_: splits)
+
+
+def choose_tiles(monkeypatch, large):
+    """Overrule the choice between Hopper's two values of `tile_m`, and split no keys."""
+    _patch(monkeypatch, prefill_plan, "faster_tile", lambda *configs: configs[large])
+    split_keys(monkeypatch, False)
+
+
+def change_config(monkeypatch, operation, **fields):
+    """Replace these fields in whichever kernel the operation chooses."""
+    usual = _PLANS[operation].kernel_spec
+
+    def changed(*arguments, **options):
+        spec = usual(*arguments, **options)
+        return replace(spec, config=replace(spec.config, **fields))
+
+    _patch(monkeypatch, _PLANS[operation], "kernel_spec", changed)
+
+
+def record_configs(monkeypatch, operation):
+    """A list that gets the config of each kernel which the operation chooses."""
+    return _record(monkeypatch, _PLANS[operation], "kernel_spec", lambda spec: spec.config)
+
+
+def record_attention_plans(monkeypatch):
+    return _record(monkeypatch, prefill_plan.ATTENTION, "plan", lambda plan: plan)
