@@ -22,17 +22,12 @@ def every_kernel():
     for arch, dims in itertools.product(ARCHITECTURES, itertools.product(HEAD_DIMS, repeat=2)):
         for dtype in ("bfloat16", "float16"):
             for spec in kernel_specs(arch, dtype=dtype, head_dim=dims[0], value_dim=dims[1])[:-1]:
-                usual = (
-                    dims in USUAL
-                    and spec.config.ragged
-                    and not spec.config.serves
-                    and dtype == "bfloat16"
-                )
-                name = f"{arch}-{dtype}-{dims[0]}x{dims[1]}-ragged={spec.config.ragged}-ctas={spec.config.ctas}"
+                config = spec.config
+                is_plain = config.ragged and not config.serves and dtype == "bfloat16"
+                usual = dims in USUAL and is_plain
+                name = f"{arch}-{dtype}-{dims[0]}x{dims[1]}-{config.ragged=}-{config.ctas=}"
                 name += (
-                    f"-{spec.config.tile_m}"
-                    + "-serves" * spec.config.serves
-                    + "-gathers" * spec.config.gathers
+                    f"-{config.tile_m}" + "-serves" * config.serves + "-gathers" * config.gathers
                 )
                 yield pytest.param(spec, id=name, marks=() if usual else pytest.mark.full)
 
@@ -51,11 +46,11 @@ def test_no_spills_and_products_stay_asynchronous(tmp_path, spec):
         main = next(one for one in rounds if sass.count(one, "MUFU.EX2") >= 32)
         assert sass.count(main, "STL", "LDL") == 0
         return
-    # The only local memory is the subtotal of very long rows, four words at a time.
-    if spec.arch == "sm_90a":  # an output, two sums and two references
+    # The only local memory is the segment sum of very long rows, four words at a time.
+    if spec.arch == "sm_90a":  # an output, and two rows' sums and maxima
         stores = loads = (spec.config.v_dim // 2 + 4) // 4
-    else:  # 32 channels and a factor are taken and given back, and the factor is rescaled
-        stores, loads = 8 + 2, 2 * 8 + 3
+    else:  # 16 channels and a factor are taken and given back, and the factor is rescaled
+        stores, loads = 4 + 2, 2 * 4 + 3
     assert (sass.count(opcodes, "STL"), sass.count(opcodes, "LDL")) == (stores, loads)
 
 

@@ -15,7 +15,7 @@ from ...ptx import Value, asm, operands
 from ...record import Long, Record, Static
 
 _HEADER = 4  # words before the channels; the first is the rescaling that they still need
-_COLUMNS_AT_ONCE = 32  # channels in registers at a time
+_COLUMNS_AT_ONCE = 16  # channels in registers at a time; the sum needs as many again
 
 
 def _load(address: Value, when: Value) -> tuple[Value, ...]:

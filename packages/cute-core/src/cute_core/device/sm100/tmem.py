@@ -51,10 +51,9 @@ def free(warp_layout: WarpLayout, start: Value, finished: Pipeline) -> None:
 def load(address: Value, columns: int) -> tuple[Value, ...]:
     values: tuple[Value, ...] = ()
     for column in range(0, columns, _LOADED):
-        text = (
-            f"tcgen05.ld.sync.aligned.32x32b.x{_LOADED}.b32 {operands(0, _LOADED)}, [${_LOADED}];"
-        )
-        values += asm(text, address + column, returns=[Float32] * _LOADED)
+        count = min(columns - column, _LOADED)
+        text = f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {operands(0, count)}, [${count}];"
+        values += asm(text, address + column, returns=[Float32] * count)
     asm("tcgen05.wait::ld.sync.aligned;")
     return pin(values)
 

@@ -66,10 +66,6 @@ class ForwardSm100(ForwardConfig):
         """Whether the block is a segment's last. Blocks go down, so `block - 1` starts the next."""
         return block & (self.segment_keys // self.tile_n - 1) == 0
 
-    def has_segment_sum(self, block: Any, last: Any) -> Any:
-        """Whether a segment ended before this block, in a tile that started at `last`."""
-        return block < last & -(self.segment_keys // self.tile_n)
-
     @cached_property
     def warp_layout(self) -> WarpLayout:
         softmax_registers, correction_registers, other_registers = _REGISTERS[

@@ -1,7 +1,7 @@
 """The correction warp group: rescales outputs in tensor memory, and normalises finished ones."""
 
 import cutlass
-from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from cute_core.attention.sm100.segments import SegmentSum
 from cute_core.attention.variants import emit
@@ -28,23 +28,26 @@ class Correction(TensorWorker):
         tile = self.receive(tile_idx)
         while tile.active:
             self.tiles.done(tile_idx)
-            first, last = tile.blocks.first, tile.blocks.last
-            for earlier in cutlass.range((last - first) * config.q_tiles, unroll=1):
-                block = last - divide(earlier, config.q_tiles)[0]
+            # One counter for blocks and Q tiles, and a flag, are all that fits the registers.
+            first = (tile.blocks.first + 1) * config.q_tiles
+            last = (tile.blocks.last + 1) * config.q_tiles - 1
+            has_sum = Boolean(False)
+            for position in cutlass.range(last, first - 1, -1, unroll=1):
+                block = divide(position, config.q_tiles)[0]
                 q_tile = item & (config.q_tiles - 1)
                 factor = self.take_factor(item)
                 if config.ends_segment(block):
-                    exists = config.has_segment_sum(block, last)
-                    segment_sums.of_row(q_tile).flush(self.own_output(item), factor, exists)
+                    segment_sums.of_row(q_tile).flush(self.own_output(item), factor, has_sum)
+                    has_sum |= q_tile == config.q_tiles - 1
                     cute.arch.sync_warp()
                 elif cute.arch.vote_any_sync(factor != 1.0):
-                    segment_sums.of_row(q_tile).rescale(factor, config.has_segment_sum(block, last))
+                    segment_sums.of_row(q_tile).rescale(factor, has_sum)
                     self.rescale(item, factor)
                 self.output.release(item)
                 item += 1
             for own in cutlass.range(config.q_tiles, unroll=1):
                 inverse = self.take_factor(item)
-                if config.has_segment_sum(first, last):
+                if has_sum:
                     segment_sums.of_row(own).restore(self.own_output(item))
                 chunk = self.finish(self.q_tile_of(tile, own), item, inverse, chunk)
                 item += 1
@@ -66,9 +69,10 @@ class Correction(TensorWorker):
 
     @cute.jit
     def rescale(self, item: Value, factor: Value) -> None:
-        for channel in cutlass.range(0, self.config.v_dim, _COLUMNS_AT_ONCE, unroll=1):
+        columns = _COLUMNS_AT_ONCE // 2  # the loop over key blocks keeps registers of its own
+        for channel in cutlass.range(0, self.config.v_dim, columns, unroll=1):
             address = self.own_output(item) + channel
-            tmem.store(address, tmem.load_scaled(address, _COLUMNS_AT_ONCE, factor))
+            tmem.store(address, tmem.load_scaled(address, columns, factor))
         tmem.finish_stores()
         cute.arch.sync_warp()
 
