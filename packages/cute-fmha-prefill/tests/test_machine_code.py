@@ -23,11 +23,11 @@ def every_kernel():
         for dtype in ("bfloat16", "float16"):
             for spec in kernel_specs(arch, dtype=dtype, head_dim=dims[0], value_dim=dims[1])[:-1]:
                 config = spec.config
-                is_plain = config.ragged and not config.serves and dtype == "bfloat16"
+                is_plain = config.ragged and not config.split_kv and dtype == "bfloat16"
                 usual = dims in USUAL and is_plain
                 name = f"{arch}-{dtype}-{dims[0]}x{dims[1]}-{config.ragged=}-{config.ctas=}"
                 name += (
-                    f"-{config.tile_m}" + "-serves" * config.serves + "-gathers" * config.gathers
+                    f"-{config.tile_m}" + "-serves" * config.split_kv + "-gathers" * config.gathers
                 )
                 yield pytest.param(spec, id=name, marks=() if usual else pytest.mark.full)
 
@@ -41,7 +41,7 @@ def test_no_spills_and_products_stay_asynchronous(tmp_path, spec):
     assert next(x.opcode for x in code if x.opcode.startswith(("LDG", "ACQBULK"))) == "ACQBULK"
     # An assembler that gives up on overlapping Hopper's products waits after each one.
     assert 3 * sass.count(opcodes, "WARPGROUP.DEPBAR") < sass.count(opcodes, "HGMMA", "UTCHMMA")
-    if spec.config.serves:  # its scheduling warp may spill between tiles
+    if spec.config.split_kv:  # its scheduling warp may spill between tiles
         rounds = (sass.usual_round(code, loop) for loop in sass.loops(code))
         main = next(one for one in rounds if sass.count(one, "MUFU.EX2") >= 32)
         assert sass.count(main, "STL", "LDL") == 0

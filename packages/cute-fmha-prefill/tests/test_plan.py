@@ -85,10 +85,10 @@ def test_first_use_on_blackwell_warns_once(monkeypatch):
 def test_keys_are_split_for_decode_steps_and_for_few_tiles(batch, tokens, keys, splits):
     q, k = (TensorInfo.contiguous((batch, *n, 128), "bfloat16") for n in ((tokens, 32), (keys, 8)))
     planned = plan_for(q, k)
-    assert planned.launches[0].spec.config.serves == splits
+    assert planned.launches[0].spec.config.split_kv == splits
     # Whichever runs first, the other kernel is made ready too.
     others = [spec.config for spec in planned.others if hasattr(spec, "config")]
-    assert any(config.serves is not splits for config in others)
+    assert any(config.split_kv is not splits for config in others)
     assert {config.tile_m for config in others} == {128, 192}
 
 

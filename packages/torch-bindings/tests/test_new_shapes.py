@@ -76,7 +76,7 @@ def test_traced_plans_equal_fresh_ones(make, arch):
     with hooked(gpu := SimulatedGpu(arch, sm_count=132)):
         for _ in range(40):
             batch, tokens, keys = (int(2 ** pick.uniform(-0.3, most)) for most in (6, 13, 15))
-            tensors = make(batch, tokens, keys, pick.choice([16, 16, 24]))
+            tensors = make(batch, tokens, keys, pick.choice([16, 16, 24, 2, 128]))
             fresh = Planner(usual.operation, usual.plan)
             assert outcome(kept, gpu.device, tensors) == outcome(fresh, gpu.device, tensors)
 

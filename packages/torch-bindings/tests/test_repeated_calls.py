@@ -103,3 +103,12 @@ def test_cpu_tensors_go_back_to_the_reference(target):
     q, k, v = (x.cpu() for x in (q, k, v))
     with hooked(None):
         assert torch.equal(attention(q, k, v), reference.attention(q, k, v))
+
+
+def test_eager_and_traced_calls_share_a_plan(warm, monkeypatch):
+    """As when an engine warms up eagerly, and then compiles."""
+    _, call, q, first = warm
+    call(q)
+    monkeypatch.setattr("cute_attention._runtime.plans.make_runner", None)
+    assert torch.equal(torch.compile(call, backend="eager", fullgraph=True)(q), first)
+    assert torch.equal(call(q, return_lse=False), first)

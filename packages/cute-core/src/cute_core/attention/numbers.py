@@ -22,7 +22,7 @@ class Numbers(Record):
 
     start: Address
     stride: Long
-    kind: int  # an index into `DTYPES`
+    dtype_index: int  # an index into `DTYPES`
 
     @classmethod
     def of(cls, start: Pointer, x: TensorInfo | None) -> "Numbers":
@@ -38,9 +38,11 @@ class Numbers(Record):
         from ..ptx import asm, load_global, unpack
 
         address, when = self.start + self.stride * index, when & (self.start != 0)
-        (value,) = load_global(address, [Float32(default)], when & (self.kind == 0))
+        (value,) = load_global(address, [Float32(default)], when & (self.dtype_index == 0))
         text = "ld.global.b16 $0, [$1];"
-        (bits,) = asm(text, address, updates=[Int16(0)], when=when & (self.kind != 0))
-        for kind, dtype in enumerate(DTYPES[1:], 1):
-            value = select(when & (self.kind == kind), unpack(Int32(bits), dtype)[0], value)
+        (bits,) = asm(text, address, updates=[Int16(0)], when=when & (self.dtype_index != 0))
+        for dtype_index, dtype in enumerate(DTYPES[1:], 1):
+            value = select(
+                when & (self.dtype_index == dtype_index), unpack(Int32(bits), dtype)[0], value
+            )
         return value

@@ -18,6 +18,19 @@ def check_table(table: TensorInfo, batch: int) -> None:
     expect(fits, "page_table", f"have shape ({batch}, pages a request)", table.shape)
 
 
+def check_paging(call: Any, cache: str, lengths: str) -> None:
+    """For an `Operation` whose keys are paged, ragged or dense. It names these two arguments."""
+    shape = getattr(call, cache).shape
+    if call.page_table is not None:
+        expect(call.cu_seqlens_k is None, "cu_seqlens_k", "be None with page_table", "a tensor")
+        expect(getattr(call, lengths) is not None, lengths, "be given with page_table", None)
+        expect(shape[1] > 0, cache, "have a positive page size", shape[1])
+    elif call.cu_seqlens_k is None:
+        expect(
+            shape[0] == call.batch, cache, f"have batch {call.batch} without page_table", shape[0]
+        )
+
+
 def requests_with_keys(batch: int, table: TensorInfo | None) -> int:
     """For the keys' `Sequences`. Servers pass an empty table beside lengths that mean nothing."""
     return 0 if table and table.shape[1] == 0 else batch

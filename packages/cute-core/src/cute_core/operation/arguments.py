@@ -18,7 +18,7 @@ class TensorArgument(NamedTuple):
     required: bool = False  # bindings that allocate do so for a result or scratch
     #: Of (its name, it, the call); raises unless it has a meaning.
     check: Callable[[str, TensorInfo, Any], None] | None = None
-    rows: bool = False  # kernels move its last axis in aligned 16-byte vectors
+    aligned_rows: bool = False  # kernels move its last axis in aligned 16-byte vectors
     contiguous: bool = False  # it has one axis, whose stride kernels take to be 1
     differentiable: bool = False
     second_of: str = ""  # users pass it as the second of a pair, for that argument
@@ -48,7 +48,7 @@ def scratch(**traits: Any) -> Any:
 
 
 def second_of(name: str) -> Any:
-    return tensor(rows=True, second_of=name, label=f"{name}[1]")
+    return tensor(aligned_rows=True, second_of=name, label=f"{name}[1]")
 
 
 def offsets() -> Any:
@@ -79,6 +79,11 @@ def flag(for_autograd: bool = False) -> Any:
         return bool(value)
 
     return Option("flag", False, parse, for_autograd)
+
+
+def request() -> Any:
+    """Asks for a result. Any true value does."""
+    return Option("flag", False, lambda _, value: bool(value))
 
 
 def scale() -> Any:

@@ -31,18 +31,19 @@ def split_pair(name: str, x: Any) -> tuple[Any, Any]:
 class Operation:
     """A subclass declares its `arguments` as class attributes, in the order of its op's schema.
 
+    The declarations then move to `tensors` and `options`, and the attributes become defaults.
     An instance is one call. Its tensors are `TensorInfo`s for checking and planning, and None if
     they are left out. A reference implementation takes one that holds real tensors.
     """
 
     name: ClassVar[str]
     tensors: ClassVar[dict[str, TensorArgument]]
-    options: ClassVar[dict[str, Option]]  # but the variant
+    options: ClassVar[dict[str, Option]]  # all except the variant
     declared: ClassVar[dict[str, TensorArgument | Option]]
     labels: ClassVar[dict[str, str]]  # how errors name each tensor
     result_names: ClassVar[tuple[str, ...]]
     required_inputs: ClassVar[frozenset[str]]
-    at: ClassVar[Any]  # a `Pointer` to each tensor: `at.q`
+    pointers: ClassVar[Any]  # a `Pointer` to each tensor: `pointers.q`
 
     variant: Bound = PLAIN
 
@@ -62,7 +63,7 @@ class Operation:
             name for name, x in cls.tensors.items() if x.required and x.role == "input"
         )
         cls.result_names = tuple(name for name, x in cls.tensors.items() if x.role == "result")
-        cls.at = SimpleNamespace(**{name: Pointer(name) for name in cls.tensors})
+        cls.pointers = SimpleNamespace(**{name: Pointer(name) for name in cls.tensors})
 
     def __init__(self, **arguments: Any) -> None:
         if unknown := arguments.keys() - self.declared.keys() - {"variant"}:
@@ -138,7 +139,7 @@ class Operation:
         check_limits(self.variant)
         for name, tensor in self.tensors.items():
             if (x := getattr(self, name)) is not None:
-                if tensor.rows:
+                if tensor.aligned_rows:
                     checks.check_strides(tensor.label, x)
                 if tensor.contiguous:
                     checks.check_contiguous(tensor.label, x)

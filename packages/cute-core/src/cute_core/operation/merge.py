@@ -22,11 +22,11 @@ class Merge(Operation):
 
     name = "merge_states"
 
-    partial_out = tensor(required=True, rows=True, label="outs")
+    partial_out = tensor(required=True, aligned_rows=True, label="outs")
     partial_lse = tensor(required=True, label="lses")
-    more_out = tensor(required=True, rows=True, label="outs")
+    more_out = tensor(required=True, aligned_rows=True, label="outs")
     more_lse = tensor(required=True, label="lses")
-    out = result(required=True, rows=True)
+    out = result(required=True, aligned_rows=True)
     lse = result(required=True)
 
     def results(self) -> dict[str, ResultShape]:

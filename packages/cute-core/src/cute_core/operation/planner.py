@@ -12,7 +12,7 @@ from ..runtime.specialize import Specializer
 from ..runtime.tensors import TensorInfo
 from .declaration import Operation
 
-#: What a plan may count on, from a front end that allocates.
+#: From a front end that allocates, a plan gets these, and then says how much of them it needs.
 _ANY_SCRATCH = {
     "counter": TensorInfo.contiguous((1,), "int32"),
     "workspace": TensorInfo.contiguous((1 << 62,), "uint8"),
@@ -108,10 +108,10 @@ class Planner:
         plan = self.plan(whole, structure.device)
 
         sized = [name for name, x in call.given().items() if name in declared and 0 not in x.shape]
-        aligned = {name: declared[name].label for name in sized if declared[name].rows}
-        if "workspace" in names and plan.workspace_bytes:
+        aligned = {name: declared[name].label for name in sized if declared[name].aligned_rows}
+        if "workspace" in names:
             _check_workspace(vars(call)["workspace"], plan.workspace_bytes)
-            aligned["workspace"] = "workspace"
+            aligned |= {"workspace": "workspace"} if plan.workspace_bytes else {}
         needs = {"counter": plan.wants_counter, "workspace": plan.workspace_bytes > 0}
         names += [*results, *(name for name in scratch if needs[name])]
         apart = [pair for pair in plan.apart if pair.name in sized and pair.other in sized]

@@ -10,7 +10,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 from . import hook
 from .gpus import _call, made_current
 
-_SLAB_BYTES, _SPACING = 4096, 32  # a sector each
+_POOL_BYTES, _SPACING = 4096, 32  # a sector each
 _making = threading.Lock()
 _counters: dict[tuple[int, int], int] = {}
 _unused: dict[int, list[int]] = {}
@@ -25,8 +25,8 @@ def stream_counter(ordinal: int, stream: int) -> int:
     with _making, made_current(ordinal):
         if (ordinal, stream) not in _counters:
             if not _unused.get(ordinal):
-                _call("cuMemAlloc_v2", byref(slab := c_uint64()), c_size_t(_SLAB_BYTES))
-                _unused[ordinal] = list(range(slab.value, slab.value + _SLAB_BYTES, _SPACING))
+                _call("cuMemAlloc_v2", byref(pool := c_uint64()), c_size_t(_POOL_BYTES))
+                _unused[ordinal] = list(range(pool.value, pool.value + _POOL_BYTES, _SPACING))
             address = _unused[ordinal].pop()
             _call("cuMemsetD32Async", c_uint64(address), 0, c_size_t(1), c_void_p(stream))
             _counters[ordinal, stream] = address

@@ -15,7 +15,6 @@ from ..errors import UnsupportedDeviceError
 _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
 _OLDEST_DRIVER = 13000
 _OnePointer = c_void_p * 1  # quicker than `byref`
-_ordinals: dict[int | None, int] = {}  # of each context's GPU
 
 
 class Device(NamedTuple):
@@ -91,10 +90,17 @@ def require_driver() -> None:
 def is_current(ordinal: int) -> bool:
     """Whether this thread has a context, and on that GPU. A new thread has none."""
     driver: Any = _driver()
-    driver.cuCtxGetCurrent(context := _OnePointer())
-    if (handle := context[0]) and handle not in _ordinals:
-        _ordinals[handle] = _ask("cuCtxGetDevice")
-    return _ordinals.get(handle) == ordinal
+    driver.cuCtxGetCurrent(context := _OnePointer())  # without one, asking its GPU is an error
+    if not (handle := context[0]):
+        return False
+    return handle == _active_primary(ordinal) or _ask("cuCtxGetDevice") == ordinal
+
+
+@cache
+def _active_primary(ordinal: int) -> int | None:
+    """The handle of the context that frameworks use. It is retained, so no other gets it."""
+    _call("cuDevicePrimaryCtxGetState", ordinal, byref(c_int()), byref(is_active := c_int()))
+    return _primary_context(ordinal).value if is_active.value else None
 
 
 @cache

@@ -50,7 +50,10 @@ class Plan(NamedTuple):
         """For the addresses of the tensors with these `names`, in that order. Others are absent.
 
         `aligned` has those that must start at a multiple of `ALIGN_BYTES`, each with its name for
-        the error. The result is one expression, as loops over the tensors would cost microseconds.
+        the error. The result is one expression, as loops over the tensors would cost microseconds:
+
+            [((addresses[0] | addresses[1]) % 16) and check(addresses),
+             kernel0(words0, stream, addresses[0], 0, addresses[1] + offset0)]
         """
         at = {name: f"addresses[{i}]" for i, name in enumerate(names)}
         launches = [x for x in self.launches if x.grid] if self.launches[0].grid else []

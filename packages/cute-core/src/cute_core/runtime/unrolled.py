@@ -3,7 +3,7 @@
 Python takes several times as long to loop over a call's tensors as to name them one by one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -17,3 +17,11 @@ def _compiled(text: str) -> CodeType:
 def unrolled(parameters: str, expression: str, **names: Any) -> Callable[..., Any]:
     """`lambda parameters: expression`, which may use `names`."""
     return eval(_compiled(f"lambda {parameters}: {expression}"), names)
+
+
+def tuple_of(names: Iterable[str]) -> str:
+    return f"({''.join(f'{name}, ' for name in names)})"
+
+
+def dict_of(names: Iterable[str]) -> str:
+    return f"{{{', '.join(f'{name!r}: {name}' for name in names)}}}"

@@ -18,11 +18,11 @@ class AttentionBackward(Operation):
 
     name = "attention_backward"
 
-    q = tensor(required=True, rows=True)
-    k = tensor(required=True, rows=True)
-    v = tensor(required=True, rows=True)
-    out = tensor(required=True, rows=True)
-    grad_out = tensor(required=True, rows=True)
+    q = tensor(required=True, aligned_rows=True)
+    k = tensor(required=True, aligned_rows=True)
+    v = tensor(required=True, aligned_rows=True)
+    out = tensor(required=True, aligned_rows=True)
+    grad_out = tensor(required=True, aligned_rows=True)
     lse = tensor()
     grad_lse = tensor()
     sink = tensor()
@@ -31,9 +31,9 @@ class AttentionBackward(Operation):
     seqused_q = tensor()
     seqused_k = tensor()
     seqstart_k = tensor()
-    grad_q = result(required=True, rows=True)
-    grad_k = result(required=True, rows=True)
-    grad_v = result(required=True, rows=True)
+    grad_q = result(required=True, aligned_rows=True)
+    grad_k = result(required=True, aligned_rows=True)
+    grad_v = result(required=True, aligned_rows=True)
     grad_sink = result(contiguous=True, wanted_by="sink")
     workspace = scratch()
 

@@ -50,9 +50,13 @@ def _workspace(call: AttentionBackward, semaphores: int, packs: int) -> dict[str
 
 
 def make_params(config: BackwardConfig, given: AttentionBackward, device: Device) -> AllParams:
-    batch, at, mask = given.batch, given.at, Mask.of(given.causal, given.window)
+    batch, pointers, mask = given.batch, given.pointers, Mask.of(given.causal, given.window)
     call = given.replace(
-        **{name: getattr(given, name).with_rank(4) for name, x in given.tensors.items() if x.rows},
+        **{
+            name: getattr(given, name).with_rank(4)
+            for name, x in given.tensors.items()
+            if x.aligned_rows
+        },
         lse=given.forward.batched_lse,
         grad_lse=given.grad_lse and given.grad_lse.with_rank(3),
     )
@@ -70,18 +74,18 @@ def make_params(config: BackwardConfig, given: AttentionBackward, device: Device
         written = rows_of(partial if packs > 1 else total)
         return Target(written.replace(start=Pointer(total)), Pointer(partial))
 
-    queries = Sequences(batch, tokens if heads else 0, at.cu_seqlens_q, at.seqused_q)
-    keys = Sequences(batch, call.k.shape[1], at.cu_seqlens_k, at.seqused_k)
+    queries = Sequences(batch, tokens if heads else 0, pointers.cu_seqlens_q, pointers.seqused_q)
+    keys = Sequences(batch, call.k.shape[1], pointers.cu_seqlens_k, pointers.seqused_k)
     is_ragged, tile_heads = call.cu_seqlens_k is not None, call.k.shape[2] * packs
     # Unmasked tiles are equally long, so one head at a time is best for L2.
     l2_share = 0 if mask.right == UNBOUNDED else HEURISTICS[config.arch].l2_share
     l2_bytes, query_bytes = int(device.l2_bytes * l2_share), pack * streamed_bytes(call)
     log2_scale = (int(dim) ** -0.5 if call.scale is None else call.scale) * LOG2_E
     main = Params(
-        q=TokenTiles.of(at.q, call.q, config.tile_m),
-        k=TokenTiles.of(at.k, call.k, config.tile_n),
-        v=TokenTiles.of(at.v, call.v, config.tile_n),
-        grad_out=TokenTiles.of(at.grad_out, call.grad_out, config.tile_m),
+        q=TokenTiles.of(pointers.q, call.q, config.tile_m),
+        k=TokenTiles.of(pointers.k, call.k, config.tile_n),
+        v=TokenTiles.of(pointers.v, call.v, config.tile_n),
+        grad_out=TokenTiles.of(pointers.grad_out, call.grad_out, config.tile_m),
         grad_k=target("grad_k", "partial_k"),
         grad_v=target("grad_v", "partial_v"),
         key_dim=dim,
@@ -91,7 +95,7 @@ def make_params(config: BackwardConfig, given: AttentionBackward, device: Device
         mask=mask,
         queries=queries,
         keys=keys,
-        key_starts=at.seqstart_k,
+        key_starts=pointers.seqstart_k,
         pack=pack,
         packs=Divisor.of(packs),
         # The order that does not apply is empty.
@@ -133,8 +137,8 @@ def make_params(config: BackwardConfig, given: AttentionBackward, device: Device
     )
     postprocess = PostprocessParams(
         sinks=heads if call.grad_sink else 0,
-        sink=Numbers.of(at.sink, call.sink),
-        grad_sink=at.grad_sink,
+        sink=Numbers.of(pointers.sink, call.sink),
+        grad_sink=pointers.grad_sink,
         queries=Section.of(call.q),
         grad_q=rows_of("grad_q"),
         scale=main.scale,

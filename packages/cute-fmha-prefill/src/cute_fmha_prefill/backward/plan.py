@@ -15,7 +15,7 @@ from .params_builder import make_params
 from .spec import specs_of
 
 _ALIGN = 256
-_WITH_ROWS = {name: x for name, x in AttentionBackward.tensors.items() if x.rows}
+_WITH_ROWS = {name: x for name, x in AttentionBackward.tensors.items() if x.aligned_rows}
 _APART = [
     Apart(name, other, f"not overlap {other}")
     for other, name in combinations(_WITH_ROWS, 2)

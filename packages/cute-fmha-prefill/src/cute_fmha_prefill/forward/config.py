@@ -37,7 +37,7 @@ class ForwardConfig(ABC):
     q_tiles: int = 1  # that each CTA has of a work tile
     ctas: int = 1  # that share a work tile, each loading its part of the keys and values
     segment_blocks: int = 0  # a power of two: the most key blocks in one accumulator; 0 for any
-    serves: bool = False  # the split-KV kernel, which alone takes pages, sinks and left padding
+    split_kv: bool = False  # the split-KV kernel, which alone takes pages, sinks and left padding
     gathers: bool = False  # threads copy the keys, as pages are too small for TMA
     variant: str = ""  # a `variants.program`
 
@@ -45,7 +45,7 @@ class ForwardConfig(ABC):
 
     @property
     def parts(self) -> int:
-        """The Q tiles in a work tile."""
+        """The Q tiles in a work tile, which has `ctas * q_tiles * tile_m` rows."""
         return self.ctas * self.q_tiles
 
     @property
@@ -78,6 +78,7 @@ class ForwardConfig(ABC):
 
     @property
     def reads_ahead(self) -> bool:
+        """Whether the warps that transpose FP8 values load ahead of their stores."""
         return False
 
     @property

@@ -22,10 +22,14 @@ class Descales(Record):
             request, head = (4 * stride * (n > 1) for n, stride in zip(shape, strides, strict=True))
             return Rows(start, batch_stride=request, token_stride=0, head_stride=head)
 
-        return cls(q=rows(call.at.q_descale), k=rows(call.at.k_descale), v=rows(call.at.v_descale))
+        return cls(
+            q=rows(call.pointers.q_descale),
+            k=rows(call.pointers.k_descale),
+            v=rows(call.pointers.v_descale),
+        )
 
     def read(self, request: Any, head: Any, when: Any) -> tuple[Any, Any]:
-        """In a kernel: the factor of the scores, and the factor of the output."""
+        """The factors of the scores and of the output. `Params.tile` reads them, once a tile."""
         from cute_core.ptx import TYPES, load_global
 
         q, k, v = (

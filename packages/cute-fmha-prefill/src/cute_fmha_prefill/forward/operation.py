@@ -1,6 +1,7 @@
 """The arguments of `attention`, and what makes them acceptable."""
 
 from cute_core.attention.mask import UNBOUNDED
+from cute_core.attention.pages import check_paging
 from cute_core.operation import Operation, ResultShape, arguments
 from cute_core.operation.arguments import result, scratch, tensor
 from cute_core.runtime.checks import ALIGN_BYTES, expect
@@ -22,10 +23,10 @@ def _check_descale(name: str, x: TensorInfo, call: "Attention") -> None:
 class Attention(Operation):
     name = "attention"
 
-    q = tensor(required=True, rows=True, differentiable=True)
-    k = tensor(required=True, rows=True, differentiable=True)
-    v = tensor(required=True, rows=True, differentiable=True)
-    out = result(required=True, rows=True)
+    q = tensor(required=True, aligned_rows=True, differentiable=True)
+    k = tensor(required=True, aligned_rows=True, differentiable=True)
+    v = tensor(required=True, aligned_rows=True, differentiable=True)
+    out = result(required=True, aligned_rows=True)
     lse = result(wanted_by="return_lse")
     cu_seqlens_q = arguments.offsets()
     cu_seqlens_k = arguments.offsets()
@@ -45,7 +46,7 @@ class Attention(Operation):
     scale = arguments.scale()
     batch_invariant = arguments.flag()
     variant = arguments.variant()
-    return_lse = arguments.flag()
+    return_lse = arguments.request()
     deterministic = arguments.flag(for_autograd=True)
     paired_lse = arguments.flag(for_autograd=True)  # asks for an LSE with `lse_words` of 2
 
@@ -92,12 +93,7 @@ class Attention(Operation):
         expect(k.shape[-2] > 0 and heads % k.shape[-2] == 0, "k", wanted, k.shape[-2])
 
     def check_combination(self) -> None:
-        if self.page_table is not None:
-            expect(self.cu_seqlens_k is None, "cu_seqlens_k", "be None with page_table", "a tensor")
-            expect(self.seqused_k is not None, "seqused_k", "be given with page_table", None)
-            expect(self.k.shape[1] > 0, "k", "have a positive page size", self.k.shape[1])
-        elif self.cu_seqlens_k is None:
-            expect(self.k.shape[0] == self.batch, "k", f"have batch {self.batch}", self.k.shape[0])
+        check_paging(self, cache="k", lengths="seqused_k")
 
     def check_kernel_limits(self) -> None:
         check_dtype("q", self.q.dtype)

@@ -42,7 +42,7 @@ class Tile(Record):
     # No other tile reads its keys, so they are loaded evict-first.
     streams: bool | None = None
     scale: float | None = None  # with the descales of an FP8 cache
-    out_scale: float | None = None
+    v_descale: float | None = None
     place: Place | None = None  # for a variant
 
     def next_segment(self, blocks: int) -> tuple["Tile", "Tile"]:
@@ -83,10 +83,10 @@ class Tile(Record):
 def any_tile(config: ForwardConfig) -> Tile:
     """A placeholder with the fields of this kernel's tiles, for reading one from shared memory."""
     tile = Tile(False, 0, KeyBlocks(0, 0, 0, 0, 0), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
-    if config.serves:
+    if config.split_kv:
         tile = tile.replace(blocks=tile.blocks.after(0), slot=0, has_sink=False, streams=False)
     if config.fp8_cache:
-        tile = tile.replace(scale=0.0, out_scale=0.0)
+        tile = tile.replace(scale=0.0, v_descale=0.0)
     return tile.replace(place=ANY_PLACE) if config.variant else tile
 
 
@@ -95,8 +95,8 @@ def tile_record_bytes(config: ForwardConfig) -> int:
     return -(-4 * len(leaves(any_tile(config))) // 16) * 16
 
 
-class Serving(Record):
-    """The scheduler of a paged or split-KV kernel: a stream-K line, and a queue of tiles."""
+class SplitKv(Record):
+    """The scheduler of a split-KV kernel: a stream-K line, and a queue of tiles."""
 
     pages: Pages
     line: MixedLine
@@ -116,12 +116,12 @@ class Params(Record):
     lse_words: int  # 2 where each is followed by its residual
     value_dim: int
     scale: float  # times log2(e)
-    sink: Numbers | None  # None unless the kernel is paged or split-KV
+    sink: Numbers | None  # None except in the split-KV kernel
     queries: Sequences
     keys: Keys
     pack: Divisor  # query heads that GQA packing puts into a tile
     packs: Divisor  # such packs for each KV head
-    scheduler: Any  # a `Scheduler`, or `Serving`
+    scheduler: Any  # a `Scheduler`, or `SplitKv`
     descales: Descales | None
     variant: Arguments | None
 
@@ -134,9 +134,10 @@ class Params(Record):
         return self.scale if tile.scale is None else tile.scale
 
     def tile(self, work: WorkTile, covered: Any, config: ForwardConfig) -> Tile:
+        """Look up a work tile's request. `covered` is for `Sequences.read`."""
         tokens = config.parts * self.q.tokens
         queries = self.queries.read(work.batch, covered)
-        keys, lead = self.keys.read(work.batch, queries)
+        keys, lead = self.keys.read(work.batch, queries)  # `lead` keys at the start are masked
         first = work.block * tokens
         capacity = select(work.valid, clamp(queries.capacity - first, 0, tokens), 0)
         used = clamp(queries.length - first, 0, capacity)
@@ -161,7 +162,7 @@ class Params(Record):
             tile = tile.replace(blocks=blocks.after(lead), slot=-1, has_sink=True, streams=False)
         if self.descales is not None:
             of_scores, of_values = self.descales.read(work.batch, tile.key_head, tile.key_count > 0)
-            tile = tile.replace(scale=self.scale * of_scores, out_scale=of_values)
+            tile = tile.replace(scale=self.scale * of_scores, v_descale=of_values)
             tile = tile.with_positive_scale() if config.negates else tile
         if self.variant is not None:
             length = self.keys.length(work.batch)

@@ -22,7 +22,7 @@ from .config import ForwardConfig
 from .descales import Descales
 from .heuristics import HEURISTICS, heads_per_tile
 from .operation import Attention
-from .params import Params, Serving
+from .params import Params, SplitKv
 
 #: With `batch_invariant`: the workspace slots for each request, and the fewest blocks in a split.
 _FIXED_SLOTS, _FIXED_BLOCKS = 32, 8
@@ -72,9 +72,9 @@ def _order(
     return order.replace(queries=queries)
 
 
-def _serving(
+def _split_kv_scheduler(
     config: ForwardConfig, call: Attention, device: Device, order: Any, keys: Keys
-) -> Serving:
+) -> SplitKv:
     tuned, fixed = HEURISTICS[config.arch], call.batch_invariant
     queries, heads, tile_tokens = order.queries, max(order.heads, 1), order.block_rows.value
     workers = device.sm_count // config.ctas
@@ -84,6 +84,7 @@ def _serving(
     )
     # Adjacent heads then read whole rows of DRAM, which is worth leaving a few SMs idle.
     groups = (n for n in tuned.cta_groups if heads % n == 0 and workers % n <= workers // 16)
+    # On the stream-K line, each pack of heads counts as one row of its request.
     even = balanced(
         queries,
         keys.requests,
@@ -104,11 +105,11 @@ def _serving(
         most=tile_tokens,
         step_cost=tuned.slow_decode_cost if is_slow else tuned.decode_cost,
     )
-    return Serving(
-        pages=Pages.of(call.at.page_table, call.page_table, call.k.with_rank(4)),
+    return SplitKv(
+        pages=Pages.of(call.pointers.page_table, call.page_table, call.k.with_rank(4)),
         line=line,
         queue=MixedQueue(**vars(order)).replace(size=order.size if has_queue else 0),
-        counter=call.at.counter,
+        counter=call.pointers.counter,
         partial=workspace_of(config, line.slots).partial,
         tasks=TASKS,
         key_dim=call.k.shape[-1],
@@ -120,48 +121,48 @@ def _keys(config: ForwardConfig, call: Attention, run: int) -> Keys:
     requests = Sequences(
         batch=requests_with_keys(call.batch, table),
         tokens=min(call.k.shape[-3] * (table.shape[1] if table else 1), UNBOUNDED - 1),
-        cu_seqlens=call.at.cu_seqlens_k,
-        seqused=call.at.seqused_k,
+        cu_seqlens=call.pointers.cu_seqlens_k,
+        seqused=call.pointers.seqused_k,
     )
     mask = Mask.of(call.causal, call.window)
-    if not config.serves:
+    if not config.split_kv:
         return Keys(requests, starts=None, mask=mask, run=None)
     aligned = Divisor.of(run if table and not config.gathers else 1)
-    return Keys(requests, starts=call.at.seqstart_k, mask=mask, run=aligned)
+    return Keys(requests, starts=call.pointers.seqstart_k, mask=mask, run=aligned)
 
 
 def make_params(
     config: ForwardConfig, call: Attention, device: Device, first_channel: int = 0
 ) -> Params:
     """`first_channel` is where `call.v` and `call.out` start, if they are part of wider ones."""
-    at = call.at
+    pointers = call.pointers
     q, k, v, out = (x.with_rank(4) for x in (call.q, call.k, call.v, call.out))
     _, tokens, heads, dim = q.shape
     pack = heads_per_tile(config, call)
     q_tile_tokens = config.tile_m // pack
     # TMA loads a block of keys in runs that stay inside a page.
     run = math.gcd(k.shape[1] if call.page_table else 0, config.tile_n // config.ctas)
-    v_run = run if config.serves else config.tile_n
-    queries = Sequences(call.batch, tokens, at.cu_seqlens_q, at.seqused_q)
+    v_run = run if config.split_kv else config.tile_n
+    queries = Sequences(call.batch, tokens, pointers.cu_seqlens_q, pointers.seqused_q)
     keys = _keys(config, call, run)
     order = _order(config, call, device, queries, keys, pack)
-    scheduler: Scheduler | Serving
-    if config.serves:
-        scheduler = _serving(config, call, device, order, keys)
+    scheduler: Scheduler | SplitKv
+    if config.split_kv:
+        scheduler = _split_kv_scheduler(config, call, device, order, keys)
     else:
-        dispatch = LaunchControl() if config.ctas > 1 else Atomic(device.sm_count, at.counter)
+        dispatch = LaunchControl() if config.ctas > 1 else Atomic(device.sm_count, pointers.counter)
         scheduler = Scheduler(order, dispatch, sharers=config.ctas)
-    out_tiles = TokenTiles.of(at.out, out, q_tile_tokens, pack)
+    out_tiles = TokenTiles.of(pointers.out, out, q_tile_tokens, pack)
     return Params(
-        q=TokenTiles.of(at.q, q, q_tile_tokens, pack),
-        k=Rows.of(at.k, k) if config.gathers else TokenTiles.of(at.k, k, run),
-        v=Rows.of(at.v, v) if config.gathers else TokenTiles.of(at.v, v, v_run),
-        out=out_tiles if config.stores_by_tma else Rows.of(at.out, out),
-        lse=Rows.of(at.lse, call.batched_lse),
+        q=TokenTiles.of(pointers.q, q, q_tile_tokens, pack),
+        k=Rows.of(pointers.k, k) if config.gathers else TokenTiles.of(pointers.k, k, run),
+        v=Rows.of(pointers.v, v) if config.gathers else TokenTiles.of(pointers.v, v, v_run),
+        out=out_tiles if config.stores_by_tma else Rows.of(pointers.out, out),
+        lse=Rows.of(pointers.lse, call.batched_lse),
         lse_words=call.lse_words,
         value_dim=v.shape[3],
         scale=(dim**-0.5 if call.scale is None else call.scale) * LOG2_E,
-        sink=Numbers.of(at.sink, call.sink) if config.serves else None,
+        sink=Numbers.of(pointers.sink, call.sink) if config.split_kv else None,
         queries=queries,
         keys=keys,
         pack=Divisor.of(pack),

@@ -16,7 +16,7 @@ from cute_core.runtime.spec import Launch, Source
 from .heuristics import HEURISTICS, faster_tile, may_split
 from .operation import Attention
 from .params_builder import make_params, workspace_of
-from .spec import FmhaForward, kernel_spec, serving_specs
+from .spec import FmhaForward, kernel_spec, split_kv_specs
 
 
 def plan(call: Attention, device: Device) -> Plan:
@@ -30,20 +30,24 @@ def plan(call: Attention, device: Device) -> Plan:
         for is_large in (False, True)
     )
     gathers = call.page_table is not None and call.k.shape[1] % SHORTEST_RUN != 0
-    serving, combine = serving_specs(*shape, gathers=gathers, **fixed)
+    splitting, combine = split_kv_specs(*shape, gathers=gathers, **fixed)
 
     def plan_slice(first: int) -> Plan:
         channels = min(value_dim - first, width)
         v, out = (x._replace(shape=(*x.shape[:-1], channels)) for x in (call.v, call.out))
         own = call.replace(v=v, out=out)
-        if call.page_table or call.seqstart_k or call.sink or call.batch_invariant:
+        only_split_kv = call.page_table, call.seqstart_k, call.sink
+        if call.batch_invariant or any(x is not None for x in only_split_kv):
             wanted = "be given with page_table, seqstart_k, sink or batch_invariant"
             expect(call.workspace is not None, "workspace", wanted, None)
-            return _split_plan(serving, combine, own, device, first)
-        if call.workspace and may_split(usual.config, own, device.sm_count):
-            return _split_plan(serving, combine, own, device, first)._replace(others=(usual, large))
+            return _split_plan(splitting, combine, own, device, first)
+        # PyTorch's calls always have a workspace: it is allocated once its size is known.
+        if call.workspace is not None and may_split(usual.config, own, device.sm_count):
+            return _split_plan(splitting, combine, own, device, first)._replace(
+                others=(usual, large)
+            )
         config = faster_tile(usual.config, large.config, own, device.sm_count)
-        others = usual, large, *((serving, combine) if call.workspace else ())
+        others = usual, large, *((splitting, combine) if call.workspace else ())
         return _whole_plan(FmhaForward(device.arch, config), own, device, first)._replace(
             others=others
         )
@@ -82,7 +86,9 @@ def _split_plan(
     launches = workspace.launches(
         _launch(spec, line.workers * spec.config.ctas, params, call, first_channel),
         combine,
-        merged=Result(Rows.of(call.at.out, call.out.with_rank(4)), params.lse, call.lse_words),
+        merged=Result(
+            Rows.of(call.pointers.out, call.out.with_rank(4)), params.lse, call.lse_words
+        ),
         entries=line.slots,
         slot_step=line.gang.value,
         heads=params.pack,

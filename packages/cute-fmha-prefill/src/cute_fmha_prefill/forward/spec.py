@@ -25,7 +25,7 @@ from .params_builder import make_params
 class FmhaForward(ConfiguredSpec):
     config: ForwardConfig
 
-    home = __name__
+    home = __name__  # so `trace` runs `kernel/sm90/kernel.py` or its SM100 twin
 
     def example(self) -> Record:
         config = self.config
@@ -48,12 +48,12 @@ def kernel_spec(
     return FmhaForward(arch, choose_config(arch, dtype, head_dim, value_dim, **choices))
 
 
-def serving_specs(
+def split_kv_specs(
     arch: str, dtype: str, head_dim: int, value_dim: int, *, gathers: bool = False, **choices: Any
 ) -> tuple[FmhaForward, Combine]:
     """The split-KV kernel, which alone takes pages, and the combine kernel after it."""
     config = choose_config(arch, dtype, head_dim, value_dim, **choices)
-    attend = FmhaForward(arch, replace(config, serves=True, gathers=gathers))
+    attend = FmhaForward(arch, replace(config, split_kv=True, gathers=gathers))
     return attend, Combine.after(arch, config.out_dtype, config.variant)
 
 
@@ -75,7 +75,7 @@ def kernel_specs(
             found += [
                 kernel_spec(*shape, ragged=ragged, masked=masked, large_tile_m=large, **fixed)
             ]
-        by_tma, combine = serving_specs(*shape, **fixed)
-        by_threads, _ = serving_specs(*shape, gathers=True, **fixed)
+        by_tma, combine = split_kv_specs(*shape, **fixed)
+        by_threads, _ = split_kv_specs(*shape, gathers=True, **fixed)
         found += [by_tma, by_threads, combine]
     return list(dict.fromkeys(found))

@@ -3,13 +3,14 @@
 import math
 
 from cute_core.attention.mask import UNBOUNDED
+from cute_core.attention.pages import check_paging
 from cute_core.operation import Operation, ResultShape, arguments
 from cute_core.operation.arguments import result, scratch, tensor
 from cute_core.runtime.checks import expect
 from cute_core.runtime.tensors import TensorInfo, out_dtype
 
 from ..operation import check_rows, check_widths
-from ..sizes import DTYPES, FP8, LATENT
+from ..sizes import FP8, LATENT
 
 
 def _check_descale(name: str, x: TensorInfo, call: "MlaDecode") -> None:
@@ -21,9 +22,9 @@ def _check_descale(name: str, x: TensorInfo, call: "MlaDecode") -> None:
 class MlaDecode(Operation):
     name = "mla_decode"
 
-    q = tensor(required=True, rows=True)
+    q = tensor(required=True, aligned_rows=True)
     q_rotary = arguments.second_of("q")
-    kv_cache = tensor(required=True, rows=True)
+    kv_cache = tensor(required=True, aligned_rows=True)
     kv_rotary = arguments.second_of("kv_cache")
     page_table = arguments.page_table()
     seqlens = arguments.lengths()
@@ -32,7 +33,7 @@ class MlaDecode(Operation):
     q_descale = tensor(check=_check_descale)
     kv_descale = tensor(check=_check_descale)
     sink = arguments.sink()
-    out = result(required=True, rows=True)
+    out = result(required=True, aligned_rows=True)
     lse = result(wanted_by="return_lse")
     workspace = scratch(required=True)
 
@@ -41,7 +42,7 @@ class MlaDecode(Operation):
     out_scale = arguments.factor()
     batch_invariant = arguments.flag()
     variant = arguments.variant()
-    return_lse = arguments.flag()
+    return_lse = arguments.request()
 
     @property
     def cache_axes(self) -> int:
@@ -76,18 +77,10 @@ class MlaDecode(Operation):
         expect(cache.dtype in dtypes, "kv_cache", wanted, cache.dtype, TypeError)
 
     def check_combination(self) -> None:
-        shape = self.kv_cache.shape
-        if self.page_table is not None:
-            expect(self.cu_seqlens_k is None, "cu_seqlens_k", "be None with page_table", "a tensor")
-            expect(self.seqlens is not None, "seqlens", "be given with page_table", None)
-            expect(shape[1] > 0, "kv_cache", "have a positive page size", shape[1])
-        elif self.cu_seqlens_k is None:
-            wanted = f"have batch {self.batch} without page_table"
-            expect(shape[0] == self.batch, "kv_cache", wanted, shape[0])
+        check_paging(self, cache="kv_cache", lengths="seqlens")
 
     def check_kernel_limits(self) -> None:
-        dtype, keys = self.q.dtype, self.kv_cache.shape[self.cache_axes - 1]
-        expect(dtype in DTYPES, "q", f"be one of {', '.join(DTYPES)}", dtype, TypeError)
+        keys = self.kv_cache.shape[self.cache_axes - 1]
         super().check_kernel_limits()
         check_rows(self.q.shape[-3:-1])
         expect(keys < UNBOUNDED, "kv_cache", f"have under {UNBOUNDED} tokens", keys)

@@ -3,15 +3,12 @@
 import math
 
 from cute_core import Sequences
-from cute_core.attention.combine.params import TASKS, Result
 from cute_core.attention.combine.workspace import Workspace
-from cute_core.attention.mask import UNBOUNDED, Mask
+from cute_core.attention.mask import UNBOUNDED
 from cute_core.attention.numbers import Numbers
-from cute_core.attention.pages import Pages, requests_with_keys
-from cute_core.attention.variants.arguments import Arguments
+from cute_core.attention.pages import requests_with_keys
 from cute_core.device.rows import Rows
 from cute_core.device.tma import TokenTiles
-from cute_core.fast_math import LOG2_E, Divisor
 from cute_core.runtime.spec import Pointer
 from cute_core.runtime.tensors import TensorInfo
 from cute_schedulers import Balanced, balanced
@@ -19,7 +16,8 @@ from cute_schedulers import Balanced, balanced
 from ..config import MlaConfig
 from ..heuristics import cta_group_size
 from ..params import Params
-from ..sizes import KEY, LATENT, ROTARY
+from ..params_builder import common_params
+from ..sizes import LATENT, ROTARY
 from .operation import MlaDecode
 
 #: With `batch_invariant`: the workspace slots for each request, and the fewest keys in a split.
@@ -81,7 +79,7 @@ def workspace_of(config: MlaConfig, scheduler: Balanced) -> Workspace:
 
 def make_params(config: MlaConfig, call: MlaDecode, usual_rows: int, sm_count: int) -> Params:
     """The `call` is `normalised`, and its requests usually have `usual_rows` rows."""
-    at, table = call.at, call.page_table
+    pointers, table = call.pointers, call.page_table
     tokens, heads, page_size = call.q.shape[1], max(call.q.shape[2], 1), call.kv_cache.shape[1]
     # TMA loads a block of keys in runs that stay inside a page.
     run = math.gcd(page_size if table else 0, config.tile_n // config.ctas)
@@ -92,12 +90,12 @@ def make_params(config: MlaConfig, call: MlaDecode, usual_rows: int, sm_count: i
     keys = Sequences(
         batch=requests_with_keys(call.batch, table),
         tokens=min(page_size * (table.shape[1] if table else 1), UNBOUNDED - 1),
-        cu_seqlens=at.cu_seqlens_k,
-        seqused=at.seqlens,
+        cu_seqlens=pointers.cu_seqlens_k,
+        seqused=pointers.seqlens,
     )
     scheduler = make_scheduler(
         config,
-        Sequences(call.batch, tokens, at.cu_seqlens_q),
+        Sequences(call.batch, tokens, pointers.cu_seqlens_q),
         keys,
         heads=heads,
         usual_rows=usual_rows,
@@ -105,21 +103,11 @@ def make_params(config: MlaConfig, call: MlaDecode, usual_rows: int, sm_count: i
         sm_count=sm_count,
     )
     return Params(
-        q_latent=Rows.of(at.q, call.q),
-        q_rotary=Rows.of(at.q_rotary, call.q_rotary),
-        latent=cache_part(at.kv_cache, call.kv_cache),
-        rotary=cache_part(at.kv_rotary, call.kv_rotary),
-        pages=Pages.of(at.page_table, table, call.kv_cache),
-        final=Result(Rows.of(at.out, call.out), Rows.of(at.lse, call.lse)),
+        **common_params(call, call.kv_cache),
+        latent=cache_part(pointers.kv_cache, call.kv_cache),
+        rotary=cache_part(pointers.kv_rotary, call.kv_rotary),
         partial=workspace_of(config, scheduler).partial,
-        tasks=TASKS,
-        heads=Divisor.of(heads),
-        scale=(KEY**-0.5 if call.scale is None else call.scale) * LOG2_E,
-        out_scale=call.out_scale,
-        q_descale=Numbers.of(at.q_descale, call.q_descale),
-        kv_descale=Numbers.of(at.kv_descale, call.kv_descale),
-        sink=Numbers.of(at.sink, call.sink),
-        mask=Mask.of(call.causal, None),
+        q_descale=Numbers.of(pointers.q_descale, call.q_descale),
+        kv_descale=Numbers.of(pointers.kv_descale, call.kv_descale),
         scheduler=scheduler,
-        variant=Arguments.of(call.variant),
     )

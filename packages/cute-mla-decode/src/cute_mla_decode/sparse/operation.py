@@ -17,9 +17,9 @@ _MOST_INDICES = 1 << 28  # so that a `StaticSplit` counts in 32 bits
 class SparseMla(Operation):
     name = "sparse_mla"
 
-    q = tensor(required=True, rows=True)
+    q = tensor(required=True, aligned_rows=True)
     q_rotary = arguments.second_of("q")
-    kv = tensor(required=True, rows=True)
+    kv = tensor(required=True, aligned_rows=True)
     kv_rotary = arguments.second_of("kv")
     indices = tensor(required=True)
     topk_length = tensor()
@@ -27,7 +27,7 @@ class SparseMla(Operation):
     seqlens = arguments.lengths()
     cu_seqlens_q = arguments.offsets()
     sink = arguments.sink()
-    out = result(required=True, rows=True)
+    out = result(required=True, aligned_rows=True)
     lse = result(wanted_by="return_lse")
     max_score = result(wanted_by="return_max_score", fill=-math.inf)
     workspace = scratch(required=True)
@@ -36,8 +36,8 @@ class SparseMla(Operation):
     scale = arguments.scale()
     out_scale = arguments.factor()
     batch_invariant = arguments.flag()
-    return_lse = arguments.flag()
-    return_max_score = arguments.flag()
+    return_lse = arguments.request()
+    return_max_score = arguments.request()
 
     @property
     def cache_format(self) -> CacheFormat:
@@ -70,7 +70,7 @@ class SparseMla(Operation):
             expect(dtype in dtypes, "kv", wanted, dtype, TypeError)
         else:
             check_widths("kv", self.kv, self.kv_rotary)
-            wanted = f"be {self.q.dtype} as q is, or hold {PACKED_FP8.width}-byte records"
+            wanted = f"be {self.q.dtype} as q is, or hold {PACKED_FP8.width}-byte packed keys"
             expect(dtype == self.q.dtype, "kv", wanted, dtype, TypeError)
 
     def _check_indices(self) -> None:
@@ -98,7 +98,6 @@ class SparseMla(Operation):
             expect(self.seqlens is not None, "seqlens", "be given with page_table", None)
 
     def check_kernel_limits(self) -> None:
-        check_dtype(self.q.dtype)
         super().check_kernel_limits()
         check_rows(self.q.shape[:-1])
         slots, k = math.prod(self.kv.shape[:-1]), self.indices.shape[-1]

@@ -3,18 +3,17 @@
 import math
 
 from cute_core import Sequences
-from cute_core.attention.combine.params import TASKS, Result
 from cute_core.attention.combine.workspace import Workspace
-from cute_core.attention.mask import UNBOUNDED, Mask
-from cute_core.attention.numbers import Numbers
-from cute_core.attention.pages import Pages, requests_with_keys
+from cute_core.attention.mask import UNBOUNDED
+from cute_core.attention.pages import requests_with_keys
 from cute_core.device.rows import Rows
-from cute_core.fast_math import LOG2_E, Divisor
+from cute_core.fast_math import Divisor
 from cute_core.runtime.tensors import TensorInfo
 from cute_schedulers.static_split import StaticSplit, static_split
 
 from ..config import MlaConfig
-from ..sizes import KEY, LATENT
+from ..params_builder import common_params
+from ..sizes import LATENT
 from ..sparse_params import SparseParams
 from .operation import SparseMla
 
@@ -50,7 +49,7 @@ def workspace_of(config: MlaConfig, schedule: StaticSplit) -> Workspace:
 
 
 def make_params(config: MlaConfig, given: SparseMla, sm_count: int) -> SparseParams:
-    call, at, table = normalised(given), given.at, given.page_table
+    call, pointers, table = normalised(given), given.pointers, given.page_table
     outer, tokens, heads, _ = call.q.shape
     k, workers = call.indices.shape[-1], sm_count // config.ctas
     token_tiles, blocks = -(-heads // config.tile_m), max(-(-k // config.tile_n), 1)
@@ -61,30 +60,20 @@ def make_params(config: MlaConfig, given: SparseMla, sm_count: int) -> SparsePar
         capacity = min(table.shape[1] * call.kv.shape[1], UNBOUNDED - 1)
     keyed_requests = requests_with_keys(max(given.batch, outer), table)
     return SparseParams(
-        q_latent=Rows.of(at.q, call.q),
-        q_rotary=Rows.of(at.q_rotary, call.q_rotary),
-        latent=Rows.of(at.kv, call.kv),
-        rotary=Rows.of(at.kv_rotary, call.kv_rotary),
-        pages=Pages.of(at.page_table, table, call.kv),
-        final=Result(Rows.of(at.out, call.out), Rows.of(at.lse, call.lse)),
+        **common_params(call, call.kv),
+        latent=Rows.of(pointers.kv, call.kv),
+        rotary=Rows.of(pointers.kv_rotary, call.kv_rotary),
         partial=workspace_of(config, schedule).partial,
-        tasks=TASKS,
-        heads=Divisor.of(max(heads, 1)),
-        scale=(KEY**-0.5 if call.scale is None else call.scale) * LOG2_E,
-        out_scale=call.out_scale,
         q_descale=None,
         kv_descale=None,
-        sink=Numbers.of(at.sink, call.sink),
-        mask=Mask.of(call.causal, None),
         scheduler=schedule,
-        variant=None,
-        queries=Sequences(call.batch, tokens, at.cu_seqlens_q),
-        keys=Sequences(keyed_requests, capacity, seqused=at.seqlens),
+        queries=Sequences(call.batch, tokens, pointers.cu_seqlens_q),
+        keys=Sequences(keyed_requests, capacity, seqused=pointers.seqlens),
         tokens=Divisor.of(max(tokens, 1)),
         token_tiles=Divisor.of(max(token_tiles, 1)),
-        indices=Rows.of(at.indices, call.indices),
+        indices=Rows.of(pointers.indices, call.indices),
         k=k,
-        topk_length=Rows.of(at.topk_length, call.topk_length),
-        max_score=Rows.of(at.max_score, call.max_score),
+        topk_length=Rows.of(pointers.topk_length, call.topk_length),
+        max_score=Rows.of(pointers.max_score, call.max_score),
         streams=tiles <= workers,
     )

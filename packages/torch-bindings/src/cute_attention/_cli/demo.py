@@ -107,7 +107,7 @@ def _on_cpu(reason: str) -> None:
             named[forward.kernel_spec(arch, "bfloat16", dim, dim, ragged=False)] = (
                 f"dim {dim}, dense"
             )
-        paged, combine = forward.serving_specs(arch, "bfloat16", 128, 128)
+        paged, combine = forward.split_kv_specs(arch, "bfloat16", 128, 128)
         named[paged] = "dim 128, paged"
         named[kernel_spec(arch, "bfloat16", _LATENT_HEADS, False)] = "latent decode"
         named[combine] = "combine"

@@ -10,7 +10,7 @@ from cute_core import SoftCap, Variant
 from cute_core.attention.combine.spec import Combine
 from cute_core.attention.variants.binding import programs_of
 from cute_core.runtime.spec import Spec
-from cute_fmha_prefill.forward import HEAD_DIMS, WIDEST, kernel_spec, serving_specs
+from cute_fmha_prefill.forward import HEAD_DIMS, WIDEST, kernel_spec, split_kv_specs
 from cute_mla_decode import dense as latent
 from cute_mla_decode import sparse
 
@@ -100,7 +100,7 @@ class Paged(NamedTuple):
     def specs(self, arch: str) -> list[Spec]:
         (name, cache), program = _dtype_names(self), programs_of(self.variant)[0]
         choices: Any = {"gathers": self.page == 1, "kv_dtype": cache, "variant": program}
-        return [*serving_specs(arch, name, *self.dims, **choices)]
+        return [*split_kv_specs(arch, name, *self.dims, **choices)]
 
     def verdict(self, device: str, tokens: int = 2000) -> str:
         """A prefill chunk and two decode steps."""
@@ -132,7 +132,7 @@ class LongRow(NamedTuple):
         return f"attention {dtype_name(self.dtype)}, a long row that is not split:"
 
     def specs(self, arch: str) -> list[Spec]:
-        return [*serving_specs(arch, dtype_name(self.dtype), 128, 128)]
+        return [*split_kv_specs(arch, dtype_name(self.dtype), 128, 128)]
 
     def verdict(self, device: str, tokens: int = 1 << 20) -> str:
         """With `batch_invariant`, a request of several tiles stays whole."""

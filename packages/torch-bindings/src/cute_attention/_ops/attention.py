@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 from cute_core.attention.variants import Variants
 from cute_core.attention.variants.binding import PLAIN
 from cute_core.operation.arguments import Window
+from cute_core.runtime.checks import check_flag
 from cute_fmha_prefill.forward import ATTENTION
 
 from .._runtime.variants import bind_variant
@@ -121,30 +122,30 @@ def attention(
         key, or are not in use, get zeros and an LSE of `-inf`, or of their sink if they are in use.
     """
     bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink, return_lse)
-    tensors = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "out": out,
-        "cu_seqlens_q": cu_seqlens_q,
-        "cu_seqlens_k": cu_seqlens_k,
-        "seqused_q": seqused_q,
-        "seqused_k": seqused_k,
-        "seqstart_k": seqstart_k,
-        "page_table": page_table,
-        "sink": sink,
-        "q_descale": q_descale,
-        "k_descale": k_descale,
-        "v_descale": v_descale,
-    }
-    options = {
-        "causal": causal,
-        "window": tuple(window) if type(window) is list else window,
-        "scale": scale,
-        "batch_invariant": batch_invariant,
-        "return_lse": return_lse,
-        "deterministic": deterministic,
-        "paired_lse": False,
-    }
-    results = _OP.call(tensors, options, bound, validate)
+    if deterministic is not False:  # a traced call would leave this to the dispatcher
+        check_flag("deterministic", deterministic)
+    results = _OP.call(
+        q=q,
+        k=k,
+        v=v,
+        out=out,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        seqstart_k=seqstart_k,
+        page_table=page_table,
+        sink=sink,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        causal=causal,
+        window=tuple(window) if type(window) is list else window,
+        scale=scale,
+        batch_invariant=batch_invariant,
+        return_lse=return_lse,
+        deterministic=deterministic,
+        variant=bound,
+        validate=validate,
+    )
     return (results["out"], results["lse"]) if return_lse else results["out"]

@@ -79,29 +79,28 @@ def mla_decode(
         (kv_cache, None) if type(kv_cache) is Tensor else split_pair("kv_cache", kv_cache)
     )
     bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink, return_lse)
-    tensors = {
-        "q": q,
-        "q_rotary": q_rotary,
-        "kv_cache": kv,
-        "kv_rotary": kv_rotary,
-        "page_table": page_table,
-        "seqlens": seqlens,
-        "cu_seqlens_q": cu_seqlens_q,
-        "cu_seqlens_k": cu_seqlens_k,
-        "q_descale": q_descale,
-        "kv_descale": kv_descale,
-        "sink": sink,
-        "out": out,
-        "workspace": workspace,
-    }
-    options = {
-        "causal": causal,
-        "scale": scale,
-        "out_scale": out_scale,
-        "batch_invariant": batch_invariant,
-        "return_lse": return_lse,
-    }
-    results = _OP.call(tensors, options, bound, validate)
+    results = _OP.call(
+        q=q,
+        q_rotary=q_rotary,
+        kv_cache=kv,
+        kv_rotary=kv_rotary,
+        page_table=page_table,
+        seqlens=seqlens,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        q_descale=q_descale,
+        kv_descale=kv_descale,
+        sink=sink,
+        out=out,
+        workspace=workspace,
+        causal=causal,
+        scale=scale,
+        out_scale=out_scale,
+        batch_invariant=batch_invariant,
+        return_lse=return_lse,
+        variant=bound,
+        validate=validate,
+    )
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 

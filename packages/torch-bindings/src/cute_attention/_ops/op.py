@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from cute_core.attention.variants.binding import PLAIN, Bound
 from cute_core.operation import Planner
 from cute_core.runtime.tensors import TensorInfo
+from cute_core.runtime.unrolled import dict_of, tuple_of, unrolled
 
 from .._runtime.describe import describe, dtype_name
 from .._runtime.plans import Plans
@@ -36,11 +37,8 @@ class Op:
         check_values: Callable[[Any], None] = lambda call: None,
     ) -> None:
         """Both functions take a call that holds tensors. `check_values` is for `validate=True`."""
-        self.operation, self.reference, self.check_values = (
-            planner.operation,
-            reference,
-            check_values,
-        )
+        self.operation = planner.operation
+        self.reference, self.check_values = reference, check_values
         self.name, self.labels = self.operation.name, self.operation.labels
         self.plans = Plans(planner)
         self.schema = Schema(self.operation, writes_out=False)
@@ -48,17 +46,32 @@ class Op:
         if "out" in self.operation.result_names:
             self.out_schema = Schema(self.operation, writes_out=True)
             self.writing_out = self._register(f"{self.name}_out", self.out_schema)
+        self.call = self._entry_point()
 
-    def call(
+    def _entry_point(self) -> Callable[..., Results]:
+        """What a public function calls, with the declared arguments and `validate` as keywords.
+
+        It is written out from the declaration, as passing dicts would slow a repeated call by 10%.
+        """
+        tensors, options = self.operation.tensors, self.operation.options
+        keywords = [f"{name}=None" for name in tensors]
+        keywords += [f"{name}={option.default}" for name, option in options.items()]
+        return unrolled(
+            f"*, {', '.join(keywords)}, variant=PLAIN, validate=False",
+            "not (validate or is_compiling())"
+            f" and repeat({tuple_of(tensors)}, {tuple_of(options)}, variant)"
+            f" or route({dict_of(tensors)}, {dict_of(options)}, variant, validate)",
+            PLAIN=PLAIN,
+            is_compiling=is_compiling,
+            repeat=self.plans.repeat,
+            route=self.route,
+        )
+
+    def route(
         self, tensors: Arguments, options: Arguments, variant: Bound, validate: bool
     ) -> Results:
-        """For a public function. The results include those that the options ask for."""
-        every = tensors if variant is PLAIN else {**tensors, **variant.named}
-        if not (is_compiling() or validate) and (
-            done := self.plans.repeat(every, options, variant)
-        ):
-            return done
-        labelled = self.labelled(every)
+        """The results include those that the options ask for."""
+        labelled = self.labelled(tensors, variant)
         traced = needs_op(labelled)
         if validate or (traced and not is_compiling() and tensors["q"].is_meta):
             describe(call := self.operation(**tensors, **options, variant=variant))
@@ -70,12 +83,12 @@ class Op:
             return self.call_with_gradient(tensors, options, variant)
         if traced:
             return self.through_op(tensors, options, variant)
-        return self.plans.run(every, options, variant)
+        return self.plans.run(tensors, options, variant)
 
-    def labelled(self, tensors: Arguments) -> Arguments:
+    def labelled(self, tensors: Arguments, variant: Bound) -> Arguments:
         """By the names that errors give them, and with no absent one but `q`."""
-        labels = self.labels
-        return {labels.get(n, n): x for n, x in tensors.items() if x is not None or n == "q"}
+        own = {self.labels[n]: x for n, x in tensors.items() if x is not None or n == "q"}
+        return own if variant is PLAIN else {**own, **variant.named}
 
     def needs_gradient(self, labelled: Arguments) -> bool:
         refuse_gradients(self.name, labelled)
@@ -99,7 +112,7 @@ class Op:
     def execute(self, tensors: dict[str, Any], options: dict[str, Any], variant: Bound) -> Results:
         """What a registered op does with real tensors."""
         if runs_kernel("q", tensors["q"]):
-            return self.plans.run(tensors | variant.named, options, variant)
+            return self.plans.run(tensors, options, variant)
         call = self.operation(**tensors, **options, variant=variant)
         return {name: x for name, x in self.reference(call).items() if call.wants(name)}
 
@@ -110,7 +123,7 @@ class Op:
     def _real(self, schema: Schema, *values: Any) -> Any:
         tensors, options, variant = schema.unflatten(values)
         if schema is not self.schema:
-            refuse_gradients(f"{self.name} with out", self.labelled(tensors | variant.named))
+            refuse_gradients(f"{self.name} with out", self.labelled(tensors, variant))
         return _returned(schema, self.execute(tensors, options, variant), tensors["q"])
 
     def _fake(self, schema: Schema, *values: Any) -> Any:

@@ -25,7 +25,7 @@ class Schema:
     """
 
     def __init__(self, operation: type[Operation], writes_out: bool) -> None:
-        spelled, self.defaults = [], {}
+        spelled = []
         for name, argument in operation.declared.items():
             if not isinstance(argument, Option):
                 if argument.role == "input":
@@ -34,9 +34,8 @@ class Schema:
                     spelled += ["Tensor(a!) out"]
             elif not argument.for_autograd:
                 spelled += [text.format(name) for text in _SPELLINGS[argument.kind]]
-            else:
-                self.defaults[name] = argument.default
-                spelled += [] if writes_out else [f"bool {name}={argument.default}"]
+            elif not writes_out:
+                spelled += [f"bool {name}=False"]
         self.names = tuple(text.split()[-1].partition("=")[0] for text in spelled)
         self.tensors = tuple(name for name in self.names if name in operation.tensors)
         self.options = tuple(operation.options)
@@ -62,10 +61,10 @@ class Schema:
 
     def unflatten(self, values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any], Bound]:
         """The tensors, options and variant. The dispatcher leaves out trailing defaults."""
-        flat = self.defaults | dict(zip(self.names, values, strict=False))
+        flat = dict(zip(self.names, values, strict=False))
         flat["window"] = flat.get("window_left"), flat.get("window_right")
         variant = PLAIN
         if program := flat.get("variant"):
             variant = Bound(program, (*flat["floats"],), (*flat["ints"],), (*flat["tables"],))
         tensors = {name: flat[name] for name in self.tensors}
-        return tensors, {name: flat[name] for name in self.options}, variant
+        return tensors, {name: flat.get(name, False) for name in self.options}, variant

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from cute_core.attention.variants.binding import PLAIN
 from cute_core.operation import split_pair
 from cute_mla_decode.sparse import SPARSE_MLA
 
@@ -73,26 +72,25 @@ def sparse_mla(
     """
     q, q_rotary = (q, None) if type(q) is Tensor else split_pair("q", q)
     kv, kv_rotary = (kv, None) if type(kv) is Tensor else split_pair("kv", kv)
-    tensors = {
-        "q": q,
-        "q_rotary": q_rotary,
-        "kv": kv,
-        "kv_rotary": kv_rotary,
-        "indices": indices,
-        "topk_length": topk_length,
-        "page_table": page_table,
-        "seqlens": seqlens,
-        "cu_seqlens_q": cu_seqlens_q,
-        "sink": sink,
-        "out": out,
-        "workspace": workspace,
-    }
-    options = {
-        "causal": causal,
-        "scale": scale,
-        "out_scale": out_scale,
-        "batch_invariant": batch_invariant,
-        "return_lse": return_lse,
-        "return_max_score": return_max_score,
-    }
-    return wanted(_OP.call(tensors, options, PLAIN, validate), return_lse, return_max_score)
+    results = _OP.call(
+        q=q,
+        q_rotary=q_rotary,
+        kv=kv,
+        kv_rotary=kv_rotary,
+        indices=indices,
+        topk_length=topk_length,
+        page_table=page_table,
+        seqlens=seqlens,
+        cu_seqlens_q=cu_seqlens_q,
+        sink=sink,
+        out=out,
+        workspace=workspace,
+        causal=causal,
+        scale=scale,
+        out_scale=out_scale,
+        batch_invariant=batch_invariant,
+        return_lse=return_lse,
+        return_max_score=return_max_score,
+        validate=validate,
+    )
+    return wanted(results, return_lse, return_max_score)

@@ -21,8 +21,8 @@ from cute_core.runtime.wrappers import check_addressable
 from .describe import infos_of
 from .torch_internals import allocate, current_stream, empty_on_gpu
 
-#: Takes a call's tensors, its variant's too, and returns the results that it wants: all by name.
-Runner = Callable[[Mapping[str, Any]], dict[str, Tensor]]
+#: Takes a call's tensors, ordered as they were for `make_runner`, and returns its results by name.
+Runner = Callable[[tuple[Any, ...]], dict[str, Tensor]]
 
 
 def gpu_of(x: Tensor) -> Device:
@@ -30,8 +30,8 @@ def gpu_of(x: Tensor) -> Device:
 
 
 @cache
-def _address_reader(names: tuple[str, ...]) -> Callable[[Mapping[str, Any]], list[int]]:
-    return unrolled("x", f"[{', '.join(f'x[{name!r}].data_ptr()' for name in names)}]")
+def _address_reader(*places: int) -> Callable[[tuple[Any, ...]], list[int]]:
+    return unrolled("x", f"[{', '.join(f'x[{place}].data_ptr()' for place in places)}]")
 
 
 def make_runner(
@@ -45,8 +45,9 @@ def make_runner(
     first = next(iter(tensors.values()))
     device, gpu = first.device, first.get_device()
     prepared = planner.prepare(gpu_of(first), infos, options, variant, allocates=True)
-    run, addresses_of = prepared.launcher.ready(), _address_reader(tuple(infos))
-    written = [name for name in operation.result_names if name in infos]
+    place_of = list(tensors).index
+    run, addresses_of = prepared.launcher.ready(), _address_reader(*map(place_of, infos))
+    written = [(name, place_of(name)) for name in operation.result_names if name in infos]
     made = [
         (name, shape, strides, getattr(torch, dtype), operation.tensors[name].fill)
         for name, (shape, strides, dtype) in prepared.results.items()
@@ -57,14 +58,14 @@ def make_runner(
     def empty_on_host(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    def runner(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+    def runner(tensors: tuple[Any, ...]) -> dict[str, Tensor]:
         if gpu >= 0 and gpu != current_device():
             with torch.cuda.device(gpu):
                 return runner(tensors)
         stream, empty = (current_stream(gpu), empty_on_gpu) if gpu >= 0 else (0, empty_on_host)
         addresses, results = addresses_of(tensors), {}
-        for name in written:
-            results[name] = result = tensors[name]
+        for name, place in written:
+            results[name] = result = tensors[place]
             increment_version(result)
         for name, shape, strides, dtype, fill in made:
             results[name] = result = empty(shape, strides, dtype)

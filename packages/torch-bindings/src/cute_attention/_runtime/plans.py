@@ -5,7 +5,6 @@ such signature. A model's layers share one, and a repeated call only reads addre
 """
 
 from collections.abc import Callable, Mapping
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,11 +20,10 @@ from .launching import Runner, make_runner
 from .routes import is_plain
 from .torch_internals import in_forward_mode
 
-Tensors = Mapping[str, Any]
+Tensors = tuple[Any, ...]
 
 _MAX_PLANS = 1024
-#: Planning says what is wrong.
-_BAD_INPUT = AttributeError, KeyError, TypeError, ValueError, RuntimeError
+_BAD_INPUT = AttributeError, TypeError, ValueError, RuntimeError  # planning says what is wrong
 
 
 class _Known(NamedTuple):
@@ -35,7 +33,7 @@ class _Known(NamedTuple):
     on_gpu: bool = False
 
 
-def _guarded(runner: Runner, names: tuple[str, ...], tensors: Tensors) -> _Known:
+def _guarded(runner: Runner, tensors: Tensors) -> _Known:
     """With Dynamo's test of these tensors' signatures, which is quicker than Python's.
 
     It covers their types and dispatch keys, whether they require gradients, and the thread's modes
@@ -46,14 +44,12 @@ def _guarded(runner: Runner, names: tuple[str, ...], tensors: Tensors) -> _Known
         return _Known(runner)
     own: list[Any] = []
     spellings, tests = {id(None): "None"}, []
-    for name in dict.fromkeys((*names, *tensors)):
-        x = tensors.get(name)
-        read = f"tensors[{name!r}]" if name in tensors else f"tensors.get({name!r})"
+    for i, x in enumerate(tensors):
         if id(x) in spellings:
-            tests.append(f"{read} is {spellings[id(x)]}")
+            tests.append(f"x[{i}] is {spellings[id(x)]}")
         else:
-            spellings[id(x)] = f"x{len(own)}"
-            tests.append(f"(x{len(own)} := {read}) is not None and not x{len(own)}.is_nested")
+            tests.append(f"x[{i}] is not None and not x[{i}].is_nested")
+            spellings[id(x)] = f"x[{i}]"
             own.append(x)
     guards = torch_internals.TensorGuards(
         *own,
@@ -61,71 +57,68 @@ def _guarded(runner: Runner, names: tuple[str, ...], tensors: Tensors) -> _Known
         dynamic_dims_strides=[list(x.stride()) for x in own],
     )
     tests.append(f"check({', '.join(spellings[id(x)] for x in own)})")
-    matches = unrolled("tensors", " and ".join(tests), check=guards.check)
-    is_direct = all(is_plain(x) and not x.requires_grad for x in own)
+    is_direct = is_plain(own) and not any(x.requires_grad for x in own)
+    matches = unrolled("x", " and ".join(tests), check=guards.check)
     return _Known(runner, matches, is_direct, on_gpu=own[0].is_cuda)
 
 
 class Plans:
-    """Its methods take every option by name, and tensors that include the variant's."""
-
     def __init__(self, planner: Planner) -> None:
-        self._planner, operation = planner, planner.operation
-        self._names = tuple(name for name in operation.tensors if name != "counter")
-        self._values: Any = itemgetter(*operation.options) if operation.options else len
+        self._planner = planner
         self._by_signature: dict[Any, _Known] = {}
         self._latest: dict[Any, _Known] = {}  # by options
-        on_forget(self._clear)
+        on_forget(self._by_signature.clear)
+        on_forget(self._latest.clear)
 
-    def _clear(self) -> None:
-        self._by_signature.clear()
-        self._latest.clear()
+    def repeat(self, tensors: Tensors, options: Any, variant: Bound) -> dict[str, Tensor] | None:
+        """`run`, if the call is like the last with its options and needs no op; else None.
 
-    def repeat(
-        self, tensors: Tensors, options: Mapping[str, Any], variant: Bound
-    ) -> dict[str, Tensor] | None:
-        """`run`, if the call is like the last with its options and needs no op; else None."""
-        key = self._values(options)
+        It takes tuples in the declared order, which are quicker than dicts.
+        """
+        if variant is not PLAIN:
+            tensors, options = tensors + variant.tensors, (options, variant.without_tensors)
         try:
-            if variant is not PLAIN:
-                key = key, variant.program, variant.floats, variant.ints
-            runner, matches, is_direct, on_gpu = self._latest[key]
+            runner, matches, is_direct, on_gpu = self._latest[options]
             if not (is_direct and matches(tensors)) or in_forward_mode():
                 return None
-        except _BAD_INPUT:
+        except (KeyError, *_BAD_INPUT):
             return None
         return runner(tensors) if on_gpu or runs_host_tensors() else None
 
     def run(
-        self, tensors: Tensors, options: Mapping[str, Any], variant: Bound = PLAIN
+        self, tensors: Mapping[str, Any], options: Mapping[str, Any], variant: Bound = PLAIN
     ) -> dict[str, Tensor]:
-        return self._find(tensors, options, variant)(tensors)
-
-    def _find(self, tensors: Tensors, options: Mapping[str, Any], variant: Bound) -> Runner:
-        key, signature = self._values(options), None
-        if variant is not PLAIN:
-            key = key, variant.program, variant.floats, variant.ints
+        operation = self._planner.operation
+        every = (*map(tensors.get, operation.tensors), *variant.tensors)
+        key: Any = tuple(map(options.__getitem__, operation.options))
+        key = key if variant is PLAIN else (key, variant.without_tensors)
         try:
-            if (known := self._latest.get(key)) and known.matches(tensors):
-                return known.runner
-            parts = [key]
-            for name, x in tensors.items():  # flat, as nested tuples are slower
-                if x is not None:
-                    parts += name, x.shape, x.stride(), x.dtype, x.device
-            known = self._by_signature.get(signature := tuple(parts))
-            # The guards also test what plans ignore, like inference mode. They are made at a
-            # signature's second use, as a growing cache gives many that have only one.
-            if known and not known.matches(tensors):
-                is_usable = not any(map(wrapper_name, tensors.values()))  # else planning names it
-                known = _guarded(known.runner, self._names, tensors) if is_usable else None
-            if known:
-                self._by_signature[signature] = self._latest[key] = known
-                return known.runner
+            signature, runner = self._find(every, key)
         except _BAD_INPUT:
-            signature = None
-        runner = make_runner(self._planner, tensors, options, variant)
-        if len(self._by_signature) >= _MAX_PLANS:
-            self._clear()
-        if signature is not None:
+            signature, runner = None, None
+        if runner is None:
+            named = dict(zip((*operation.tensors, *variant.named), every, strict=True))
+            runner = make_runner(self._planner, named, options, variant)
+            if len(self._by_signature) >= _MAX_PLANS:
+                self._by_signature.clear()
+                self._latest.clear()
             self._by_signature[signature] = _Known(runner)
-        return runner
+        return runner(every)
+
+    def _find(self, tensors: Tensors, options: Any) -> tuple[Any, Runner | None]:
+        """The call's signature, and its runner if there is one."""
+        if (known := self._latest.get(options)) and known.matches(tensors):
+            return None, known.runner
+        parts = [options]
+        for x in tensors:  # flat, as nested tuples are slower
+            parts += (None,) if x is None else (x.shape, x.stride(), x.dtype, x.device)
+        if (known := self._by_signature.get(signature := tuple(parts))) is None:
+            return signature, None
+        # The guards also test what plans ignore, like inference mode. They are made at a
+        # signature's second use, as a growing cache gives many that have only one.
+        if not known.matches(tensors):
+            if any(map(wrapper_name, tensors)):
+                return None, None  # planning names it
+            known = self._by_signature[signature] = _guarded(known.runner, tensors)
+        self._latest[options] = known
+        return signature, known.runner

@@ -3,7 +3,7 @@
 Tensors come by the names that errors give them, the call's first one first.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,9 +46,10 @@ def is_traced(x: Any) -> bool:
     return x.is_meta or torch_internals.count_dispatch_modes() > 0 or torch.jit.is_tracing()
 
 
-def is_plain(x: Any) -> bool:
-    """Whether `needs_op` has nothing against this argument, in the thread's present state."""
-    return type(x) in _PLAIN_TYPES and not (is_traced(x) or torch_internals.in_func_transform())
+def is_plain(tensors: Sequence[Any]) -> bool:
+    """Whether `needs_op` has nothing against a call's tensors, in the thread's present state."""
+    has_wrappers = not _PLAIN_TYPES.issuperset(map(type, tensors))
+    return not (has_wrappers or is_traced(tensors[0]) or torch_internals.in_func_transform())
 
 
 def needs_op(tensors: Mapping[str, Any]) -> bool:

@@ -64,7 +64,7 @@ def constant(function: F) -> F:
 
 
 def dynamo_internals() -> Any:
-    """What it takes to guard a variant's code. Only a variant under `torch.compile` needs it."""
+    """What it takes to guard a variant's code. Without it, compiling a variant raises."""
     from torch._dynamo import comptime, guards, source, variables
 
     return SimpleNamespace(

@@ -28,6 +28,10 @@ class Bound(NamedTuple):
     tensors: tuple[Any, ...] = ()
 
     @property
+    def without_tensors(self) -> tuple[Any, ...]:
+        return self.program, self.floats, self.ints
+
+    @property
     def named(self) -> dict[str, Any]:
         """Its tensors, by the names that launches and errors know them by."""
         return {f"the variant's tensor {i}": x for i, x in enumerate(self.tensors)}

@@ -52,7 +52,7 @@ class Loader(Worker):
     def load_keys(self, tile: Tile, step: Value, tile_idx: Value = 0) -> Value:
         config = self.config
         rows = config.tile_n // config.ctas
-        dim = self.params.scheduler.key_dim if config.serves else 0
+        dim = self.params.scheduler.key_dim if config.split_kv else 0
         part = self._part(self.params.k, self.k, rows, config.qk_dim, dim)
         part = part.replace(first_key=self.rank() * rows)
         return self._load_blocks(tile, part, step, self.next_tile_due, tile_idx)[0]
@@ -135,7 +135,7 @@ class Loader(Worker):
         next_tile_due: Pipeline | None = None,
         tile_idx: Value = 0,
     ) -> tuple[Value, Value]:
-        if self.config.serves:
+        if self.config.split_kv:
             loader = PagedLoader(self.config, self.params.scheduler.pages, tile, part)
             return loader.run(step, next_tile_due, tile_idx)
         return self._load_whole_blocks(tile, part, step), False

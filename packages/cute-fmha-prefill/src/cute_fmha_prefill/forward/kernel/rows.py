@@ -26,15 +26,15 @@ def finish_row(
 ) -> tuple[Value, Value]:
     """Write the row's LSE, where `writes`. Returns its output's factor, and whether to store it.
 
-    If keys are `missing`, the row is NaN.
+    `inverse` is `1 / row_sum`. If keys are `missing`, the row is NaN.
     """
     token, head = params.pack.divide(row)
     used = token < tile.used
     wanted = token < tile.capacity
     if params.sink is not None:
         inverse, lse = _with_sink(params.sink, tile.head + head, used & tile.has_sink, inverse, lse)
-    if tile.out_scale is not None:
-        inverse *= tile.out_scale
+    if tile.v_descale is not None:
+        inverse *= tile.v_descale
     place = (tile.position + token, tile.head + head)
     is_whole = tile.slot is None or tile.slot < 0
     state = emit.statistics(params.variant, tile.place, place, (inverse, lse.value), is_whole)

@@ -31,7 +31,7 @@ class Schedule(Loader):
         The scheduler's code comes from DRAM more slowly than it runs. A warm-up skips its first
         stage or two, depending on the CTA, so the stages are fetched side by side.
         """
-        if self.config.serves:
+        if self.config.split_kv:
             self.run_split_kv(Int32(select(warms_up, 1 + (cute.arch.block_idx()[0] & 1), 0)))
         else:
             self.run_plain()
@@ -58,20 +58,20 @@ class Schedule(Loader):
 
     @cute.jit
     def run_split_kv(self, skipped: Value) -> None:
-        """The loop of a paged or split-KV kernel: its stream-K range, then the queue.
+        """The loop of a split-KV kernel: its stream-K range, then the queue.
 
         A warm-up has `skipped` 1 or 2 stages of the search.
         """
-        serving = self.params.scheduler
+        scheduler = self.params.scheduler
         worker = divide(cute.arch.block_idx()[0], self.config.ctas)[0]
         tile_idx = Int32(0)
         step = Int32(0)
         is_first = Boolean(True)
         # With the very same values, the compiler reads a request once for the piece and its tile.
-        line = serving.line.replace(queries=self.params.queries, spans=self.params.keys, fewest=0)
+        line = scheduler.line.replace(queries=self.params.queries, spans=self.params.keys, fewest=0)
         piece = NO_PIECE
         if skipped < 1:
-            line, piece = line.begin(worker, serving.queue.size > 0, self.counter() != 0)
+            line, piece = line.begin(worker, scheduler.queue.size > 0, self.counter() != 0)
         while piece.active | is_first:
             if skipped < 2:
                 piece = line.find(piece)
@@ -80,7 +80,7 @@ class Schedule(Loader):
             if piece.valid:
                 tile_idx, step = self.announce(tile, tile_idx, step)
             if is_first & (skipped == 0):  # only now, as the first tile is urgent
-                clear_tasks(serving.tasks, line, piece, self.rank() == 0)
+                clear_tasks(scheduler.tasks, line, piece, self.rank() == 0)
             self.write_combine_task(piece, tile)
             is_first = Boolean(False)
         if skipped == 0:

@@ -78,7 +78,7 @@ class Correction(TensorWorker):
 
     @cute.jit
     def finish(self, tile: Tile, item: Value, factor: Value, chunk: Value) -> Value:
-        if const_expr(not self.config.serves):
+        if const_expr(not self.config.split_kv):
             return self.stage(tile, item, factor, chunk)
         if tile.slot >= 0:
             self.write_partial(tile, item, factor)

@@ -43,10 +43,10 @@ def run(config: ForwardSm100, params: Params) -> None:
     for tiles in (params.q, params.k, params.v, params.out):
         if isinstance(tiles, TokenTiles):
             prefetch_map(tiles)
-    if config.serves:
+    if config.split_kv:
         asm("griddepcontrol.launch_dependents;")
     scratch = shared_start() + warp_layout.spare
-    if not config.serves:
+    if not config.split_kv:
         params = params.replace(scheduler=params.scheduler.opened(scratch))
     pipelines, start = tmem.open_with_tmem(warp_layout, scratch + Scheduler.SCRATCH_BYTES)
 

@@ -35,7 +35,7 @@ class Compute(Epilogue):
             while tile.active:
                 out = tuple([Float32(0.0) for i in range(self.config.own_channels // 2)])
                 block = tile.blocks.last - 1
-                if const_expr(self.config.serves):
+                if const_expr(self.config.split_kv):
                     block, step = self.skip_if_idle(tile, tile_idx, block, step)
                 while block >= tile.blocks.first:
                     scores, out = self.start_step(tile, tile_idx, block, step, p, out)

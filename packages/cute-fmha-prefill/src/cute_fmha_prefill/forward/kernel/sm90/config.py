@@ -79,7 +79,7 @@ class ForwardSm90(ForwardConfig):
     @property
     def schedules_apart(self) -> bool:
         """Whether a warp only schedules, so loads go on in the microseconds that takes."""
-        return self.serves and not self.converted
+        return self.split_kv and not self.converted
 
     @property
     def reads_ahead(self) -> bool:

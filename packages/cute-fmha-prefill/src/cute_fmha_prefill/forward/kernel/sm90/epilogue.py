@@ -62,7 +62,7 @@ class Epilogue(Worker):
             finish_row(self.params, tile, row, x, lse, leads, missing) for row, x, lse in rows
         ]
         factors, wanted = map(list, zip(*totals, strict=True))
-        write = self.write_partial_or_final if config.serves else self.write
+        write = self.write_partial_or_final if config.split_kv else self.write
         write(tile, fragments.normalise_rows(out, factors), factors, wanted)
 
     def write(self, tile: Tile, out: Registers, factors: list, wanted: list) -> None:

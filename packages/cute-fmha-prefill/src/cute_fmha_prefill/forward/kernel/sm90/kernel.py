@@ -4,6 +4,7 @@
     keys     0      40         tiles free, k free           tiles ready, k ready
     values   1      40         tiles ready, v free          tiles free, v ready
     queries  2      40         tiles ready, q free          tiles free, q ready
+    idle     3      40
     compute  4-11   232        tiles, q, k and v ready      tiles, q, k and v free
 
     Shared memory at dim 128: 2 x (Q 32 + K 32 + V 32) = 192 KiB of 227.
@@ -11,8 +12,12 @@
 
 The `keys` warp also runs the scheduler, and sends each tile to the others. With an FP8 cache, the
 `values` warp loads the queries too, and warps 2 and 3 `convert` each block before it is ready. In
-the other paged or split-KV kernels, warp 0 only schedules, warp 1 warms up the instruction cache,
+the other split-KV kernels, warp 0 only schedules, warp 1 warms up the instruction cache,
 warp 2 loads keys, and warp 3 loads values and queries.
+
+The loading roles are in `../schedule.py` and `../load.py`, and the computing one in `compute.py`
+and `epilogue.py`; their classes inherit only to split files. The `values` warp also tells the
+computing warps, by the pipe `missing`, whether a tile needed a key that does not exist.
 """
 
 from cutlass import const_expr, cute
@@ -34,7 +39,7 @@ def run(config: ForwardSm90, params: Params) -> None:
     for tiles in (params.q, params.k, params.v):
         if isinstance(tiles, TokenTiles):
             prefetch_map(tiles)
-    if config.serves:
+    if config.split_kv:
         asm("griddepcontrol.launch_dependents;")
     pipelines = open_pipelines(config.warp_layout)
     warp_layout = config.warp_layout

@@ -1,4 +1,4 @@
-"""The deal of sparse tiles to workers, on Python ints."""
+"""The static split of equal tiles between workers, on Python ints."""
 
 import random
 from collections import defaultdict
