@@ -71,7 +71,7 @@ class AttentionOp(Op):
         return results
 
     def save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        tensors, ctx.options, variant = self.schema.unflatten(inputs)
+        tensors, ctx.options, variant = self.schema.unflatten(*inputs)
         _check(tensors, variant)
         check_variant(variant.program)
         results = dict(zip(self.schema.returns, output, strict=True))

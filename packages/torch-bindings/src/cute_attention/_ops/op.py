@@ -121,13 +121,13 @@ class Op:
         return register(name, schema.text, real, fake, self.backward, self.save)
 
     def _real(self, schema: Schema, *values: Any) -> Any:
-        tensors, options, variant = schema.unflatten(values)
+        tensors, options, variant = schema.unflatten(*values)
         if schema is not self.schema:
             refuse_gradients(f"{self.name} with out", self.labelled(tensors, variant))
         return _returned(schema, self.execute(tensors, options, variant), tensors["q"])
 
     def _fake(self, schema: Schema, *values: Any) -> Any:
-        tensors, options, _ = schema.unflatten(values)
+        tensors, options, _ = schema.unflatten(*values)
         infos = {
             name: TensorInfo(tuple(x.shape), (), dtype_name(x.dtype))
             for name, x in tensors.items()
@@ -144,6 +144,6 @@ class Op:
 
 def _returned(schema: Schema, results: Results, q: Tensor) -> Any:
     returned = [
-        results[n] if n in results else new_result(q, 0, torch.float32) for n in schema.returns
+        results[n] if n in results else new_result(q, (0,), torch.float32) for n in schema.returns
     ]
     return tuple(returned) if len(returned) > 1 else returned[0]

@@ -1,12 +1,13 @@
 """An operation's arguments, as a registered op takes them: flat, and in the declared order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from cute_core.attention.mask import UNBOUNDED
 from cute_core.attention.variants.binding import PLAIN, Bound
 from cute_core.operation import Operation
 from cute_core.operation.arguments import Option
+from cute_core.runtime.unrolled import dict_of, unrolled
 
 #: For each kind of option, the op's arguments. `{}` is the option's name.
 _SPELLINGS = {
@@ -37,8 +38,16 @@ class Schema:
             elif not writes_out:
                 spelled += [f"bool {name}=False"]
         self.names = tuple(text.split()[-1].partition("=")[0] for text in spelled)
-        self.tensors = tuple(name for name in self.names if name in operation.tensors)
-        self.options = tuple(operation.options)
+        #: From the op's arguments to (tensors, options, variant). It runs on every compiled call.
+        self.unflatten = unrolled(
+            ", ".join(text.split()[-1] for text in spelled),
+            f"({dict_of(name for name in self.names if name in operation.tensors)}, "
+            f"{dict_of(operation.options).replace(': window', ': (window_left, window_right)')}, "
+            "Bound(variant, (*floats,), (*ints,), (*tables,)) if variant else PLAIN)",
+            **dict.fromkeys((*operation.options, "variant"), False),  # unless it takes them
+            Bound=Bound,
+            PLAIN=PLAIN,
+        )
         self.returns = tuple(name for name in operation.result_names if name not in self.names)
         returns = ", ".join(["Tensor"] * len(self.returns))
         self.text = f"({', '.join(spelled)}) -> " + (f"({returns})" if "," in returns else returns)
@@ -58,13 +67,3 @@ class Schema:
             "tables": list(variant.tensors),
         }
         return [flat[name] for name in self.names]
-
-    def unflatten(self, values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any], Bound]:
-        """The tensors, options and variant. The dispatcher leaves out trailing defaults."""
-        flat = dict(zip(self.names, values, strict=False))
-        flat["window"] = flat.get("window_left"), flat.get("window_right")
-        variant = PLAIN
-        if program := flat.get("variant"):
-            variant = Bound(program, (*flat["floats"],), (*flat["ints"],), (*flat["tables"],))
-        tensors = {name: flat[name] for name in self.tensors}
-        return tensors, {name: flat.get(name, False) for name in self.options}, variant
