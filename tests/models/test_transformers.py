@@ -13,8 +13,10 @@ from transformers import (
     masking_utils,
 )
 
-from cute_attention.integrations import transformers as integration
-from cute_attention.integrations._bands import Band, make_mask
+from cute_attention.integrations import _layer
+from cute_attention.integrations.transformers import register
+from cute_attention.integrations._band_mask import BandMask
+from cute_attention.integrations._masks import make_mask
 from support.models import FAMILIES, generate, make_models, make_packed, make_prompts, worst_error
 
 LIMIT = 1e-4
@@ -40,13 +42,13 @@ def assert_generates_the_same(ours, eager, prompts, steps=6, **options):
 @pytest.fixture
 def calls(monkeypatch):
     """The options that `attention` got, less those that are None."""
-    seen, real = [], integration.attention
+    seen, real = [], _layer.attention
 
     def record(*tensors, **options):
         seen.append({name: x for name, x in options.items() if x is not None})
         return real(*tensors, **options)
 
-    monkeypatch.setattr(integration, "attention", record)
+    monkeypatch.setattr(_layer, "attention", record)
     return seen
 
 
@@ -228,12 +230,12 @@ def test_gradients(family):
 
 
 def test_a_missing_gradient_is_an_error_only_when_it_is_needed(monkeypatch):
-    def forward_only(q, *tensors, real=integration.attention, **options):
+    def forward_only(q, *tensors, real=_layer.attention, **options):
         if torch.is_grad_enabled():
             raise NotImplementedError("no backward pass")
         return real(q, *tensors, **options)
 
-    monkeypatch.setattr(integration, "attention", forward_only)
+    monkeypatch.setattr(_layer, "attention", forward_only)
     (ours, eager), prompts = make_models("gpt_oss"), make_prompts(LENGTHS)
     assert_same(ours, eager, prompts)
     logits = ours(**prompts).logits
@@ -280,7 +282,7 @@ def test_dropout_raises_in_training_only():
 
 
 def test_pretrained_distilgpt2():
-    integration.register()
+    register()
     name = "distilbert/distilgpt2"
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")

@@ -17,7 +17,7 @@ from cute_fmha_prefill import ARCHITECTURES
 from ._demo import demo
 from ._precompile import HeadDim, precompile
 from ._selftest import SelftestError, selftest
-from .integrations._tables import any_bool_mask
+from .integrations._tables import any_mask
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _KV_DTYPES = {"fp8": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -27,7 +27,6 @@ _MERGE_DTYPES = _HALVES | {"fp32": torch.float32}
 _VARIANTS: dict[str, Any] = {
     "none": lambda: None,
     "alibi": lambda: Alibi(torch.ones(1)),
-    "mask": any_bool_mask,
     "relative-bias": lambda: RelativeBias(torch.ones(1, 1)),
     "sigmoid": Sigmoid,
     "softcap": lambda: SoftCap(1),
@@ -72,14 +71,20 @@ def _selftest(options: argparse.Namespace) -> None:
 
 
 def _precompile(options: argparse.Namespace) -> None:
+    names = options.variant or ["none"]
+    variants = [_VARIANTS[name]() for name in names if name != "mask"]
     others = options.mla or options.sparse_mla or options.merge
+    if "mask" in names and (options.head_dim or not options.config):  # a model has its own
+        default = list(_HALVES) if options.config else ["bf16"]
+        halves = (name for name in options.dtype or default if name in _HALVES)
+        variants += [any_mask(_HALVES[name]) for name in halves]
     built = precompile(
         config=options.config,
         tensor_parallel=options.tensor_parallel,
         head_dims=options.head_dim or ([] if others else None),
         dtypes=options.dtype and [_DTYPES[name] for name in options.dtype],
         kv_dtypes=[_KV_DTYPES[name] for name in options.kv_dtype or ()],
-        variants=[_VARIANTS[name]() for name in options.variant or ["none"]],
+        variants=variants,
         backward=options.backward,
         mla_dtypes=[_MLA_DTYPES[name] for name in options.mla or ()],
         sparse_mla_dtypes=[_HALVES[name] for name in options.sparse_mla or ()],
@@ -145,13 +150,13 @@ def _parser() -> argparse.ArgumentParser:
         "--kv-dtype", choices=list(_KV_DTYPES), help="FP8 caches under 16-bit queries", **several
     )
     command.add_argument(
-        "--variant", choices=list(_VARIANTS), help="with float32 tensors; default none", **several
+        "--variant", choices=[*_VARIANTS, "mask"], help="with float32 tensors, or transformers' whole masks; default none", **several
     )
     command.add_argument("--backward", action="store_true", help="attention's backward pass too")
     command.add_argument("--mla", choices=list(_MLA_DTYPES), help="for mla_decode", **several)
     command.add_argument("--sparse-mla", choices=list(_HALVES), help="for sparse_mla", **several)
     command.add_argument("--merge", choices=list(_MERGE_DTYPES), help="for merge_states", **several)
-    command.add_argument("--arch", help="default: the GPUs present, else all", **several)
+    command.add_argument("--arch", help="such as sm_90, 90 or 9.0; default: the GPUs present, else all", **several)
     command.add_argument("--jobs", type=int, help="processes; default: one per core")
 
     command = add("cache", help="show, list or clear the kernel cache")

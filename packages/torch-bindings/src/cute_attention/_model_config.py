@@ -1,8 +1,15 @@
-"""Reads what a model's attention needs from its Hugging Face `config.json`."""
+"""Finds what a model's attention needs, from its Hugging Face `config.json`.
 
+transformers is asked about every part that it knows. The sizes of another part are only read by
+their usual names, so that part is reported as well.
+"""
+
+import copy
 import json
 import os
+import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from importlib import util
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +21,16 @@ from cute_mla_decode.sizes import LATENT, ROTARY
 Config = str | os.PathLike[str] | Mapping[str, Any] | Any
 
 _HEADS = "num_attention_heads", "n_head", "num_heads", "n_heads", "attention_heads"
-_WIDTHS = "hidden_size", "n_embd", "d_model", "dim"
+_WIDTHS = "embed_dim", "hidden_size", "n_embd", "d_model", "dim"
+_INDEXER = "index_n_heads", "index_head_dim", "index_topk"
+_DTYPES = "dtype", "torch_dtype"
+#: A configuration with only these entries describes no model but its sizes, so nothing is guessed.
+_UNDERSTOOD = frozenset(
+    (*_HEADS, *_WIDTHS, *_INDEXER, *_DTYPES, "num_key_value_heads", "attn_logit_softcapping")
+    + ("head_dim", "v_head_dim", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
+)
+_LANGUAGE_PARTS = "text_config", "llm_config", "language_config", "thinker_config"
+_NOT_PARTS = "quantization_config", "compression_config", "generation_config", "per_layer_config"
 
 
 class Indexer(NamedTuple):
@@ -26,99 +42,204 @@ class Indexer(NamedTuple):
 
 
 class Layers(NamedTuple):
-    """The attention layers of a model, or of one of its parts, on one GPU."""
+    """One kind of attention layer."""
 
     heads: int
-    head_dims: list[tuple[int, int]]
+    head_dims: tuple[int, int]
     softcap: float | None
+    is_language: bool  # an engine splits its heads between GPUs, and keeps a cache for it
     latent: bool  # it can decode with `mla_decode`
     indexer: Indexer | None  # it chooses the keys that a token sees
-    patterned: bool  # it has masks that no band can say
 
 
-def read_config(config: Config) -> dict[str, Any]:
-    if isinstance(config, (str, os.PathLike)):
-        path = Path(config, "config.json") if Path(config).is_dir() else Path(config)
-        try:
-            config = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"config must be a JSON file, got {path}: {error}") from None
-        expect(isinstance(config, dict), "config", "hold a JSON object", path)
+@dataclass
+class Model:
+    dtype: str
+    has_fp8_cache: bool = False
+    layers: list[Layers] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)  # what is not known to be among `layers`
+
+
+def read_model(config: Config) -> Model:
     if hasattr(config, "to_dict"):
-        return config.to_dict()
-    wanted = "be a path, a dict or a transformers configuration"
-    expect(isinstance(config, Mapping), "config", wanted, type(config).__name__, TypeError)
-    return _with_defaults(dict(config))
+        model = _new_model(config.to_dict())
+        _ask(model, config, "the model", is_language=True)
+    else:
+        values = _read_json(config) if isinstance(config, (str, os.PathLike)) else config
+        wanted = "be a path, a dict or a transformers configuration"
+        expect(isinstance(values, Mapping), "config", wanted, type(config).__name__, TypeError)
+        model = _new_model(values)
+        _read_part(model, values, "the model", is_language=True)
+    if not (model.layers or model.gaps):
+        raise ValueError("config must have a model_type, or num_attention_heads, got neither")
+    model.layers = list(dict.fromkeys(model.layers))
+    return model
 
 
-def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """The file leaves out a part's defaults, which only transformers knows."""
-    if "text_config" in config and util.find_spec("transformers"):
-        from transformers import CONFIG_MAPPING
-
-        if config.get("model_type") in CONFIG_MAPPING:
-            return CONFIG_MAPPING[config["model_type"]].from_dict(config).to_dict()
-    return config
-
-
-def dtype_of(config: Mapping[str, Any]) -> str:
-    """A float32 checkpoint is run in bf16."""
-    parts = config, config.get("text_config") or {}
-    named = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
-    name = str(next(filter(None, named), "")).removeprefix("torch.")
-    return "float16" if name == "float16" else "bfloat16"
+def _read_json(name: str | os.PathLike[str]) -> dict[str, Any]:
+    path = Path(name, "config.json") if Path(name).is_dir() else Path(name)
+    if not path.exists():
+        raise FileNotFoundError(f"config must be a local file or folder. No such file: {path}")
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"config must be a JSON file, got {path}: {error}") from None
+    expect(isinstance(values, dict), "config", "hold a JSON object", path)
+    return values
 
 
-def layers_of(config: Mapping[str, Any], tensor_parallel: int) -> list[Layers]:
-    fits = isinstance(tensor_parallel, int) and tensor_parallel > 0
-    expect(fits, "tensor_parallel", "be a positive int", repr(tensor_parallel))
-    # Only the language model must be split; an engine may copy the other parts to every GPU.
-    text = config.get("text_config") or config
-    found = [_layers(text, tensor_parallel, "vision_config" in config)]
-    for part in _parts(config):
-        if part is not text and all(_size(part, *x, needed=False) for x in (_HEADS, _WIDTHS)):
-            found.append(_layers(part, 1, False))
-    return found
+def _parts(values: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    named = (name for name in values if name.endswith("_config") and name not in _NOT_PARTS)
+    return {name: values[name] for name in named if isinstance(values[name], Mapping)}
 
 
-def _parts(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    for name, part in config.items():
-        if name.endswith("_config") and name != "per_layer_config" and isinstance(part, Mapping):
-            yield part
-            yield from _parts(part)
+def _language_parts(values: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """From the whole model down to its language model."""
+    yield values
+    for name, part in _parts(values).items():
+        if name in _LANGUAGE_PARTS:
+            yield from _language_parts(part)
 
 
-def _size(config: Mapping[str, Any], *names: str, needed: bool = True) -> int:
-    """The first of these entries that is set, or 0."""
+def _new_model(values: Mapping[str, Any]) -> Model:
+    """With what a checkpoint says of its dtypes. A float32 one is run in bf16."""
+    parts = list(_language_parts(values))
+    names = (str(part.get(key)).removeprefix("torch.") for part in parts for key in _DTYPES)
+    name = next((x for x in names if x not in ("None", "auto")), None)
+    model = Model("float16" if name in ("float16", "half", "fp16") else "bfloat16")
+    for recipe in (part.get(key) for part in parts for key in _NOT_PARTS[:2]):
+        if not isinstance(recipe, Mapping):
+            continue
+        scheme = recipe.get("kv_cache_scheme") or recipe.get("kv_cache_quant_algo")
+        kind = scheme
+        if isinstance(scheme, Mapping):
+            kind = f"{scheme.get('type')}{scheme.get('num_bits')}"
+        if str(kind).lower() in ("float8", "fp8"):
+            model.has_fp8_cache = True
+        elif scheme:
+            model.gaps.append(f"its KV cache of {kind}, since the kernels read only FP8 ones")
+    return model
+
+
+def _read_part(model: Model, values: Mapping[str, Any], name: str, is_language: bool) -> None:
+    kind, parts = values.get("model_type"), _parts(values)
+    has_heads = any(values.get(key) for key in _HEADS)
+    has_language_part = any(part in _LANGUAGE_PARTS for part in parts)
+    only_joins_parts = has_language_part and not has_heads
+    doubt = None
+    if not (kind or values.get("architectures")):
+        others = values.keys() - _UNDERSTOOD - parts.keys() - {"quantization_config"}
+        if others and not only_joins_parts:
+            doubt = f"it has no model_type to explain {', '.join(sorted(others)[:4])}"
+    elif not util.find_spec("transformers"):
+        doubt = "asking it needs transformers, which is not installed"
+    elif (config_class := _config_class(values)) is None:
+        doubt = None if only_joins_parts else f"this transformers has no model type {kind}"
+    else:
+        try:
+            config = config_class.from_dict(_for_transformers(values))
+        except Exception as error:  # its classes check their entries, and raise many types
+            doubt = f"transformers cannot read it ({' '.join(str(error).split())})"
+        else:
+            _ask(model, config, name, is_language)
+            return
+    if doubt is not None:
+        _guess(model, values, name, is_language and not has_language_part, doubt)
+    elif has_heads:
+        model.layers.append(_from_sizes(values, is_language and not has_language_part))
+    for key, part in parts.items():
+        _read_part(model, part, key, is_language and key in _LANGUAGE_PARTS)
+
+
+def _config_class(values: Mapping[str, Any]) -> Any:
+    """A checkpoint's own code is never run, but its architecture may be one of transformers'."""
+    import transformers
+
+    if str(kind := values.get("model_type")) in transformers.CONFIG_MAPPING:
+        return transformers.CONFIG_MAPPING[kind]
+    classes = (getattr(transformers, str(name), None) for name in values.get("architectures") or ())
+    return getattr(next(filter(None, classes), None), "config_class", None)
+
+
+def _for_transformers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that it may change, without what would have it load kernels or other libraries."""
+    left_out = "model_type", "quantization_config", "attn_implementation", *_DTYPES
+    return {key: copy.deepcopy(x) for key, x in values.items() if key not in left_out}
+
+
+def _ask(model: Model, config: Any, name: str, is_language: bool) -> None:
+    from .integrations._survey import survey
+
+    text = config.get_text_config(decoder=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            calls, failures = survey(config)
+    except Exception as error:  # whatever the model's own code raises
+        doubt = f"transformers cannot build it ({' '.join(repr(error).split())})"
+        _guess(model, text.to_dict(), name, is_language, doubt)
+        return
+    model.gaps += failures
+    if not (calls or failures):
+        doubt = "its layers never call transformers' attention interface"
+        _guess(model, text.to_dict(), name, is_language, doubt)
+    for call in calls:
+        values, own = vars(call.config), is_language and type(call.config) is type(text)
+        layers = _layers(values, call.heads, call.head_dims, own)
+        model.layers.append(layers._replace(softcap=call.softcap))
+        if layers.softcap:  # engines apply it even where transformers' layers do not
+            model.layers.append(layers)
+        if call.keys_are_values and layers.indexer and not layers.latent:
+            model.gaps.append(
+                f"an engine's latent attention over keys {call.head_dims[0]} wide, since "
+                f"mla_decode and sparse_mla take {LATENT} + {ROTARY}"
+            )
+
+
+def _guess(model: Model, values: Mapping[str, Any], name: str, is_language: bool, why: str) -> None:
+    try:
+        layers = _from_sizes(values, is_language)
+    except ValueError:
+        model.gaps.append(f"{name}: {why}")
+    else:
+        model.layers.append(layers)
+        dims = "/".join(map(str, dict.fromkeys(layers.head_dims)))
+        model.gaps.append(f"{name}: {why}, so its head dim of {dims} is only a guess")
+
+
+def _size(values: Mapping[str, Any], *names: str, default: int | None = None) -> int:
+    """The first of these entries that is set."""
     for name in names:
-        if size := config.get(name):
-            fits = isinstance(size, int) and size > 0
-            expect(fits or not needed, f"config's {name}", "be a positive int", repr(size))
-            return size if fits else 0
-    expect(not needed, "config", f"have {names[0]}", "none")
-    return 0
+        if size := values.get(name):
+            expect(type(size) is int and size > 0, f"config's {name}", "be a positive int", repr(size))
+            return size
+    if default is None:
+        raise ValueError(f"config must have {'hidden_size' if names == _WIDTHS else names[0]}")
+    return default
 
 
-def _head_dims(config: Mapping[str, Any], heads: int) -> list[tuple[int, int]]:
-    if config.get("kv_lora_rank"):
-        rotary = config.get("qk_rope_head_dim") or 0
-        return [(_size(config, "qk_nope_head_dim") + rotary, _size(config, "v_head_dim"))]
-    dim = _size(config, "head_dim", "d_kv", needed=False)
-    dim = dim or (_size(config, "embed_dim", needed=False) or _size(config, *_WIDTHS)) // heads
-    others = filter(None, map(config.get, ("global_head_dim", "swa_head_dim")))
-    return [(dim, config.get("v_head_dim") or dim), *((x, x) for x in others)]
+def _from_sizes(values: Mapping[str, Any], is_language: bool) -> Layers:
+    heads = _size(values, *_HEADS)
+    if values.get("kv_lora_rank"):
+        dim = _size(values, "qk_nope_head_dim") + _size(values, "qk_rope_head_dim", default=0)
+    else:
+        dim = _size(values, "head_dim", default=0) or _size(values, *_WIDTHS) // heads
+    if values.get("index_topk"):
+        for name in _INDEXER:
+            _size(values, name)
+    keys, value_dim = (x + -x % 8 for x in (dim, _size(values, "v_head_dim", default=dim)))
+    return _layers(values, heads, (keys, value_dim), is_language)
 
 
-def _layers(config: Mapping[str, Any], tensor_parallel: int, has_images: bool) -> Layers:
-    heads = _size(config, *_HEADS, "decoder_attention_heads")
-    wanted = f"divide the model's {heads} heads"
-    expect(heads % tensor_parallel == 0, "tensor_parallel", wanted, tensor_parallel)
-    special = ({**config, **own} for own in (config.get("per_layer_config") or {}).values())
-    dims = sorted({x for layer in (config, *special) for x in _head_dims(layer, heads)})
-    rank, rotary = config.get("kv_lora_rank"), config.get("qk_rope_head_dim")
+def _layers(
+    values: Mapping[str, Any], heads: int, head_dims: tuple[int, int], is_language: bool
+) -> Layers:
+    """Adds what engines make of a layer. They go by these entries, whatever transformers calls."""
+    cap = values.get("attn_logit_softcapping")
+    is_number = cap is None or type(cap) in (int, float)
+    expect(is_number, "config's attn_logit_softcapping", "be a number", repr(cap))
+    latent = (values.get("kv_lora_rank"), values.get("qk_rope_head_dim")) == (LATENT, ROTARY)
     indexer = None
-    if k := _size(config, "index_topk", needed=False):
-        indexer = Indexer(_size(config, "index_n_heads"), _size(config, "index_head_dim"), k)
-    patterned = has_images or bool(indexer or config.get("attention_chunk_size"))
-    latent, cap = (rank, rotary) == (LATENT, ROTARY), config.get("attn_logit_softcapping")
-    return Layers(heads // tensor_parallel, dims, cap, latent, indexer, patterned)
+    if all(values.get(name) for name in _INDEXER):
+        indexer = Indexer(*(_size(values, name) for name in _INDEXER))
+    return Layers(heads, head_dims, cap, is_language, latent, indexer)

@@ -1,7 +1,8 @@
 """Fills the kernel cache for a model's shapes."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 import cute_core
 import cute_mla_decode
 import triton_paged_metadata
-from cute_core import SoftCap, UnsupportedDeviceError
+from cute_core import CompileError, SoftCap, UnsupportedDeviceError
 from cute_core.checks import expect
 from cute_core.combine import DTYPES as MERGE_DTYPES
 from cute_core.combine import Combine
@@ -24,16 +25,27 @@ from cute_mla_decode import plan as latent_plan
 from cute_mla_decode.sparse.plan import sparse_spec
 
 from ._arguments import dtype_name
-from ._model_config import Config, Indexer, Layers, dtype_of, layers_of, read_config
-from .integrations._tables import any_added_mask, any_bool_mask
+from ._model_config import Config, Indexer, Layers, Model, read_model
+from .integrations._tables import any_mask
 
 HeadDim = int | tuple[int, int]
+_FP8 = "float8_e4m3fn"
 
 
 def default_architectures() -> list[str]:
     """Those of the GPUs present; without a GPU, all that have kernels."""
     present = dict.fromkeys(get_device(ordinal).arch for ordinal in range(device_count()))
     return list(present or ARCHITECTURES)
+
+
+def architecture(name: Any) -> str:
+    """`sm_90a`, for any of that, `sm_90`, `90` and `9.0`."""
+    number = str(name).lower().removeprefix("sm").lstrip("_").removesuffix("a").replace(".", "")
+    if f"sm_{number}a" not in ARCHITECTURES:
+        numbers = [x.removeprefix("sm_").removesuffix("a") for x in ARCHITECTURES]
+        valid = ", ".join(f"sm_{x}a (or sm_{x}, {x}, {x[:-1]}.{x[-1]})" for x in numbers)
+        raise UnsupportedDeviceError(f"there is no kernel for {name}; the architectures are {valid}")
+    return f"sm_{number}a"
 
 
 class Calls(NamedTuple):
@@ -100,25 +112,65 @@ def precompile_indexer(arch: str, indexer: Indexer, dtypes: list[str], progress:
         print(f"The indexer's {count} kernels for {arch} are in Triton's cache.", file=sys.stderr)
 
 
-def model_specs(arch: str, layers: Layers, calls: Calls, variants: list[Any]) -> list[Spec]:
+@contextmanager
+def noting(gaps: list[str], what: str) -> Iterator[None]:
+    """One kernel that does not exist should not keep a model from getting the others."""
+    try:
+        yield
+    except (NotImplementedError, TypeError, ValueError) as error:
+        gaps.append(f"{what}: {error}")
+
+
+def layer_specs(arch: str, layers: Layers, calls: Calls, variants: list[Any]) -> list[Spec]:
     """For an engine's calls, and for those of the transformers integration."""
-    own = [SoftCap(layers.softcap)] if layers.softcap else []
-    specs = merge_specs(arch, calls.halves or ["bfloat16"])
+    own, specs = [SoftCap(layers.softcap)] if layers.softcap else [], []
     for other in (None, *variants):
         added = other if isinstance(other, (list, tuple)) else [] if other is None else [other]
         variant = [*own, *added] or None
-        specs += prefill_specs(arch, layers.head_dims, calls, variant)
+        specs += prefill_specs(arch, [layers.head_dims], calls, variant)
         for name in calls.dtypes if layers.latent else ():
             specs += latent_specs(arch, name, variant, layers.heads)
-    for name in calls.halves if layers.latent and layers.indexer else ():
-        specs += sparse_specs(arch, name, layers.heads)
-    for name in calls.halves if layers.patterned else ():
-        plain, masks = calls._replace(dtypes=[name], kv_dtypes=[]), [any_bool_mask()]
-        if layers.indexer:  # later versions of transformers turn its choice into a bias
-            masks.append(any_added_mask(getattr(torch, name)))
-        for mask in masks:
-            specs += prefill_specs(arch, layers.head_dims, plain, [*own, mask])
+    for name in calls.halves:
+        # Any model can meet a mask that no band says: a right-padded prompt makes one with holes.
+        plain, mask = calls._replace(dtypes=[name], kv_dtypes=[]), any_mask(getattr(torch, name))
+        specs += prefill_specs(arch, [layers.head_dims], plain, [*own, mask])
+        if layers.latent and layers.indexer:
+            specs += sparse_specs(arch, name, layers.heads)
     return specs
+
+
+def fp8_cache_specs(arch: str, layers: Layers, calls: Calls, variants: list[Any]) -> list[Spec]:
+    """Engines pair an FP8 cache with 16-bit queries, and with FP8 ones where a kernel exists."""
+    specs = layer_specs(arch, layers, Calls(calls.halves, [_FP8], backward=False), variants)
+    with suppress(NotImplementedError, ValueError):
+        specs += layer_specs(arch, layers, Calls([_FP8], [], backward=False), variants)
+    return specs
+
+
+def model_specs(arch: str, model: Model, calls: Calls, variants: list[Any]) -> list[Spec]:
+    """What has no kernel is added to the model's gaps."""
+    specs = merge_specs(arch, calls.halves or ["bfloat16"])
+    for layers in model.layers:
+        what = "head dims {}/{}".format(*layers.head_dims) + f" on {arch}"
+        own = calls if layers.is_language else calls._replace(kv_dtypes=[])
+        with noting(model.gaps, what):
+            specs += layer_specs(arch, layers, own._replace(backward=False), variants)
+            if calls.backward:
+                with noting(model.gaps, f"the backward pass at {what}"):
+                    specs += layer_specs(arch, layers, own, variants)
+        if model.has_fp8_cache and layers.is_language:
+            with noting(model.gaps, f"the FP8 cache at {what}"):
+                specs += fp8_cache_specs(arch, layers, calls, variants)
+    return specs
+
+
+def split_heads(layers: Layers, tensor_parallel: int) -> Layers:
+    """Only the language model must be split; an engine may copy the other parts to every GPU."""
+    if not layers.is_language:
+        return layers
+    wanted = f"divide the model's {layers.heads} heads"
+    expect(layers.heads % tensor_parallel == 0, "tensor_parallel", wanted, tensor_parallel)
+    return layers._replace(heads=layers.heads // tensor_parallel)
 
 
 def precompile(
@@ -141,7 +193,8 @@ def precompile(
 
     Args:
         config: A model's `config.json` or its folder, its contents, or a transformers
-            configuration. The other arguments add to what that model needs.
+            configuration. The other arguments add to what that model needs. transformers is
+            asked about the model, so it must be installed.
         tensor_parallel: How many GPUs share that model's heads.
         head_dims: For `attention`: each an int, or a pair of the keys' and the values' head dims.
             By default 128, or with `config` only the model's.
@@ -153,14 +206,18 @@ def precompile(
         mla_dtypes: Those of `mla_decode`'s queries; any heads and page sizes are then covered.
         sparse_mla_dtypes: Those of `sparse_mla`'s queries; any heads and caches are then covered.
         merge_dtypes: Those of `merge_states`' results.
-        architectures: Such as `["sm_90a"]`. By default those of the GPUs present; without a GPU,
-            all that have kernels.
+        architectures: Such as `["sm_90a"]`, or `["9.0"]`. By default those of the GPUs present;
+            without a GPU, all that have kernels.
         jobs: Processes to compile in; one per core by default.
         progress: Show a progress bar on standard error.
 
     Returns:
         How many kernels were not in the cache yet. Those of a model's indexer go to Triton's cache,
         and are not counted.
+
+    Raises:
+        CompileError: Naming the parts of `config`'s model that could not be planned, once the
+            kernels of all the others are compiled.
     """
     expect(
         config is not None or tensor_parallel == 1,
@@ -168,27 +225,38 @@ def precompile(
         "come with config",
         tensor_parallel,
     )
-    model = None if config is None else read_config(config)
-    parts = [] if model is None else layers_of(model, tensor_parallel)
-    dims = list(head_dims) if head_dims is not None else [] if parts else [128]
-    dtypes = [getattr(torch, dtype_of(model or {}))] if dtypes is None else dtypes
+    is_count = isinstance(tensor_parallel, int) and tensor_parallel > 0
+    expect(is_count, "tensor_parallel", "be a positive int", repr(tensor_parallel))
+    named = default_architectures() if architectures is None else architectures
+    targets = [architecture(name) for name in ([named] if isinstance(named, str) else named)]
+    model = Model("bfloat16") if config is None else read_model(config)
+    model.layers = [split_heads(layers, tensor_parallel) for layers in model.layers]
+    dims = list(head_dims) if head_dims is not None else [128] if config is None else []
+    dtypes = [getattr(torch, model.dtype)] if dtypes is None else dtypes
     chosen, specs = list(variants), []
     every_kind = dtypes, kv_dtypes, mla_dtypes, sparse_mla_dtypes, merge_dtypes
     prefill, caches, latent, sparse, merged = (list(map(dtype_name, x)) for x in every_kind)
     calls = Calls(prefill, caches, backward)
-    targets = default_architectures() if architectures is None else list(architectures)
     for arch in targets:
         specs += merge_specs(arch, merged)
         for name in sparse:
             specs += sparse_specs(arch, name)
-        for layers in parts:
-            specs += model_specs(arch, layers, calls, chosen)
+        if model.layers:
+            specs += model_specs(arch, model, calls, chosen)
         for variant in chosen:
             specs += prefill_specs(arch, dims, calls, variant)
             for name in latent:
                 specs += cute_mla_decode.kernel_specs(arch, dtype=name, variant=variant)
     built = cute_core.precompile(specs, jobs=jobs, progress=progress)
-    for arch, layers in product(targets, parts):
-        if layers.indexer:
-            precompile_indexer(arch, layers.indexer, calls.halves or ["bfloat16"], progress)
+    indexers = dict.fromkeys(layers.indexer for layers in model.layers if layers.indexer)
+    for arch, indexer in product(targets, indexers):
+        with noting(model.gaps, f"the indexer on {arch}"):
+            precompile_indexer(arch, indexer, calls.halves or ["bfloat16"], progress)
+    if model.gaps:
+        gaps = "".join(f"\n- {gap}" for gap in dict.fromkeys(model.gaps))
+        raise CompileError(
+            f"compiled {built} kernels, but could not plan these for the model:{gaps}\n"
+            "To say what they need, give head dims in place of the config (--head-dim), or a "
+            "config that has only sizes."
+        )
     return built

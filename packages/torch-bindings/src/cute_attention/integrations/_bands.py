@@ -1,175 +1,185 @@
-"""Says transformers' masks in `attention`'s terms, once for each forward pass."""
+"""Causal, windowed, padded and packed masks, said in `attention`'s terms once a forward pass."""
 
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
+from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
-_ALL_OF = masking_utils.and_masks().__code__
-#: The mask functions, or their makers, whose intersections a band can say.
-_FAMILIAR = (
-    "causal_mask_function",
-    "bidirectional_mask_function",
-    "sliding_window_overlay",
-    "sliding_window_bidirectional_overlay",
-    "packed_sequence_mask_function",
-    "remap_positions_for_packed_sequence",
-)
 _HOLES = "in a graph, attention_mask must have padding only at the start and the end of a row"
 _PACKED = "in a graph, these packed sequences need cu_seq_lens_q and cu_seq_lens_k"
 
 
 @dataclass
-class Band:
-    """What a model hands to its layers in place of a mask.
+class PaddedQueries:
+    """The queries in each row's right padding, for a second call of `attention`.
 
-    It is no tensor, so a model that would compute with it fails, and is never silently wrong.
+    They see the row's real keys, and callers read their outputs. The first call cannot give them:
+    it lines its last query up with the last real key.
     """
 
+    rows: Tensor  # (batch, count): their places among the queries, then others to fill the shape
+    is_padding: Tensor  # (batch, count): false for those others
     options: dict[str, Any]  # for `attention`
-    keys: int | None = None  # how many the options were made for, if that matters
+
+
+@dataclass
+class Band:
+    """A mask around the diagonal, less the keys that are padding or of another sequence."""
+
+    causal: bool
+    window: tuple[int, int] | None
+    #: The position after the last query. A static cache has more keys, and counts on the device.
+    end: int | Tensor
+    valid: Tensor | None = None  # (batch, keys) bools: the keys that are no padding
     offsets: Tensor | None = None  # of packed sequences, in the flattened batch
     may_be_packed: bool = False  # only the layers are shown the positions that would tell
 
-    ndim: ClassVar[int] = 4  # which transformers takes to mean that a mask is finished
+    options: dict[str, Any] = field(default_factory=dict)  # for `attention`
+    has_holes: bool = False  # `options` do not say `valid`, so it must be applied as a table
+    padded_queries: PaddedQueries | None = None
+    _last_seen: tuple[Tensor, Tensor | None] | None = None  # positions, and their offsets
 
-    @property
-    def is_padded(self) -> bool:
-        return "seqstart_k" in self.options or "seqused_k" in self.options
+    def visible(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
+        """The whole mask, as `(batch, 1, queries, keys)` bools."""
+        key = torch.arange(keys, device=device)
+        query = torch.arange(queries, device=device)[:, None] + (self.end - queries)
+        seen = key <= query if self.causal else key >= 0
+        if self.window is not None:
+            seen = seen & (key >= query - self.window[0]) & (key <= query + self.window[1])
+        if self.valid is not None:
+            seen = seen & self.valid[:, None, None]
+        if self.offsets is not None:
+            seen = seen & same_sequence(self.offsets, self.offsets, batch, queries, keys)
+        return seen.expand(batch, 1, queries, keys)
 
-    def to(self, device: Any, non_blocking: bool = False) -> "Band":
-        """For models that are spread over several GPUs."""
+    def packing(self, positions: Any, batch: int) -> Tensor | None:
+        """The offsets of packed sequences. As for FlashAttention, one begins wherever a row's
+        positions come back to their least. transformers' masks leave that out in encoders, with a
+        cache, and with a mask of ones."""
+        if not (self.may_be_packed and isinstance(positions, Tensor)):
+            return self.offsets
+        if positions.shape not in ((1, self.end), (batch, self.end)):
+            return None
+        if self._last_seen is not None and self._last_seen[0] is positions:
+            return self._last_seen[1]
+        restarts = (positions[:, 1:] == positions.amin(1, keepdim=True)).expand(batch, -1)
+        if is_tracing(restarts):  # or every prefill in a graph would have to be ragged
+            is_packed = restarts.any() if self.valid is None else restarts.any() & self.valid.all()
+            torch._assert_async(~is_packed, _PACKED)
+            return None
+        self._last_seen = positions, offsets_of(restarts)
+        return self._last_seen[1]
 
-        def moved(x: Any) -> Any:
-            return x.to(device, non_blocking=non_blocking) if isinstance(x, Tensor) else x
 
-        options = {name: moved(x) for name, x in self.options.items()}
-        return replace(self, options=options, offsets=moved(self.offsets))
-
-    def find_packing(self, positions: Tensor | None, batch: int) -> None:
-        """transformers does not look for it in some models, nor once it has made a cache."""
-        self.may_be_packed = False
-        if positions is not None and positions.dim() == 2 and positions.shape[1] == self.keys:
-            restarts = (positions[:, 1:] == 0).expand(batch, -1)
-            if is_tracing(restarts):  # or every prefill in a graph would have to be ragged
-                torch._assert_async(~restarts.any(), _PACKED)
-            else:
-                self.offsets = _offsets(restarts)
+def moved(value: Any, device: torch.device) -> Any:
+    """A band, or any part of one, for a layer on another GPU."""
+    if isinstance(value, (Band, PaddedQueries)):
+        return replace(value, **moved(vars(value), device))
+    if isinstance(value, dict):
+        return {name: moved(item, device) for name, item in value.items()}
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
-def _offsets(restarts: Tensor) -> Tensor | None:
+def offsets_of(restarts: Tensor) -> Tensor | None:
     """For flags that say which tokens, after each row's first, begin a sequence."""
     traced = is_tracing(restarts)
     if not traced and not restarts.any():
         return None
-    begins = torch.nn.functional.pad(restarts, (1, 0), value=True).flatten()
-    begins = torch.nn.functional.pad(begins, (0, 1), value=True)
+    begins = pad(pad(restarts, (1, 0), value=True).flatten(), (0, 1), value=True)
     places = torch.arange(len(begins), dtype=torch.int32, device=begins.device)
     if traced:  # their number is not known, so empty ones follow
         return places.masked_fill(~begins, len(begins) - 1).sort().values
     return places[begins]
 
 
-def _packing(given: dict[str, Any]) -> Tensor | None:
-    """A sequence begins where a token does not see the one before it."""
-    batch, device = given["batch_size"], given.get("device")
-    rows, tokens = (torch.arange(n, device=device) for n in (batch, given["kv_length"]))
-    linked = given["mask_function"](rows[:, None], 0, tokens[None, 1:], tokens[None, :-1])
-    return _offsets(~linked.expand(batch, -1))
+def same_sequence(
+    q_offsets: Tensor, k_offsets: Tensor, batch: int, queries: int, keys: int
+) -> Tensor:
+    """`(batch, 1, queries, keys)` bools, for offsets into the flattened batch."""
+
+    def sequence(offsets: Tensor, tokens: int) -> Tensor:
+        places = torch.arange(batch * tokens, device=offsets.device).view(batch, 1, tokens)
+        return torch.searchsorted(offsets.long(), places, right=True)
+
+    return sequence(q_offsets, queries)[..., None] == sequence(k_offsets, keys)[:, :, None]
 
 
-def _padding(valid: Tensor, keys: int, causal: bool) -> dict[str, Tensor] | None:
-    """The options that hide each row's padding, or None if a row has holes."""
-    traced = is_tracing(valid)
-    if not traced and (causal or valid.shape[1] == keys) and valid.all():
-        return {}
-    starts = (valid.cumsum(1) == 0).sum(1, dtype=torch.int32)
-    ends = starts + valid.sum(1, dtype=torch.int32)
-    holes = (valid & (torch.arange(valid.shape[1], device=valid.device) >= ends[:, None])).any()
-    if traced:
-        torch._assert_async(~holes, _HOLES)
-    has_holes, has_starts = (False, True) if traced else torch.stack([holes, starts.any()]).tolist()
-    if has_holes:
-        return None
-    # Under a causal mask, only padding sees the padding at a row's end.
-    return ({"seqstart_k": starts} if has_starts else {}) | ({} if causal else {"seqused_k": ends})
-
-
-def _causal(given: dict[str, Any], valid: Tensor | None, is_plain: bool) -> Band | None:
-    batch, queries, keys = given["batch_size"], given["q_length"], given["kv_length"]
-    size, device = given.get("local_size"), given.get("device")
-    padding = {} if valid is None else _padding(valid, keys, True)
-    used = given.get("q_offset", 0) + (queries - given.get("kv_offset", 0))
-    if padding is None or (not isinstance(used, Tensor) and used > keys):
-        return None
-    band = Band({"causal": True, "window": None if size is None else (size - 1, 0)} | padding, keys)
-    if isinstance(used, Tensor):  # a static cache counts on the device
-        band.options["seqused_k"] = used.int().repeat(batch)
-    elif used < keys:
-        band.options["seqused_k"] = torch.full((batch,), used, dtype=torch.int32, device=device)
-    elif valid is None and queries == keys > 1:
-        band.may_be_packed, band.offsets = is_plain, None if is_plain else _packing(given)
-    return band
-
-
-def _bidirectional(given: dict[str, Any], valid: Tensor | None, is_plain: bool) -> Band | None:
-    size, keys = given.get("local_size"), given["kv_length"]
-    padding = {} if valid is None else _padding(valid, keys, False)
-    if padding is None or (size is not None and given["q_length"] != keys):
-        return None
-    if size is not None and padding:  # the last query lines up with the last key
-        padding["seqused_q"] = padding["seqused_k"]
-    options = {"window": None if size is None else (size, size)} | padding
-    band = Band(options, keys if padding or size is not None else None)
-    if not is_plain and valid is None and given["q_length"] == keys > 1:
-        band.offsets = _packing(given)
-    return band
-
-
-def _is_familiar(function: Any) -> bool:
-    """So that a pattern which a later transformers adds is slow, and not ignored."""
-    if getattr(function, "__code__", None) is not _ALL_OF:
-        return getattr(function, "__qualname__", "").partition(".")[0] in _FAMILIAR
-    return all(map(_is_familiar, function.__closure__[0].cell_contents))
-
-
-def _band(given: dict[str, Any]) -> Band | None:
-    """`torch.compile` cannot look into the mask function, so this goes by what comes with it.
-
-    A model's own additions come with `use_vmap`, and its images as a union of masks. What is left
-    is an intersection with a window or a chunk, with packed sequences, or with both.
-    """
-    function, config = given["mask_function"], given.get("config")
-    chunk = getattr(config, "attention_chunk_size", None)
-    if given.get("use_vmap") or (chunk is not None and chunk == given.get("local_size")):
-        return None
-    if getattr(config, "index_topk", None):  # its indexer reads the mask
-        return None
-    valid, first = given.get("attention_mask"), given.get("kv_offset", 0)
-    if valid is not None:
-        valid = valid[:, first : first + given["kv_length"]]
-    if function is masking_utils.causal_mask_function:
-        return _causal(given, valid, True)
-    if function is masking_utils.bidirectional_mask_function:
-        return _bidirectional(given, valid, True)
-    if getattr(function, "__code__", None) is not _ALL_OF:
-        return None
-    if not (torch.compiler.is_compiling() or _is_familiar(function)):
-        return None
-    if "allow_is_bidirectional_skip" in given:
-        return _bidirectional(given, valid, given["allow_is_bidirectional_skip"])
-    return _causal(given, valid, given.get("allow_is_causal_skip", False))
-
-
-def make_mask(**given: Any) -> Band | Tensor:
-    """A band if one can say the mask, else a 4-D tensor of bools."""
-    if isinstance(ready := given.get("attention_mask"), Band):  # `generate` made it
-        return ready
-    given.setdefault("mask_function", masking_utils.causal_mask_function)
-    if (band := _band(given)) is not None:
+def make_band(
+    *,
+    causal: bool,
+    window: tuple[int, int] | None,
+    batch: int,
+    queries: int,
+    keys: int,
+    end: int | Tensor,
+    valid: Tensor | None,
+    device: Any,
+) -> Band:
+    """`valid` may have fewer columns than there are keys; the other keys are padding."""
+    band = Band(causal, window, end, options={"causal": causal, "window": window})
+    if isinstance(end, Tensor):
+        band.options["seqused_k"] = end.int().repeat(batch)
+    elif end < keys:
+        band.options["seqused_k"] = torch.full((batch,), end, dtype=torch.int32, device=device)
+    else:
+        band.may_be_packed = queries == keys > 1
+    if valid is None:
         return band
-    given |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return masking_utils.sdpa_mask(**given)
+    traced = is_tracing(valid)
+    if not (traced or isinstance(end, Tensor)) and valid.shape[1] == end and valid.all():
+        return band
+    band.valid = pad(valid, (0, keys - valid.shape[1]))
+    band.may_be_packed = band.may_be_packed and traced  # a graph's mask may yet be all ones
+    _hide_padding(band, band.valid, queries)
+    return band
+
+
+def _hide_padding(band: Band, valid: Tensor, queries: int) -> None:
+    key = torch.arange(valid.shape[1], device=valid.device)
+    valid = valid & (key < band.end)
+    starts = ((valid.cumsum(1) == 0) & valid.any(1, keepdim=True)).sum(1, dtype=torch.int32)
+    ends = starts + valid.sum(1, dtype=torch.int32)
+    trailing = (band.end - ends).int()  # how much right padding each row has
+    holes = (valid & (key >= ends[:, None])).any()
+    if band.window is not None and queries > 1:  # padding that began in an earlier chunk
+        holes = holes | ((trailing > queries) & (ends > 0)).any()
+    if is_tracing(valid):
+        torch._assert_async(~holes, _HOLES)
+        has_starts, most_trailing = True, queries
+    else:
+        facts = torch.stack([holes.int(), starts.max(), trailing.max()])  # in one wait for the GPU
+        has_holes, has_starts, most_trailing = facts.tolist()
+        band.has_holes = bool(has_holes)
+    if band.has_holes:
+        return
+    if has_starts:
+        band.options["seqstart_k"] = starts
+    if not most_trailing:
+        return
+    band.options["seqused_k"] = ends
+    if queries == 1 and band.window is not None:  # a lone query's window is a range of keys
+        first = starts.clamp(min=band.end - 1 - band.window[0]).minimum(ends).int()
+        band.options |= {"window": None, "seqstart_k": first}
+    elif queries > 1 and (band.causal or band.window is not None):
+        trailing = trailing.clamp(max=queries)
+        band.options["seqused_q"] = queries - trailing
+        band.padded_queries = _padded_queries(band, trailing, min(most_trailing, queries), queries)
+
+
+def _padded_queries(band: Band, trailing: Tensor, count: int, queries: int) -> PaddedQueries | None:
+    options: dict[str, Any] = {x: band.options.get(x) for x in ("seqstart_k", "seqused_k")}
+    if band.window is None:
+        options["seqused_q"] = trailing
+    else:
+        # Only the first `left` of them reach a real key. They sit `count` places further right
+        # than `attention` takes them to, which a narrower window makes up for.
+        count = min(count, band.window[0])
+        options["window"] = band.window[0] - count, None
+    if count == 0:
+        return None
+    place = torch.arange(count, device=trailing.device)
+    rows = (queries - trailing[:, None] + place) % queries  # so that none comes twice
+    return PaddedQueries(rows, place < trailing[:, None], options)

@@ -1,4 +1,7 @@
-"""Masks that come as `(batch, heads, queries, keys)` tensors, where any axis may have size 1."""
+"""Masks that come as `(batch, heads, queries, keys)` tensors, where any axis may have size 1.
+
+They all become additive, so that a model needs one more set of kernels for them, not two.
+"""
 
 from typing import Any
 
@@ -11,7 +14,7 @@ from cute_core.checks import expect
 _HIDDEN = torch.finfo(torch.float16).min
 
 
-class _Table(Variant):
+class Added(Variant):
     def __init__(self, table: Tensor) -> None:
         self.table = table
 
@@ -19,13 +22,6 @@ class _Table(Variant):
         """Indices are clamped, which broadcasts."""
         return self.table[at.request, at.head, at.query - (at.seqlen_k - at.seqlen_q), at.key]
 
-
-class Visible(_Table):
-    def mask(self, at: Any) -> Any:
-        return self.entry(at)
-
-
-class Added(_Table):
     def score(self, score: Any, at: Any) -> Any:
         return score + self.entry(at)
 
@@ -34,28 +30,30 @@ class Added(_Table):
         return self.entry(at) > _HIDDEN
 
 
-def any_bool_mask() -> Variant:
+def any_mask(dtype: torch.dtype) -> Variant:
     """For `precompile`, to which only a tensor's dtype and number of axes matter."""
-    return Visible(torch.ones(1, 1, 1, 1, dtype=torch.bool))
-
-
-def any_added_mask(dtype: torch.dtype) -> Variant:
     return Added(torch.ones(1, 1, 1, 1, dtype=dtype))
 
 
-def table_variant(mask: Any, q: Tensor, keys: int, indices: Tensor | None) -> Variant:
-    """`indices`, `(batch, queries, any)`, are the only keys that a query may see."""
-    expect(isinstance(mask, Tensor), "attention_mask", "be a tensor", type(mask), TypeError)
-    (batch, queries, heads, _), shape = q.shape, tuple(mask.shape)
+def additive(name: str, table: Any, q: Tensor, keys: int) -> Tensor:
+    """A mask or a bias, checked against `(batch, queries, heads, dim)` queries."""
+    expect(isinstance(table, Tensor), name, "be a tensor", type(table), TypeError)
+    (batch, queries, heads, _), shape = q.shape, tuple(table.shape)
     whole = batch, heads, queries, keys
     fits = len(shape) == 4 and all(n in (1, size) for n, size in zip(shape, whole, strict=False))
-    expect(fits, "attention_mask", f"be 4-D here, and broadcast to {whole}", shape)
-    is_bool = mask.dtype == torch.bool
-    usable = is_bool or mask.is_floating_point()
-    expect(usable, "a 4-D attention_mask", "be bool or floating", mask.dtype, TypeError)
-    if indices is not None:
-        columns = indices[:, None].long().clamp(-1, keys) + 1  # those out of range are cut off
-        chosen = mask.new_zeros((batch, 1, queries, keys + 2), dtype=torch.bool)
-        chosen = chosen.scatter(3, columns, True)[..., 1:-1]
-        mask = mask & chosen if is_bool else mask.masked_fill(~chosen, -torch.inf)
-    return Visible(mask) if is_bool else Added(mask)
+    expect(fits, name, f"be 4-D here, and broadcast to {whole}", shape)
+    if table.dtype == torch.bool:
+        return hidden_unless(table, q.new_zeros(()))
+    expect(table.is_floating_point(), f"a 4-D {name}", "be bool or floating", table.dtype, TypeError)
+    return table
+
+
+def hidden_unless(visible: Tensor, table: Tensor) -> Tensor:
+    return torch.where(visible, table, -torch.inf)
+
+
+def chosen_keys(indices: Tensor, keys: int) -> Tensor:
+    """An indexer's `(batch, queries, any)` choice as bools. Those out of range choose nothing."""
+    columns = indices[:, None].long().clamp(-1, keys) + 1
+    chosen = columns.new_zeros((*columns.shape[:-1], keys + 2), dtype=torch.bool)
+    return chosen.scatter(3, columns, True)[..., 1:-1]
