@@ -15,6 +15,7 @@ nox.options.sessions = ["lint", "test"]
 PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml"))
 PARALLEL = "--numprocesses=auto", "--maxprocesses=8"
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+OLDEST_TRANSFORMERS = "transformers==5.17.*"  # `newest` and `sweep` have the latest
 
 
 def chosen(session: nox.Session) -> tuple[str | None, list[str]]:
@@ -55,9 +56,22 @@ def test(session: nox.Session) -> None:
 @nox.session
 def models(session: nox.Session) -> None:
     """Test the transformers integration; `-- --full` adds models on simulated kernels."""
-    oldest = ("transformers==5.17.*",)  # `newest` has the latest
-    install(session, None, "test", "models", bytecode=False, pins=oldest)
-    session.run("pytest", "tests/models", *session.posargs, env=ONE_THREAD)
+    install(session, None, "test", "models", bytecode=False, pins=(OLDEST_TRANSFORMERS,))
+    session.run("pytest", "tests/models", "--deselect=tests/models/test_sweep.py::test_every_other_model", *session.posargs, env=ONE_THREAD)
+
+
+@nox.session
+@nox.parametrize(
+    "release",
+    [OLDEST_TRANSFORMERS, "--upgrade-package=transformers"],
+    ids=["oldest", "newest"],
+)
+def sweep(session: nox.Session, release: str) -> None:
+    """Hold every model type of transformers to eager attention; `-- --lf` reruns the failures."""
+    install(session, None, "test", "models", pins=(release, "scipy"))  # some models import SciPy
+    failures = f"--override-ini=cache_dir={session.virtualenv.location}/pytest"
+    options = *PARALLEL, "--full", failures, *session.posargs
+    session.run("pytest", "tests/models/test_sweep.py", *options, env=ONE_THREAD)
 
 
 @nox.session

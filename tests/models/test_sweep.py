@@ -4,13 +4,13 @@ A sample runs by default, and all of them with `--full`: `nox -s sweep`.
 """
 
 import copy
-import sys
+import json
 import types
 from contextlib import suppress
 
 import pytest
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface
 
 import cute_attention
 import cute_core
@@ -33,6 +33,8 @@ SAMPLE = [
 ]
 #: They pass something that the kernels lack.
 REFUSED = ("minimax_m3", "inkling2")
+#: Without an `attention_mask` they make no mask, so `eager`, unlike `sdpa`, is not causal for them.
+FORGETFUL = "blt_global_transformer", "kyutai_speech_to_text", "moshi"
 
 PLACE = torch.arange(TOKENS)
 MASKS = {
@@ -44,32 +46,42 @@ MASKS = {
 POSITIONS = torch.cat([torch.arange(6), torch.arange(TOKENS - 6)])[None]
 
 
-def eager_kept_apart(module, query, key, value, attention_mask=None, **given):
-    """The model's own eager attention, over the sequences that FlashAttention would find."""
-    positions = given.get("position_ids")
-    is_packed = positions is not None and torch.equal(positions, POSITIONS)
-    if (is_packed or module.config.model_type == "modernbert") and key.shape[2] == TOKENS:
-        sequence = (POSITIONS[0] == 0).cumsum(0)
-        apart = torch.where(sequence[:, None] == sequence, 0, -torch.inf)[None, None]
-        attention_mask = apart if attention_mask is None else attention_mask + apart
-    names = vars(sys.modules[type(module).__module__])
-    eager = names.get("eager_attention_forward") or names["simple_eager_attention_forward"]
-    return eager(module, query, key, value, attention_mask, **given)
+def as_documented(eager, keeps_apart):
+    """A model's own eager attention, with the differences that we mean to have."""
+
+    def attend(module, query, key, value, attention_mask=None, **given):
+        model_type = getattr(getattr(module, "config", None), "model_type", None)
+        queries, keys, positions = query.shape[2], key.shape[2], given.get("position_ids")
+        if attention_mask is None and model_type in FORGETFUL:
+            attention_mask = torch.full((1, 1, queries, keys), -1e30).triu(1 + keys - queries)
+        is_told = model_type == "modernbert" or (
+            positions is not None and torch.equal(positions, POSITIONS)
+        )
+        if keeps_apart and is_told and queries == keys == TOKENS:
+            sequence = (POSITIONS[0] == 0).cumsum(0)
+            apart = torch.where(sequence[:, None] == sequence, 0, -1e30)[None, None]
+            attention_mask = apart if attention_mask is None else attention_mask + apart
+        if attention_mask is None:
+            return eager(module, query, key, value, attention_mask, **given)
+        sees_nothing = (attention_mask < -65000).all(-1, keepdim=True)
+        finite = attention_mask.masked_fill(sees_nothing, 0)
+        out, weights = eager(module, query, key, value, finite, **given)
+        return out.masked_fill(sees_nothing.transpose(1, 2), 0), weights
+
+    return attend
 
 
-def numbers(output, real=None):
-    """All of an output's floats. With `real`, only of those tokens."""
-    if isinstance(output, torch.Tensor):
-        if not output.is_floating_point():
-            return []
-        return [output[real] if real is not None and output.shape[:2] == real.shape else output]
-    items = output.values() if isinstance(output, dict) else output
-    is_nested = isinstance(output, (dict, tuple, list))
-    return [x for item in items for x in numbers(item, real)] if is_nested else []
+def numbers(output):
+    """All of an output's floats, but attention weights."""
+    if isinstance(output, dict):
+        output = [x for name, x in output.items() if "attentions" not in name]
+    if isinstance(output, (tuple, list)):
+        return [x for item in output for x in numbers(item)]
+    return [output] if isinstance(output, torch.Tensor) and output.is_floating_point() else []
 
 
-def forward(inputs, real=None):
-    return lambda model: numbers(model(**inputs), real)
+def forward(inputs):
+    return lambda model: numbers(model(**copy.deepcopy(inputs)))  # some models write to them
 
 
 def generation(inputs, **options):
@@ -79,7 +91,7 @@ def generation(inputs, **options):
 
     def run(model):
         start = {"decoder_start_token_id": 1} if model.config.is_encoder_decoder else {}
-        return list(model.generate(**prompt, **options, **start).logits)
+        return list(model.generate(**copy.deepcopy(prompt), **options, **start).logits)
 
     return run
 
@@ -87,7 +99,8 @@ def generation(inputs, **options):
 def gradient(inputs):
     def run(model):
         with torch.enable_grad():
-            loss = sum(x.nan_to_num(0, 0, 0).sin().sum() for x in numbers(model(**inputs)))
+            outputs = forward(inputs)(model)
+            loss = sum((x.nan_to_num(0, 0, 0) * torch.randn(x.shape)).sum() for x in outputs)
             weights = [x for x in model.parameters() if x.requires_grad]
             found = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
         return [torch.cat([x.flatten() for x in found])]
@@ -105,9 +118,7 @@ def cases_for(model, inputs):
         first = next(iter(inputs.values()))
         mask = torch.arange(first.shape[1]) < torch.tensor([[1.0], [0.7]]) * first.shape[1]
         cases["padded frames"] = forward(inputs | {"attention_mask": mask.long()})
-    for name, masked in padded.items():
-        # A causal row of left padding sees no key, and `eager` and `sdpa` disagree on it.
-        cases[name] = forward(masked, MASKS[name] if name == "left padding" else None)
+    cases |= {name: forward(masked) for name, masked in padded.items()}
     if takes(model, "use_cache"):
         cases["no cache"] = forward(padded.get("right padding", inputs) | {"use_cache": False})
     if is_text and takes(model, "position_ids"):
@@ -172,59 +183,60 @@ def kernels_planned(config, monkeypatch):
     monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: planned.update(specs) or 0)
     monkeypatch.setattr(triton_paged_metadata, "precompile", lambda *_, **__: 0)
     with suppress(CompileError):
-        cute_attention.precompile(config=config.to_dict(), dtypes=[torch.bfloat16], architectures=["sm_90a"])
+        cute_attention.precompile(config=json.loads(config.to_json_string()), dtypes=[torch.bfloat16], architectures=["sm_90a"])
         return planned, True
     return planned, False
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [pytest.param(x, marks=() if x in SAMPLE else pytest.mark.full) for x in model_types()],
-)
-def test_model(model_type, monkeypatch, record_property):
+def eager_outcome(run, model, keeps_apart):
+    with pytest.MonkeyPatch.context() as patch:
+        find = lambda _, name, eager: as_documented(eager, keeps_apart)  # noqa: E731
+        patch.setattr(AttentionInterface, "get_interface", find)
+        return outcome(run, model)
+
+
+def check_model(model_type, eager, inputs, monkeypatch):
     register()
-    try:
-        eager, inputs = tiny_model(model_type)
-    except LookupError as error:
-        if model_type in SAMPLE:
-            raise
-        pytest.skip(str(error)[:160])
-    weights = eager.state_dict()
-    ours = build(eager.config, "cute", weights)
-
-    AttentionInterface.register("apart", eager_kept_apart)
-    AttentionMaskInterface.register("apart", masking_utils.eager_mask)
-    apart = eager
-    with suppress(KeyError):  # from a model that knows only its own kinds of attention
-        apart = build(eager.config, "apart", weights) if takes(eager, "position_ids") else eager
-
-    faults, ran, notes = {}, {}, []
+    ours = build(eager.config, "cute", eager.state_dict())
+    faults, ran = {}, {}
     for name, run in cases_for(eager, inputs).items():
+        is_packed = name.startswith("packed")
         try:
-            expected = outcome(run, apart if name.startswith("packed") else eager)
+            expected = eager_outcome(run, eager, keeps_apart=is_packed)
         except Exception:
             continue  # the model itself cannot do this
         try:
             results = outcome(run, ours)
-        except Exception as error:
-            is_named = 'attn_implementation="cute"' in str(error) and '"eager"' in str(error)
-            if is_named and model_type.startswith(REFUSED):
-                record_property("outcome", "refused")
-                return
-            import traceback
-            faults[name] = repr(error)[:200] + str([f"{x.filename[-30:]}:{x.lineno}" for x in traceback.extract_tb(error.__traceback__)[-2:]])
-            continue
+        except NotImplementedError as error:
+            is_named = 'attn_implementation="cute" does not take' in str(error)
+            assert is_named and '"eager"' in str(error) and model_type.startswith(REFUSED), error
+            open("/tmp/m_notes", "a").write(f"{model_type} refused\n")
+            return
         ran[name] = run
-        if (error := difference(results, expected)) > LIMIT:
-            other = [difference(results, outcome(run, x)) for x in ([build(eager.config,"sdpa",weights)] if eager._supports_sdpa else [])]
-            if min(other, default=1) > LIMIT:
-                faults[name] = f"differs by {error:.1g} {other}"
-            else:
-                notes.append(name)
-    assert not faults, str(faults)
+        error = difference(results, expected)
+        if is_packed and error > LIMIT and not eager._supports_flash_attn:
+            error = difference(results, eager_outcome(run, eager, keeps_apart=False))
+        if error > LIMIT:
+            faults[name] = error
+    assert not faults
     assert "no mask" in ran
 
     launched = kernels_launched(ours, ran, monkeypatch)
     planned, is_complete = kernels_planned(eager.config, monkeypatch)
-    open("/tmp/m_notes", "a").write(f"{model_type} {len(ran)} {len(launched)} {is_complete} {notes}\n")
+    open("/tmp/m_notes", "a").write(f"{model_type} {len(ran)} {len(launched)} {is_complete} {launched <= planned}\n")
     assert launched <= planned or not is_complete
+
+
+@pytest.mark.parametrize("model_type", SAMPLE)
+def test_a_sample(model_type, monkeypatch):
+    check_model(model_type, *tiny_model(model_type), monkeypatch)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model_type", sorted({*model_types()} - {*SAMPLE}))
+def test_every_other_model(model_type, monkeypatch):
+    try:
+        eager, inputs = tiny_model(model_type)
+    except LookupError as error:
+        pytest.skip(str(error)[:160])
+    check_model(model_type, eager, inputs, monkeypatch)

@@ -47,12 +47,20 @@ _UNSET = {
     "vocab_size": VOCABULARY,
     "prediction_length": 4,
 }
-_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_MROPE = {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.5}}
 _SSM = {"mamba_n_heads": 4, "mamba_d_head": "auto"}
 _IMAGE_TOKENS = {"vocabulary_map": {"<image>": 127, "<|extra_200|>": 126}}
 #: What a type needs before it is shrunk. Most of these defaults do not run as they are.
 _SPECIAL = {
     "bamba": {"attn_layer_indices": [1], "num_hidden_layers": 2},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE, "sliding_attention": _ROPE}},
+    "dbrx": {"d_model": 128, "n_heads": 2, "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]},
+    "esmc": {"pad_token_id": 1, "vocab_size": VOCABULARY},
+    "gemma3n_text": {"intermediate_size": 32, "num_kv_shared_layers": 0},
+    "hunyuan_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [16] * 4}},
+    "zamba": {"num_attention_heads": 2, "num_key_value_heads": 2, "hidden_size": 64, "num_hidden_layers": 5, "attn_layer_period": 2, "attn_layer_offset": 1, "tie_word_embeddings": False},
     "chameleon": _IMAGE_TOKENS,
     "emu3": _IMAGE_TOKENS,
     "deepseek_v4": {"index_topk": 2},
@@ -130,7 +138,7 @@ def _shrunk(config, heads, widths):
             sizes[name] = min(sizes[name], heads if sizes[name] == old else heads // 2)
         for name in _named(_HEADS, sizes) if widths else ():
             sizes[name] = min(sizes[name], heads)
-        for name in _named(r"(?!.*head_dim|.*vocab|codebook).*(size|dim|d_model|n_embd|width|ls)", sizes):
+        for name in _named(r"(?!.*head_dim|.*vocab|codebook).*(size|dim|d_model|n_embd|width|channels|sample_groups)", sizes):
             if not re.search("image|window|patch|chunk", name):
                 sizes[name] = widths.get(sizes[name], sizes[name])
         for pattern, limit in _LIMITS.items():
@@ -151,7 +159,7 @@ def _shrunk(config, heads, widths):
 def _mended(config):
     parts = {name: _mended(part) for name, part in _parts(config).items()}
     if special := _SPECIAL.get(config.model_type):
-        return type(config)(**copy.deepcopy(special), **parts)
+        return type(config)(**parts | copy.deepcopy(special))
     vars(config).update(parts)
     return config
 
@@ -212,8 +220,8 @@ def inputs_for(model):
     text = {"input_ids": ids} if takes(model, "input_ids") else {}
     decoder = {"decoder_input_ids": ids[:, :6].flip(1)} if takes(model, "decoder_input_ids") else {}
     side = size("image_size", default=64)
-    side = min(side, 256) if isinstance(side, int) else side
     sides = (side, side) if isinstance(side, int) else tuple(side)[-2:]
+    sides = [x if x < 512 else 128 for x in sides]
     channels, bins = size("num_channels", default=3), size("num_mel_bins", "feature_size", default=80)
     frames = size("num_frames", "frames_per_clip", default=2)
     patch = size("patch_size", default=14)
@@ -234,6 +242,7 @@ def inputs_for(model):
         },
         {"pixel_values": lambda: noise(24, channels, patch, patch), "grid_thw": lambda: grid},
         {"input_ids": lambda: ids, "bbox": lambda: ids[..., None].expand(-1, -1, 4) * 5},
+        {"pixel_values": lambda: noise(24, pixels), "grid_thw": lambda: grid, "merge_sizes": lambda: grid[:, 0]},
         {"input_values": lambda: noise(2, 4000)},
         {"input_values": lambda: noise(2, size("max_length", default=64), bins)},
         {"past_values": lambda: noise(2, size("context_length", default=32), 1)},

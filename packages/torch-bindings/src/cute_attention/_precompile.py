@@ -132,8 +132,10 @@ def layer_specs(arch: str, layers: Layers, calls: Calls, variants: list[Any]) ->
             specs += latent_specs(arch, name, variant, layers.heads)
     for name in calls.halves:
         # Any model can meet a mask that no band says: a right-padded prompt makes one with holes.
-        plain, mask = calls._replace(dtypes=[name], kv_dtypes=[]), any_mask(getattr(torch, name))
-        specs += prefill_specs(arch, [layers.head_dims], plain, [*own, mask])
+        # Some 16-bit models make theirs in float32.
+        plain = calls._replace(dtypes=[name], kv_dtypes=[])
+        for mask in (any_mask(getattr(torch, name)), any_mask(torch.float32)):
+            specs += prefill_specs(arch, [layers.head_dims], plain, [*own, mask])
         if layers.latent and layers.indexer:
             specs += sparse_specs(arch, name, layers.heads)
     return specs

@@ -38,12 +38,21 @@ class Band:
     may_be_packed: bool = False  # only the layers are shown the positions that would tell
 
     options: dict[str, Any] = field(default_factory=dict)  # for `attention`
+    #: A whole mask, where nothing else can say it. Only `may_be_packed` then counts beside it.
+    pattern: Tensor | None = None
     has_holes: bool = False  # `options` do not say `valid`, so it must be applied as a table
     padded_queries: PaddedQueries | None = None
     _last_seen: tuple[Tensor, Tensor | None] | None = None  # positions, and their offsets
 
+    @property
+    def hides_nothing(self) -> bool:
+        limits = self.window, self.valid, self.offsets, self.pattern
+        return not self.causal and all(x is None for x in limits)
+
     def visible(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
         """The whole mask, as `(batch, 1, queries, keys)` bools."""
+        if self.pattern is not None:
+            return self.pattern
         key = torch.arange(keys, device=device)
         query = torch.arange(queries, device=device)[:, None] + (self.end - queries)
         seen = key <= query if self.causal else key >= 0
@@ -178,7 +187,7 @@ def _padded_queries(band: Band, trailing: Tensor, count: int, queries: int) -> P
         # than `attention` takes them to, which a narrower window makes up for.
         count = min(count, band.window[0])
         options["window"] = band.window[0] - count, None
-    if count == 0:
+    if count <= 0:
         return None
     place = torch.arange(count, device=trailing.device)
     rows = (queries - trailing[:, None] + place) % queries  # so that none comes twice

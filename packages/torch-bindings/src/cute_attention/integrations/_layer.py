@@ -96,8 +96,7 @@ def _masked(
     elif isinstance(mask, BandMask) and not mask.is_edited():
         band = mask.band
         # A model may make a mask that hides nothing with any shape: `eager` gets None for it.
-        hides_nothing = not band.causal and band.window is None and band.valid is None
-        if mask.shape != (batch, 1, queries, keys) and not hides_nothing:
+        if mask.shape != (batch, 1, queries, keys) and not band.hides_nothing:
             band = None
     q_offsets, k_offsets = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
     if q_offsets is None and band is not None and queries == keys:
@@ -105,7 +104,8 @@ def _masked(
         q_offsets = k_offsets = band.packing(positions, batch)
     k_offsets = q_offsets if k_offsets is None else k_offsets
 
-    if band is not None and given.get("indices") is None and given.get("position_bias") is None:
+    bias, indices = given.get("position_bias"), given.get("indices")
+    if band is not None and band.pattern is None and bias is None and indices is None:
         if q_offsets is None:
             return _banded(module, q, k, v, band, given)
         if band.valid is None and "seqused_k" not in band.options:
@@ -119,9 +119,9 @@ def _masked(
     elif isinstance(mask, BandMask):
         mask = mask.dense()
     table = additive("attention_mask", mask, q, keys)
-    if (bias := given.get("position_bias")) is not None:
+    if bias is not None:
         table = table + additive("position_bias", bias, q, keys)
-    if (indices := given.get("indices")) is not None:
+    if indices is not None:
         table = hidden_unless(chosen_keys(indices, keys), table)
     if q_offsets is not None:
         if queries != keys:

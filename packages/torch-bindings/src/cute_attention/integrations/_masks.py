@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from ._band_mask import BandMask
 from ._bands import Band, make_band, offsets_of
@@ -29,11 +30,20 @@ def make_mask(**given: Any) -> Tensor:
     dtype = given.get("dtype")
     if dtype is None or not dtype.is_floating_point:
         dtype = torch.float32
-    if (band := _band(given)) is None:
-        whole = {"dtype": dtype, "allow_is_bidirectional_skip": False}
-        return masking_utils.eager_mask(**given | whole)
+    band = _band(given) or _pattern(given)
     shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
     return BandMask.of(band, shape, dtype, given.get("device"))
+
+
+def _pattern(given: dict[str, Any]) -> Band:
+    """For a mask that has to be made in full."""
+    keys, valid = given["kv_length"], given.get("attention_mask")
+    whole = given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    band = Band(causal=False, window=None, end=keys, pattern=masking_utils.sdpa_mask(**whole))
+    # In a graph, `Band.packing` would refuse the sequences that the pattern already keeps apart.
+    is_prefill = given["q_length"] == keys > 1 and not is_tracing(band.pattern)
+    band.may_be_packed = is_prefill and (valid is None or bool(valid.all()))
+    return band
 
 
 def _band(given: dict[str, Any]) -> Band | None:
