@@ -57,7 +57,13 @@ def test(session: nox.Session) -> None:
 def models(session: nox.Session) -> None:
     """Test the transformers integration; `-- --full` adds models on simulated kernels."""
     install(session, None, "test", "models", bytecode=False, pins=(OLDEST_TRANSFORMERS,))
-    session.run("pytest", "tests/models", "--deselect=tests/models/test_sweep.py::test_every_other_model", *session.posargs, env=ONE_THREAD)
+    session.run(
+        "pytest",
+        "tests/models",
+        "--deselect=tests/models/test_sweep.py::test_every_other_model",
+        *session.posargs,
+        env=ONE_THREAD,
+    )
 
 
 @nox.session

@@ -90,6 +90,29 @@ def test_short_logits(target, family):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gpt_oss", {}), ("llama", {"head_dim": 100})],
+    ids=["window", "dim 100"],
+)
+def test_right_padding(target, family, changes):
+    ours, eager = make_models(family, target.torch_device, torch.bfloat16, **changes)
+    prompts = make_prompts([13, 9, 12], target.torch_device, side="right")
+
+    def run(model):
+        with torch.enable_grad():
+            logits = model.train()(**prompts, use_cache=False).logits
+            own = model.model.layers[0].self_attn.v_proj.weight
+            return logits.detach(), torch.autograd.grad(logits.float().square().sum(), own)[0]
+
+    logits, gradient = run(ours)
+    assert_as_good_as_eager(logits, eager, lambda model: run(model)[0])
+    assert_as_good_as_eager(
+        gradient.flatten(), eager, lambda model: run(model)[1].flatten().float()
+    )
+
+
+@pytest.mark.full
 def test_masks_that_are_tensors(target):
     models, prompts = models_for(target, "gpt_oss"), make_prompts([13, 5], target.torch_device)
     prompts["attention_mask"][0, 4:7] = 0
@@ -219,6 +242,7 @@ def use_in_every_way(model, device):
     for lengths, kind in (([9, 9], "dynamic"), ([9, 4], "dynamic"), ([9, 9], "static")):
         prompts = make_prompts(lengths, device)
         generate(model, prompts, 2, cache_implementation=kind, disable_compile=True)
+    generate(model, make_prompts([9, 4], device, side="right"), 2)
 
 
 @pytest.fixture
@@ -244,15 +268,6 @@ def test_precompile_names_every_kernel_that_is_launched(family, arch, monkeypatc
     with _hooked(recorder):
         use_in_every_way(make_models(family, dtype=torch.bfloat16)[0], "cpu")
     assert launched and launched <= asked
-
-
-def test_precompile_fills_in_a_parts_defaults(monkeypatch):
-    asked = []
-    monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs) or 0)
-    vision = {"hidden_size": 1152, "num_attention_heads": 16}
-    config = {"model_type": "gemma3", "text_config": {"hidden_size": 2560}, "vision_config": vision}
-    cute_attention.precompile(config=config, architectures=["sm_90a"])
-    assert {getattr(spec, "qk_dim", None) for spec in asked} == {256, 96, None}
 
 
 @pytest.mark.full

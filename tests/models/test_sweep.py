@@ -1,4 +1,4 @@
-"""Every model type of transformers, tiny and random, is equal to eager attention or refused by name.
+"""Every model type of transformers, tiny and random, equals eager attention or is refused by name.
 
 A sample runs by default, and all of them with `--full`: `nox -s sweep`.
 """
@@ -21,7 +21,7 @@ from cute_attention.integrations.transformers import register
 from cute_core import CompileError
 from cute_core.device import Device
 from cute_core.launch import _hooked
-from support.tiny_models import TOKENS, build, model_types, takes, tiny_model
+from support.tiny_models import TOKENS, build, model_types, takes, tiny_model, with_image
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -29,7 +29,8 @@ LIMIT = 2e-4
 SAMPLE = [
     *("bloom", "mpt", "mpnet", "gpt_neo"),  # they compute attention themselves
     *("deepseek_v4", "doge", "siglip2_vision_model"),  # they compute with their masks
-    *("bert", "t5", "t5gemma2", "whisper", "mimo_v2_flash", "zamba2", "qwen2_vl_vision"),
+    *("bert", "t5", "t5gemma2", "whisper", "mimo_v2_flash", "zamba2"),
+    *("mistral3", "mllama", "paligemma"),  # with an image
 ]
 #: They pass something that the kernels lack.
 REFUSED = ("minimax_m3", "inkling2")
@@ -39,9 +40,9 @@ FORGETFUL = "blt_global_transformer", "kyutai_speech_to_text", "moshi"
 PLACE = torch.arange(TOKENS)
 MASKS = {
     "ones": torch.ones(2, TOKENS, dtype=torch.bool),
-    "left padding": PLACE >= torch.tensor([[0], [3]]),
-    "right padding": PLACE < torch.tensor([[TOKENS - 1], [TOKENS - 3]]),
-    "holes": (PLACE != torch.tensor([[4], [8]])) & (PLACE != 9),
+    "left padding": torch.tensor([[0], [3]]) <= PLACE,
+    "right padding": torch.tensor([[TOKENS - 1], [TOKENS - 3]]) > PLACE,
+    "holes": (torch.tensor([[4], [8]]) != PLACE) & (PLACE != 9),
 }
 POSITIONS = torch.cat([torch.arange(6), torch.arange(TOKENS - 6)])[None]
 
@@ -130,6 +131,10 @@ def cases_for(model, inputs):
         cases["generate"] = generation(left)
         cases["generate, right padding"] = generation(right)
         cases["generate, static cache"] = generation(left, cache_implementation="static")
+    if image := with_image(model):
+        cases["image"] = forward(image)
+        cases["image, no cache"] = forward(image | {"use_cache": False})
+        cases["image, generate"] = generation(image)
     cases["gradient"] = gradient(padded.get("right padding", inputs))
     return cases
 
@@ -150,6 +155,17 @@ def difference(results, expected):
     return worst
 
 
+def with_floats_in(dtype, model):
+    """Its weights, and its inputs."""
+
+    def cast(module, args, kwargs):
+        floats = (name for name, x in kwargs.items() if getattr(x, "dtype", None) == torch.float32)
+        return args, kwargs | {name: kwargs[name].to(dtype) for name in floats}
+
+    model.to(dtype).register_forward_pre_hook(cast, with_kwargs=True)
+    return model
+
+
 def kernels_launched(model, cases, monkeypatch):
     """By the model in bf16. Each call is planned as for an H100, then left to the reference."""
     launched = set()
@@ -161,17 +177,13 @@ def kernels_launched(model, cases, monkeypatch):
             cute_attention.attention(*tensors, **options)
         return cute_attention.reference.attention(*tensors, **options)
 
-    def in_bf16(module, args, kwargs):
-        is_float = (name for name, x in kwargs.items() if getattr(x, "dtype", 0) == torch.float32)
-        return args, kwargs | {name: kwargs[name].bfloat16() for name in is_float}
-
     monkeypatch.setattr(_eager.attention, "_known", {})
     monkeypatch.setattr(_layer, "attention", plan_too)
-    model.bfloat16().register_forward_pre_hook(in_bf16, with_kwargs=True)
-    for name in cases.keys() & {"no mask", "right padding", "holes", "packed", "generate"}:
+    with_floats_in(torch.bfloat16, model)
+    for name in cases.keys() & {"no mask", "right padding", "holes", "packed", "generate", "image"}:
         try:
             outcome(cases[name], model)
-        except RuntimeError as error:  # ours are of other types
+        except RuntimeError as error:  # not every model runs in bf16, but our refusals count
             if isinstance(error, NotImplementedError) and "cute" in str(error):
                 raise
     return launched
@@ -183,7 +195,11 @@ def kernels_planned(config, monkeypatch):
     monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: planned.update(specs) or 0)
     monkeypatch.setattr(triton_paged_metadata, "precompile", lambda *_, **__: 0)
     with suppress(CompileError):
-        cute_attention.precompile(config=json.loads(config.to_json_string()), dtypes=[torch.bfloat16], architectures=["sm_90a"])
+        cute_attention.precompile(
+            config=json.loads(config.to_json_string()),
+            dtypes=[torch.bfloat16],
+            architectures=["sm_90a"],
+        )
         return planned, True
     return planned, False
 
@@ -196,6 +212,7 @@ def eager_outcome(run, model, keeps_apart):
 
 
 def check_model(model_type, eager, inputs, monkeypatch):
+    """Returns how it ended, for the summary."""
     register()
     ours = build(eager.config, "cute", eager.state_dict())
     faults, ran = {}, {}
@@ -210,12 +227,14 @@ def check_model(model_type, eager, inputs, monkeypatch):
         except NotImplementedError as error:
             is_named = 'attn_implementation="cute" does not take' in str(error)
             assert is_named and '"eager"' in str(error) and model_type.startswith(REFUSED), error
-            open("/tmp/m_notes", "a").write(f"{model_type} refused\n")
-            return
+            return "refused"
         ran[name] = run
         error = difference(results, expected)
         if is_packed and error > LIMIT and not eager._supports_flash_attn:
             error = difference(results, eager_outcome(run, eager, keeps_apart=False))
+        if name == "gradient" and error > LIMIT:  # some are too ill-conditioned for float32
+            twins = (with_floats_in(torch.float64, copy.deepcopy(x)) for x in (ours, eager))
+            error = difference(outcome(run, next(twins)), eager_outcome(run, next(twins), False))
         if error > LIMIT:
             faults[name] = error
     assert not faults
@@ -223,20 +242,26 @@ def check_model(model_type, eager, inputs, monkeypatch):
 
     launched = kernels_launched(ours, ran, monkeypatch)
     planned, is_complete = kernels_planned(eager.config, monkeypatch)
-    open("/tmp/m_notes", "a").write(f"{model_type} {len(ran)} {len(launched)} {is_complete} {launched <= planned}\n")
     assert launched <= planned or not is_complete
+    if not launched:
+        return "equal, by its own attention"
+    return (
+        "equal"
+        + ", with an image too" * ("image" in ran)
+        + ", plan named as partial" * (not is_complete)
+    )
 
 
 @pytest.mark.parametrize("model_type", SAMPLE)
-def test_a_sample(model_type, monkeypatch):
-    check_model(model_type, *tiny_model(model_type), monkeypatch)
+def test_a_sample(model_type, monkeypatch, record_property):
+    record_property("sweep", check_model(model_type, *tiny_model(model_type), monkeypatch))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("model_type", sorted({*model_types()} - {*SAMPLE}))
-def test_every_other_model(model_type, monkeypatch):
+def test_every_other_model(model_type, monkeypatch, record_property):
     try:
         eager, inputs = tiny_model(model_type)
     except LookupError as error:
         pytest.skip(str(error)[:160])
-    check_model(model_type, eager, inputs, monkeypatch)
+    record_property("sweep", check_model(model_type, eager, inputs, monkeypatch))

@@ -1,5 +1,7 @@
 """What the integration makes of models' masks and arguments, in float32 on the CPU."""
 
+import random
+
 import pytest
 import torch
 from transformers import (
@@ -14,10 +16,19 @@ from transformers import (
 )
 
 from cute_attention.integrations import _layer
-from cute_attention.integrations.transformers import register
 from cute_attention.integrations._band_mask import BandMask
 from cute_attention.integrations._masks import make_mask
-from support.models import FAMILIES, generate, make_models, make_packed, make_prompts, worst_error
+from cute_attention.integrations._tables import Added
+from cute_attention.integrations.transformers import register
+from support.models import (
+    FAMILIES,
+    WINDOW,
+    generate,
+    make_models,
+    make_packed,
+    make_prompts,
+    worst_error,
+)
 
 LIMIT = 1e-4
 LENGTHS = [21, 13, 1]
@@ -143,25 +154,189 @@ def test_the_lowest_float_hides_a_key_as_false_does():
         {"or_mask_function": lambda batch, head, query, key: key < 3},
     ],
 )
-def test_other_patterns_become_tensors(addition):
+def test_other_patterns_are_made_in_full(addition):
     given = torch.zeros(1, 6, 64), None, None
     mask, expected = (
         masking_utils.create_causal_mask(x.config, *given, **addition) for x in make_models("llama")
     )
-    assert torch.equal(mask, expected == 0)
+    assert torch.equal(mask, expected)
 
 
-def test_a_pattern_that_is_new_to_us_becomes_a_tensor():
+def test_a_pattern_that_is_new_to_us_is_made_in_full():
     function = masking_utils.and_masks(masking_utils.causal_mask_function, lambda *at: at[3] != 1)
     mask = make_mask(batch_size=1, q_length=3, kv_length=3, mask_function=function)
-    assert mask.int().tolist() == [[[[1, 0, 0], [1, 0, 0], [1, 0, 1]]]]
+    assert (mask == 0).int().tolist() == [[[[1, 0, 0], [1, 0, 0], [1, 0, 1]]]]
 
 
+def assert_kept_apart(ours, eager, first=0, **options):
+    inputs = make_packed(ROWS)
+    inputs["position_ids"] += first
+    lengths = [n for row in ROWS for n in row if n]
+    pieces = zip(*(x.view(1, -1).split(lengths, 1) for x in inputs.values()), strict=True)
+    apart = torch.cat([eager(ids, position_ids=positions)[0] for ids, positions in pieces], 1)
+    assert worst_error(ours(**inputs, **options)[0], apart.view(2, 21, -1)) < LIMIT
+
+
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize("mask", [None, torch.ones(2, 21)], ids=["no mask", "ones"])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mistral", {}),
+        ("gemma2", {"is_causal": False}),
+        ("bert", {}),
+        ("modernbert", {"local_attention": 6}),
+    ],
+)
+def test_packing_is_found_wherever_flash_attention_finds_it(family, changes, mask, first):
+    models = make_models(family, kind=AutoModel, **changes)
+    assert_kept_apart(*models, first, attention_mask=mask)
+
+
+@pytest.mark.parametrize(
+    "positions",
+    [torch.arange(7, 16)[None], torch.tensor([[0, 1, 2, 5, 6, 7, 4, 5, 6]])],
+    ids=["shifted", "with jumps"],
+)
+def test_other_positions_are_not_packing(positions):
+    assert_same(*make_models("llama"), make_prompts([9, 9]), position_ids=positions)
+
+
+def test_3d_positions_are_not_packing():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    models = make_models("qwen2_vl_text", kind=AutoModel, rope_parameters=rope)
+    positions = (torch.arange(9) % 3).expand(3, 2, 9)
+    assert_same(*models, make_prompts([9, 9]), position_ids=positions)
+
+
+def test_offsets_keep_sequences_apart_under_any_mask():
+    ours, eager = make_models("llama")
+    offsets, causal = torch.tensor([0, 11, 12, 21, 24, 42]), torch.ones(1, 1, 21, 21).tril() > 0
+    assert_kept_apart(ours, eager, attention_mask=causal, cu_seq_lens_q=offsets)
+    cache = ours(**make_prompts([5, 3])).past_key_values
+    step = make_prompts([6, 4]) | {"input_ids": torch.ones(2, 1).long(), "cu_seq_lens_q": offsets}
+    with pytest.raises(NotImplementedError, match="cu_seq_lens_q must come without a cache"):
+        ours(**step, past_key_values=cache)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_padding_is_right_at_every_position(seed):
+    """Against the mask that transformers itself makes, in chunks and with a static cache too."""
+    pick = random.Random(seed)
+    causal, size = pick.random() < 0.7, pick.choice([None, 1, 3, 20])
+    end = pick.randint(1, 12)
+    queries = pick.choice([1, end, pick.randint(1, end)]) if causal else end
+    keys, first = (
+        (end + 3, torch.tensor(end - queries)) if causal and seed % 2 else (end, end - queries)
+    )
+    bounds = torch.tensor([sorted(pick.choices(range(end + 1), k=2)) for _ in range(3)])
+    valid = (torch.arange(end) >= bounds[:, :1] * (seed % 3 > 0)) & (
+        torch.arange(end) < bounds[:, 1:]
+    )
+    kind = "causal" if causal else "bidirectional"
+    function = getattr(masking_utils, f"{kind}_mask_function")
+    if size is not None:
+        function = getattr(masking_utils, f"sliding_window_{kind}_mask_function")(size)
+    given = {"batch_size": 3, "q_length": queries, "kv_length": keys, "q_offset": first}
+    given |= {"mask_function": function, "attention_mask": valid, "local_size": size}
+    mask = make_mask(**given, **{f"allow_is_{kind}_skip": True})
+    visible = masking_utils.sdpa_mask(**given, allow_is_causal_skip=False)
+
+    torch.manual_seed(seed)
+    q, k, v = (torch.randn(3, 2, n, 8, requires_grad=True) for n in (queries, keys, keys))
+    result = _layer.forward(torch.nn.Module(), q, k, v, mask)[0].transpose(1, 2)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible)
+    assert mask.band.pattern is None and mask.whole is None
+    torch.testing.assert_close(result, expected)
+    assert torch.equal(mask == 0, visible)
+    if visible.any():
+        found, wanted = (torch.autograd.grad(x.sin().sum(), (q, k, v)) for x in (result, expected))
+        torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_packed_sequences_without_causality(family):
-    """Only later versions of transformers keep them apart."""
-    models = make_models(family, is_causal=False)
-    assert_same(*models, make_packed(ROWS), use_cache=False)
+def test_right_padding_is_as_in_eager(family, cache, calls):
+    (ours, eager), prompts = make_models(family), make_prompts([21, 17, 20], side="right")
+    assert worst_error(ours(**prompts).logits, eager(**prompts).logits) < LIMIT
+    assert not any(isinstance(x, Added) for call in calls for x in call.get("variant", ()))
+    assert_generates_the_same(ours, eager, prompts, cache_implementation=cache)
+
+
+def test_an_unused_chunk_size_leaves_a_window_fast(calls):
+    ours, eager = make_models("gpt_oss", attention_chunk_size=WINDOW)
+    assert_same(ours, eager, make_prompts([21, 21]))
+    assert [call.get("window") for call in calls] == [(WINDOW - 1, 0), None]
+
+
+def test_a_prompt_within_its_first_chunk_is_just_causal(calls):
+    assert_same(*make_models("llama4_text"), make_prompts([WINDOW, 3]))
+    assert calls and not any("variant" in call for call in calls)
+
+
+def test_cross_attention_without_a_mask_is_not_causal():
+    q, k, v = torch.randn(3, 1, 2, 5, 8)
+    result = _layer.forward(torch.nn.Module(), q, k, v, None)[0].transpose(1, 2)
+    torch.testing.assert_close(result, torch.nn.functional.scaled_dot_product_attention(q, k, v))
+
+
+def test_a_decoders_positions_do_not_split_cross_attention():
+    (q, k, v), layer = torch.randn(3, 1, 2, 5, 8), torch.nn.Module()
+    layer.is_decoder, positions = True, torch.tensor([[0, 0, 0, 1, 2]])  # as of left padding
+    result = _layer.forward(layer, q, k, v, None, position_ids=positions)[0].transpose(1, 2)
+    torch.testing.assert_close(result, torch.nn.functional.scaled_dot_product_attention(q, k, v))
+
+
+def test_a_mask_keeps_its_band_until_it_is_edited(calls):
+    mask = make_mask(batch_size=1, q_length=5, kv_length=5)
+    q, k, v = torch.randn(3, 1, 2, 5, 8)
+    with torch.inference_mode():
+        assert (mask.shape, (mask == 0).sum()) == ((1, 1, 5, 5), 15)
+        _layer.forward(torch.nn.Module(), q, k, v, mask.contiguous().detach().to(torch.bfloat16))
+        mask[..., 1:].view(5, 4).fill_(-torch.inf)
+        result = _layer.forward(torch.nn.Module(), q, k, v, mask)[0]
+    assert ["variant" in call for call in calls] == [False, True]
+    torch.testing.assert_close(result, v[:, None, :, 0].expand_as(result))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_keeps_the_band(reentrant, calls):
+    models, prompts = make_models("llama"), make_prompts(LENGTHS, side="right")
+    models[0].gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for model in models:
+        model.train()(**prompts).logits.sin().sum().backward()
+    assert len(calls) == 8 and not any("variant" in call for call in calls)
+    for ours, eager in zip(*(model.parameters() for model in models), strict=True):
+        assert (ours.grad - eager.grad).norm() <= 10 * LIMIT * eager.grad.norm()
+
+
+def test_a_model_with_its_own_attention_says_so():
+    with pytest.warns(UserWarning, match="BloomModel computes attention itself"):
+        make_models("bloom", kind=AutoModel)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_float32_in_a_16_bit_model_is_cast_down(is_quantized, monkeypatch):
+    """PEFT upcasts norms, and in a quantised model every weight that is still a float."""
+    ours, eager = make_models("qwen3", dtype=torch.bfloat16, head_dim=16)
+    for layer in ours.model.layers:
+        layer.self_attn.q_norm.float(), layer.self_attn.k_norm.float()
+    if is_quantized:
+        ours.float().config._is_quantized = True
+    seen, real = set(), _layer.attention
+
+    def record(*tensors, **options):
+        seen.update(x.dtype for x in tensors)
+        return real(*tensors, **options)
+
+    monkeypatch.setattr(_layer, "attention", record)
+    prompts = make_prompts([9, 9])
+    assert worst_error(ours(**prompts).logits, eager(**prompts).logits) < 0.1
+    assert seen == {torch.bfloat16}
+
+
+def test_a_head_dim_of_100_is_padded():
+    assert_generates_the_same(*make_models("llama", head_dim=100), make_prompts(LENGTHS))
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -196,12 +371,26 @@ def test_compiles_as_one_graph():
     with torch.no_grad():
         assert_same(compiled, eager, make_prompts(LENGTHS))
         assert_same(compiled, eager, make_packed(ROWS), use_cache=False)
+        right = make_prompts([21, 17, 20], side="right")
+        assert worst_error(compiled(**right).logits, eager(**right).logits) < LIMIT
         holes = make_prompts(LENGTHS)
         holes["attention_mask"][0, 5] = 0
         with pytest.raises(RuntimeError, match="padding only at the start and the end"):
             compiled(**holes)
         with pytest.raises(RuntimeError, match="need cu_seq_lens_q"):
             compiled(**make_packed(ROWS), use_cache=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "doge"])  # Doge computes with its mask
+@pytest.mark.parametrize("whole", [False, True], ids=["each layer", "whole"])
+def test_a_mask_crosses_into_a_graph_or_is_made_there(family, whole):
+    ours, eager = make_models(family)
+    torch._dynamo.reset()
+    for part in [ours] if whole else ours.model.layers:
+        part.compile(backend="aot_eager", fullgraph=True)
+    prompts = make_prompts([21, 17, 20], side="right") | {"use_cache": False}
+    with torch.no_grad():
+        assert worst_error(ours(**prompts).logits, eager(**prompts).logits) < LIMIT
 
 
 def test_generate_compiles_its_decode_step_once():
@@ -253,18 +442,18 @@ def test_autocast():
 
 
 def test_a_band_moves_with_its_layer():
-    band = Band({"causal": True, "seqstart_k": torch.zeros(2)}, 5, torch.zeros(3)).to("meta")
-    assert band.options["seqstart_k"].is_meta and band.offsets.is_meta
-    assert (band.options["causal"], band.keys) == (True, 5)
+    valid = torch.tensor([[False, True, True, False]])
+    mask = make_mask(batch_size=1, q_length=4, kv_length=4, attention_mask=valid).to("meta")
+    assert isinstance(mask, BandMask) and mask.is_meta and mask.whole is None
+    assert mask.band.options["seqstart_k"].is_meta and mask.band.padded_queries.rows.is_meta
 
 
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"output_attentions": True}, NotImplementedError, "output_attentions"),
-        ({"position_bias": torch.zeros(1)}, NotImplementedError, "position_bias"),
-        ({"indices": torch.zeros(3, 21, 2).int()}, NotImplementedError, "indices"),
-        ({"cu_seq_lens_q": torch.tensor([0, 63])}, NotImplementedError, "without padding"),
+        ({"block_indices": torch.zeros(1)}, NotImplementedError, 'block_indices: load .*"eager"'),
+        ({"position_bias": torch.zeros(1)}, ValueError, "position_bias must be 4-D"),
         ({"attention_mask": torch.ones(3, 1, 21, 20)}, ValueError, "broadcast"),
         ({"attention_mask": torch.ones(3, 1, 21, 21).long()}, TypeError, "bool or floating"),
     ],

@@ -7,6 +7,8 @@ layer of each kind. `_SPECIAL` has what some types need besides.
 import copy
 import inspect
 import re
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -54,13 +56,23 @@ _IMAGE_TOKENS = {"vocabulary_map": {"<image>": 127, "<|extra_200|>": 126}}
 #: What a type needs before it is shrunk. Most of these defaults do not run as they are.
 _SPECIAL = {
     "bamba": {"attn_layer_indices": [1], "num_hidden_layers": 2},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE, "sliding_attention": _ROPE}},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": _ROPE, "sliding_attention": _ROPE}
+    },
     "dbrx": {"d_model": 128, "n_heads": 2, "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]},
     "esmc": {"pad_token_id": 1, "vocab_size": VOCABULARY},
     "gemma3n_text": {"intermediate_size": 32, "num_kv_shared_layers": 0},
     "hunyuan_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [16] * 4}},
-    "zamba": {"num_attention_heads": 2, "num_key_value_heads": 2, "hidden_size": 64, "num_hidden_layers": 5, "attn_layer_period": 2, "attn_layer_offset": 1, "tie_word_embeddings": False},
+    "zamba": {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "hidden_size": 64,
+        "num_hidden_layers": 5,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "tie_word_embeddings": False,
+    },
     "chameleon": _IMAGE_TOKENS,
     "emu3": _IMAGE_TOKENS,
     "deepseek_v4": {"index_topk": 2},
@@ -72,18 +84,42 @@ _SPECIAL = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "num_hidden_layers": 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
+    "minimax_m3_vl_text": {
+        "num_hidden_layers": 2,
+        "sparse_attention_config": {"sparse_attention_freq": [0, 1]},
+    },
+    "mistral3": {"vision_feature_layer": -1},
+    "mllama_text_model": {"num_hidden_layers": 2, "cross_attention_layers": [1]},
+    "mllama_vision_model": {
+        "intermediate_layers_indices": [0],
+        "vision_output_dim": 320,
+        "attention_heads": 2,
+        "hidden_size": 160,
+    },
+    "flava_image_codebook": {"hidden_size": 8, "num_groups": 1},
+    "gemma3": {"mm_tokens_per_image": 4},
     "nemotron": {"num_key_value_heads": 8},
     "qwen3_omni_moe_text": {"head_dim": 128},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "step3p5": {"sliding_window": WINDOW},
+    "videoprism_vision_model": {"image_size": 36, "num_frames": 2},
     "xmod": {"default_language": "en_XX"},
-    "zamba2": {"num_attention_heads": 2, "hidden_size": 160, "n_mamba_heads": 2, "num_hidden_layers": 2, "layers_block_type": ["mamba", "hybrid"]},
+    "zamba2": {
+        "num_attention_heads": 2,
+        "hidden_size": 160,
+        "n_mamba_heads": 2,
+        "num_hidden_layers": 2,
+        "layers_block_type": ["mamba", "hybrid"],
+    },
 }
 
 
 def model_types():
     """Those whose code uses transformers' masks, or asks which attention it should use."""
-    models, uses = Path(transformers.__file__).parent / "models", "masking_utils|_attn_implementation"
+    models, uses = (
+        Path(transformers.__file__).parent / "models",
+        "masking_utils|_attn_implementation",
+    )
     return [
         name
         for name in sorted(CONFIG_MAPPING.keys())
@@ -105,19 +141,26 @@ def _widths(config, heads):
     found, values = {}, config.to_dict()
     for part in _parts(config).values():
         found |= _widths(part, heads)
-    counts = [values[name] for name in _named(_HEADS, values)]
-    for name in _named("|".join(_WIDTHS), values)[:1] if counts and counts[0] > heads else ():
-        name = next(x for x in _WIDTHS if type(values.get(x)) is int)
-        found[values[name]] = values[name] // counts[0] * heads
+    count = next((values[name] for name in _named(_HEADS, values)), 0)
+    width = next((values[name] for name in _WIDTHS if type(values.get(name)) is int), None)
+    if width and count > heads:
+        found[width] = width // count * heads
     return found
 
 
 def _shrunk(config, heads, widths):
+    """The entries of a configuration with at most so many heads, unless `widths` is empty."""
     values = config.to_dict()
     values |= {x: y for x, y in _UNSET.items() if values.get(x, 0) is None}
     if values.get("head_dim", 0) is None and values.get("num_attention_heads"):
         values["head_dim"] = values["hidden_size"] // values["num_attention_heads"]
-    for name in ("out_features", "out_indices", "stage_names", "_name_or_path", "output_attentions"):
+    for name in (
+        "out_features",
+        "out_indices",
+        "stage_names",
+        "_name_or_path",
+        "output_attentions",
+    ):
         values.pop(name, None)
     if "mamba_expand" in values and "mamba_d_head" in values and "mamba_d_ssm" not in values:
         values |= _SSM
@@ -132,13 +175,15 @@ def _shrunk(config, heads, widths):
                 own = {int(i): x for i, x in own.items()}
                 values["per_layer_config"] = {n: own[i] for n, i in enumerate(kept) if i in own}
     for sizes in (values, *(values.get("per_layer_config") or {}).values()):
-        most = max((values[x] for x in _named(_HEADS, config.to_dict())), default=0)
-        old = getattr(config, "num_attention_heads", most) if sizes is values else None
+        query_heads = {x[name] for x in (values, sizes) for name in _named(_HEADS, x)}
         for name in _named(_KV_HEADS, sizes) if widths else ():
-            sizes[name] = min(sizes[name], heads if sizes[name] == old else heads // 2)
+            sizes[name] = min(sizes[name], heads if sizes[name] in query_heads else heads // 2)
         for name in _named(_HEADS, sizes) if widths else ():
             sizes[name] = min(sizes[name], heads)
-        for name in _named(r"(?!.*head_dim|.*vocab|codebook).*(size|dim|d_model|n_embd|width|channels|sample_groups)", sizes):
+        for name in _named(
+            r"(?!.*head_dim|.*vocab|codebook).*(size|dim|d_model|n_embd|width|channels|sample_groups)",
+            sizes,
+        ):
             if not re.search("image|window|patch|chunk", name):
                 sizes[name] = widths.get(sizes[name], sizes[name])
         for pattern, limit in _LIMITS.items():
@@ -153,6 +198,10 @@ def _shrunk(config, heads, widths):
         values["image_size"] = min(values["image_size"], patches * values["patch_size"])
     values |= {x: 0.0 for x, y in values.items() if type(y) is float and "drop" in x}
     values |= {x: _shrunk(part, heads, widths) for x, part in _parts(config).items()}
+    text, vision = values.get("text_config"), values.get("vision_config")
+    if text and vision and "hidden_size" in text:  # the defaults of these do not fit each other
+        name = "hidden_size" if vision["model_type"] == "qwen2_vl_vision" else "out_hidden_size"
+        vision |= {name: text["hidden_size"]} if name in vision else {}
     return values
 
 
@@ -222,7 +271,10 @@ def inputs_for(model):
     side = size("image_size", default=64)
     sides = (side, side) if isinstance(side, int) else tuple(side)[-2:]
     sides = [x if x < 512 else 128 for x in sides]
-    channels, bins = size("num_channels", default=3), size("num_mel_bins", "feature_size", default=80)
+    channels, bins = (
+        size("num_channels", default=3),
+        size("num_mel_bins", "feature_size", default=80),
+    )
     frames = size("num_frames", "frames_per_clip", default=2)
     patch = size("patch_size", default=14)
     patch = patch if isinstance(patch, int) else patch[-1]
@@ -242,12 +294,20 @@ def inputs_for(model):
         },
         {"pixel_values": lambda: noise(24, channels, patch, patch), "grid_thw": lambda: grid},
         {"input_ids": lambda: ids, "bbox": lambda: ids[..., None].expand(-1, -1, 4) * 5},
-        {"pixel_values": lambda: noise(24, pixels), "grid_thw": lambda: grid, "merge_sizes": lambda: grid[:, 0]},
+        {
+            "pixel_values": lambda: noise(24, pixels),
+            "grid_thw": lambda: grid,
+            "merge_sizes": lambda: grid[:, 0],
+        },
         {"input_values": lambda: noise(2, 4000)},
         {"input_values": lambda: noise(2, size("max_length", default=64), bins)},
         {"past_values": lambda: noise(2, size("context_length", default=32), 1)},
         {"input_values": lambda: noise(2, 1, 8000)},
-        {"input_features": lambda: noise(2, 64, size("feature_projection_input_dim", default=bins))},
+        {
+            "input_features": lambda: noise(
+                2, 64, size("feature_projection_input_dim", default=bins)
+            )
+        },
         {"input_features": lambda: noise(2, bins, 2 * size("max_source_positions", default=32))},
         {"inputs_embeds": lambda: noise(2, TOKENS, size("hidden_size", default=64))},
     ]
@@ -256,6 +316,40 @@ def inputs_for(model):
     for other in (x for x in others if all(takes(model, name) for name in x)):
         made = {name: make() for name, make in other.items()}
         yield from (text | made | decoder, made | decoder) if text else [made | decoder]
+
+
+def with_image(model):
+    """A prompt with an image, if the model takes one in a usual form."""
+    config, vision = model.config, getattr(model.config, "vision_config", None)
+    token, patch = getattr(config, "image_token_id", None), getattr(vision, "patch_size", None)
+    if not (takes(model, "pixel_values") and type(token) is type(patch) is int):
+        return None
+    side = getattr(vision, "image_size", None)
+    side = side if type(side) is int else 4 * patch
+    random, tiles = torch.Generator().manual_seed(2), getattr(vision, "max_num_tiles", 1)
+    shapes = [
+        *((*leading, 3, side, side) for leading in ((1,), (1, 1), (1, 1, tiles))),
+        (16, 3 * getattr(vision, "temporal_patch_size", 1) * patch**2),
+        (16, 3, patch, patch),
+    ]
+    for shape, count, left_out in product(shapes, (4, 16, 1, 17), (None, "image_sizes")):
+        ids = torch.tensor([[5, 6, *[token] * count, 7, 8, 9]])
+        usual = {
+            "pixel_values": torch.randn(shape, generator=random),
+            "image_sizes": torch.tensor([[side, side]]),
+            "image_grid_thw": torch.tensor([[1, 4, 4]]),
+            "aspect_ratio_ids": torch.ones(1, 1, dtype=torch.long),
+            "aspect_ratio_mask": torch.ones(1, 1, tiles, dtype=torch.long),
+            "token_type_ids": (ids == token).long(),
+            "mm_token_type_ids": (ids == token).long(),
+            "decoder_input_ids": ids[:, :2],
+        }
+        inputs = {"input_ids": ids} | {name: x for name, x in usual.items() if takes(model, name)}
+        inputs.pop(left_out, None)
+        with suppress(Exception), torch.no_grad():
+            model(**inputs)
+            return inputs
+    return None
 
 
 def tiny_model(model_type):

@@ -9,6 +9,7 @@ import cute_attention
 import cute_core
 import cute_mla_decode
 from cute_attention._cli import main
+from cute_attention.integrations._tables import any_mask
 from cute_core import cache
 from cute_core.combine import Combine
 from cute_fmha_prefill import backward_kernel_specs, kernel_specs
@@ -61,6 +62,31 @@ def test_precompile_fp8_and_variants(capsys, monkeypatch):
     assert kinds == {(*pair, weighs) for pair in pairs for weighs in (False, True)}
 
 
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [
+        ("sm_90", "sm_90a"),
+        ("90", "sm_90a"),
+        ("9.0", "sm_90a"),
+        ("9.0a", "sm_90a"),
+        ("10.0", "sm_100a"),
+    ],
+)
+def test_precompile_takes_an_architectures_usual_names(capsys, monkeypatch, name, arch):
+    asked = []
+    monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs))
+    output(capsys, "precompile", "--arch", name)
+    assert asked == kernel_specs(arch, dtype="bfloat16", head_dim=128)
+
+
+def test_precompile_masks_in_the_queries_dtype(capsys, monkeypatch):
+    asked = []
+    monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs))
+    output(capsys, "precompile", "--variant", "mask", "--dtype", "fp16", "--arch", "90")
+    mask = any_mask(torch.float16)
+    assert asked == kernel_specs("sm_90a", dtype="float16", head_dim=128, variant=mask)
+
+
 def test_precompile_backward(capsys, monkeypatch):
     asked = []
     monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs))
@@ -71,7 +97,13 @@ def test_precompile_backward(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--arch", "sm_80"], "no kernel for sm_80"), (["--head-dim", "100"], "multiple of 8")],
+    [
+        (
+            ["--arch", "sm_80"],
+            "no kernel for sm_80; the architectures are sm_90a (or sm_90, 90, 9.0), sm_100a",
+        ),
+        (["--head-dim", "100"], "multiple of 8"),
+    ],
 )
 def test_precompile_refuses_in_one_line(capsys, arguments, message):
     assert main(["precompile", *arguments]) == 1

@@ -1,4 +1,4 @@
-"""What `precompile` makes of a `config.json`. By default nothing is compiled."""
+"""What `precompile` makes of a model's sizes, without transformers. Nothing is compiled."""
 
 import json
 import types
@@ -10,8 +10,9 @@ import cute_attention
 import cute_core
 import cute_mla_decode
 import triton_paged_metadata
-from cute_attention import SoftCap, _eager
+from cute_attention import CompileError, SoftCap, _eager, _model_config
 from cute_attention._cli import main
+from cute_attention.integrations._tables import any_mask
 from cute_core.device import Device
 from cute_core.launch import _hooked
 from cute_mla_decode.spec import MlaSpec
@@ -60,6 +61,14 @@ def specs_for(asked, arch="sm_90a", **options):
     return set(asked)
 
 
+def specs_with_masks(asked, **shapes):
+    """Of these shapes, and of the tables that transformers' masks become at their head dims."""
+    own, dtype = shapes.get("variants", []), shapes.get("dtypes", BF16)[0]
+    tables = [[*own, any_mask(x)] for x in (dtype, torch.float32)]
+    masked = shapes | {"variants": tables, "mla_dtypes": [], "kv_dtypes": []}
+    return specs_for(asked, **shapes) | specs_for(asked, **masked)
+
+
 @pytest.mark.parametrize(
     ("config", "shapes"),
     [
@@ -68,12 +77,51 @@ def specs_for(asked, arch="sm_90a", **options):
         (GPT2, {"head_dims": [64], "dtypes": FP16, "merge_dtypes": FP16}),
         (DEEPSEEK | {"kv_lora_rank": 256}, {"head_dims": [(192, 128)]}),
         (DEEPSEEK | {"num_attention_heads": 16}, {"head_dims": [(192, 128)], "mla_dtypes": BF16}),
-        (LLAMA | {"per_layer_config": {"05": {"head_dim": 512}}}, {"head_dims": [128, 512]}),
+        (LLAMA | {"head_dim": 100}, {"head_dims": [104]}),
+        (LLAMA | {"dtype": "auto", "torch_dtype": "half"}, {"dtypes": FP16, "merge_dtypes": FP16}),
+        ({"llm_config": LLAMA}, {}),
+        ({"language_config": LLAMA}, {}),
+        (
+            {"thinker_config": {"text_config": GPT2}},
+            {"head_dims": [64], "dtypes": FP16, "merge_dtypes": FP16},
+        ),
         ({"text_config": LLAMA, "audio_config": GPT2}, {"head_dims": [128, 64]}),
     ],
 )
 def test_a_config_stands_for_its_shapes(asked, config, shapes):
-    assert specs_for(asked, config=config) == specs_for(asked, **{"merge_dtypes": BF16} | shapes)
+    assert specs_for(asked, config=config) == specs_with_masks(
+        asked, **{"merge_dtypes": BF16} | shapes
+    )
+
+
+@pytest.mark.parametrize("scheme", [{"num_bits": 8, "type": "float"}, "FP8"])
+def test_a_declared_fp8_cache(asked, scheme):
+    config = DEEPSEEK | {"quantization_config": {"kv_cache_scheme": scheme}}
+    fp8, shape = [torch.float8_e4m3fn], {"head_dims": [(192, 128)]}
+    specs = specs_for(asked, config=config | {"num_attention_heads": 16})
+    assert specs >= specs_for(asked, **shape, dtypes=BF16 + fp8, kv_dtypes=fp8, mla_dtypes=fp8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "named"),
+    [
+        ({"model_type": "llama"}, {}, "needs transformers"),
+        ({"kv_channels": 256}, {}, "kv_channels, so its head dim of 128 is only a guess"),
+        ({"vision_config": {"width": 1152}}, {}, "- vision_config: "),
+        ({"quantization_config": {"kv_cache_scheme": {"num_bits": 4, "type": "int"}}}, {}, "int4"),
+        ({"audio_config": LLAMA | {"head_dim": 1024}}, {}, "head dims 1024/1024"),
+        ({"audio_config": LLAMA | {"head_dim": 512}}, {"backward": True}, "backward pass at head"),
+    ],
+)
+def test_what_cannot_be_planned_is_named_and_the_rest_compiled(
+    asked, monkeypatch, changes, options, named
+):
+    monkeypatch.setattr(_model_config, "util", types.SimpleNamespace(find_spec=lambda _: None))
+    rest = specs_for(asked, config=LLAMA, **options)
+    asked.clear()
+    with pytest.raises(CompileError, match=named):
+        specs_for(asked, config=LLAMA | changes, **options)
+    assert asked >= rest
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
@@ -131,8 +179,9 @@ def test_a_models_indexer_goes_to_tritons_cache(asked, capsys, monkeypatch, tmp_
 def test_the_command_adds_its_flags_to_the_config(asked, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(GPT2))
     flags = ["--tp", "4", "--head-dim", "96", "--dtype", "bf16", "--kv-dtype", "fp8"]
-    shapes = {"head_dims": [64, 96], "kv_dtypes": [torch.float8_e4m3fn], "merge_dtypes": BF16}
-    expected = specs_for(asked, **shapes)
+    shapes = {"kv_dtypes": [torch.float8_e4m3fn], "merge_dtypes": BF16}
+    expected = specs_with_masks(asked, head_dims=[64], **shapes)
+    expected |= specs_for(asked, head_dims=[96], **shapes)
     for path in (tmp_path, tmp_path / "config.json"):
         asked.clear()
         assert main(["precompile", "--config", str(path), *flags, "--arch", "sm_90a"]) == 0
@@ -145,20 +194,26 @@ def test_the_command_adds_its_flags_to_the_config(asked, tmp_path):
         (None, 1, "No such file"),
         ("{", 1, "must be a JSON file"),
         ("[]", 1, "must hold a JSON object"),
-        ("{}", 1, "must have num_attention_heads"),
+        ("{}", 1, "must have a model_type, or num_attention_heads"),
         ('{"n_head": 4}', 1, "must have hidden_size"),
         ('{"n_head": [4]}', 1, "n_head must be a positive int"),
         (json.dumps(LLAMA), 3, "must divide the model's 32 heads, got 3"),
         (json.dumps(LLAMA), 0, "tensor_parallel must be a positive int"),
         (json.dumps(DEEPSEEK | {"index_topk": 8}), 1, "must have index_n_heads"),
-        (json.dumps(LLAMA | {"head_dim": 100}), 1, "multiple of 8"),
+        (json.dumps(LLAMA | {"kv_channels": 256}), 1, "could not plan"),
     ],
 )
-def test_a_bad_config_is_refused_in_one_line(asked, capsys, tmp_path, text, gpus, message):
+def test_a_bad_config_is_refused(asked, capsys, tmp_path, text, gpus, message):
     if text is not None:
         (tmp_path / "config.json").write_text(text)
     assert main(["precompile", "--config", str(tmp_path), "--tp", str(gpus)]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(asked, tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=1), encoding, newline="\r\n")
+    assert specs_for(asked, config=tmp_path) == specs_for(asked, config=LLAMA)
 
 
 def test_tensor_parallel_needs_a_config(asked):

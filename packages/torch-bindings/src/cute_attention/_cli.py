@@ -150,13 +150,18 @@ def _parser() -> argparse.ArgumentParser:
         "--kv-dtype", choices=list(_KV_DTYPES), help="FP8 caches under 16-bit queries", **several
     )
     command.add_argument(
-        "--variant", choices=[*_VARIANTS, "mask"], help="with float32 tensors, or transformers' whole masks; default none", **several
+        "--variant",
+        choices=[*_VARIANTS, "mask"],
+        help="with float32 tensors, or transformers' whole masks; default none",
+        **several,
     )
     command.add_argument("--backward", action="store_true", help="attention's backward pass too")
     command.add_argument("--mla", choices=list(_MLA_DTYPES), help="for mla_decode", **several)
     command.add_argument("--sparse-mla", choices=list(_HALVES), help="for sparse_mla", **several)
     command.add_argument("--merge", choices=list(_MERGE_DTYPES), help="for merge_states", **several)
-    command.add_argument("--arch", help="such as sm_90, 90 or 9.0; default: the GPUs present, else all", **several)
+    command.add_argument(
+        "--arch", help="such as sm_90, 90 or 9.0; default: the GPUs present, else all", **several
+    )
     command.add_argument("--jobs", type=int, help="processes; default: one per core")
 
     command = add("cache", help="show, list or clear the kernel cache")

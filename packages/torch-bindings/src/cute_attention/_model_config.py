@@ -4,7 +4,6 @@ transformers is asked about every part that it knows. The sizes of another part 
 their usual names, so that part is reported as well.
 """
 
-import copy
 import json
 import os
 import warnings
@@ -25,12 +24,14 @@ _WIDTHS = "embed_dim", "hidden_size", "n_embd", "d_model", "dim"
 _INDEXER = "index_n_heads", "index_head_dim", "index_topk"
 _DTYPES = "dtype", "torch_dtype"
 #: A configuration with only these entries describes no model but its sizes, so nothing is guessed.
-_UNDERSTOOD = frozenset(
-    (*_HEADS, *_WIDTHS, *_INDEXER, *_DTYPES, "num_key_value_heads", "attn_logit_softcapping")
-    + ("head_dim", "v_head_dim", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
-)
+_UNDERSTOOD = {
+    *(*_HEADS, *_WIDTHS, *_INDEXER, *_DTYPES, "num_key_value_heads", "attn_logit_softcapping"),
+    *("head_dim", "v_head_dim", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"),
+    "quantization_config",
+}
 _LANGUAGE_PARTS = "text_config", "llm_config", "language_config", "thinker_config"
-_NOT_PARTS = "quantization_config", "compression_config", "generation_config", "per_layer_config"
+_RECIPES = "quantization_config", "compression_config"
+_NOT_PARTS = *_RECIPES, "generation_config", "per_layer_config"
 
 
 class Indexer(NamedTuple):
@@ -107,7 +108,7 @@ def _new_model(values: Mapping[str, Any]) -> Model:
     names = (str(part.get(key)).removeprefix("torch.") for part in parts for key in _DTYPES)
     name = next((x for x in names if x not in ("None", "auto")), None)
     model = Model("float16" if name in ("float16", "half", "fp16") else "bfloat16")
-    for recipe in (part.get(key) for part in parts for key in _NOT_PARTS[:2]):
+    for recipe in (part.get(key) for part in parts for key in _RECIPES):
         if not isinstance(recipe, Mapping):
             continue
         scheme = recipe.get("kv_cache_scheme") or recipe.get("kv_cache_quant_algo")
@@ -128,7 +129,7 @@ def _read_part(model: Model, values: Mapping[str, Any], name: str, is_language: 
     only_joins_parts = has_language_part and not has_heads
     doubt = None
     if not (kind or values.get("architectures")):
-        others = values.keys() - _UNDERSTOOD - parts.keys() - {"quantization_config"}
+        others = values.keys() - _UNDERSTOOD - parts.keys()
         if others and not only_joins_parts:
             doubt = f"it has no model_type to explain {', '.join(sorted(others)[:4])}"
     elif not util.find_spec("transformers"):
@@ -164,7 +165,16 @@ def _config_class(values: Mapping[str, Any]) -> Any:
 def _for_transformers(values: Mapping[str, Any]) -> dict[str, Any]:
     """A copy that it may change, without what would have it load kernels or other libraries."""
     left_out = "model_type", "quantization_config", "attn_implementation", *_DTYPES
-    return {key: copy.deepcopy(x) for key, x in values.items() if key not in left_out}
+    return {key: _decoded(x) for key, x in values.items() if key not in left_out}
+
+
+def _decoded(value: Any) -> Any:
+    """transformers saves an infinity as `{"__float__": "Infinity"}`."""
+    if isinstance(value, Mapping):
+        if value.keys() == {"__float__"}:
+            return float(value["__float__"])
+        return {key: _decoded(item) for key, item in value.items()}
+    return [_decoded(item) for item in value] if isinstance(value, list) else value
 
 
 def _ask(model: Model, config: Any, name: str, is_language: bool) -> None:
@@ -211,7 +221,9 @@ def _size(values: Mapping[str, Any], *names: str, default: int | None = None) ->
     """The first of these entries that is set."""
     for name in names:
         if size := values.get(name):
-            expect(type(size) is int and size > 0, f"config's {name}", "be a positive int", repr(size))
+            expect(
+                type(size) is int and size > 0, f"config's {name}", "be a positive int", repr(size)
+            )
             return size
     if default is None:
         raise ValueError(f"config must have {'hidden_size' if names == _WIDTHS else names[0]}")

@@ -44,7 +44,9 @@ def architecture(name: Any) -> str:
     if f"sm_{number}a" not in ARCHITECTURES:
         numbers = [x.removeprefix("sm_").removesuffix("a") for x in ARCHITECTURES]
         valid = ", ".join(f"sm_{x}a (or sm_{x}, {x}, {x[:-1]}.{x[-1]})" for x in numbers)
-        raise UnsupportedDeviceError(f"there is no kernel for {name}; the architectures are {valid}")
+        raise UnsupportedDeviceError(
+            f"there is no kernel for {name}; the architectures are {valid}"
+        )
     return f"sm_{number}a"
 
 

@@ -29,6 +29,7 @@ class BandMask(Tensor):
     """
 
     band: Band
+    sizes: tuple[int, ...]  # as `shape`, without the host time of `__torch_function__`
     whole: Tensor | None  # the values, once they are made
 
     @staticmethod
@@ -37,6 +38,7 @@ class BandMask(Tensor):
         storage = torch.full((), torch.nan, dtype=dtype, device=device)
         mask = storage.expand(shape).as_subclass(BandMask)
         mask.band = band
+        mask.sizes = tuple(shape)
         mask.whole = None
         return mask
 

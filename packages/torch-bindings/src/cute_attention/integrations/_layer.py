@@ -17,6 +17,8 @@ from ._tables import Added, additive, chosen_keys, hidden_unless
 REFUSED = frozenset({"block_indices", "sinks", "output_attentions", "write_index"})
 _WAY_OUT = 'load this model with attn_implementation="eager"'
 _HALVES = torch.bfloat16, torch.float16
+#: The files of models that support only `eager`. It never reads `is_causal`, which may be wrong.
+eager_only: set[str] = set()
 
 
 def forward(
@@ -58,7 +60,9 @@ def _refuse(given: dict[str, Any]) -> None:
         )
     for name in REFUSED:
         if given.get(name) is not None and given[name] is not False:
-            raise NotImplementedError(f'attn_implementation="cute" does not take {name}: {_WAY_OUT}')
+            raise NotImplementedError(
+                f'attn_implementation="cute" does not take {name}: {_WAY_OUT}'
+            )
 
 
 def _dtypes_for_float32(
@@ -96,11 +100,13 @@ def _masked(
     elif isinstance(mask, BandMask) and not mask.is_edited():
         band = mask.band
         # A model may make a mask that hides nothing with any shape: `eager` gets None for it.
-        if mask.shape != (batch, 1, queries, keys) and not band.hides_nothing:
+        if mask.sizes != (batch, 1, queries, keys) and not band.hides_nothing:
             band = None
     q_offsets, k_offsets = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
     if q_offsets is None and band is not None and queries == keys:
         positions = given.get("position_ids", given.get("model_position_ids"))
+        if positions is not None and not band.causal and _is_cross_attention(module):
+            positions = None  # the decoder's, which say nothing of the keys
         q_offsets = k_offsets = band.packing(positions, batch)
     k_offsets = q_offsets if k_offsets is None else k_offsets
 
@@ -133,13 +139,18 @@ def _masked(
     return _attend(module, q, k, v, {}, table, given)
 
 
+def _is_cross_attention(module: torch.nn.Module) -> bool:
+    flags = "is_cross_attention", "is_decoder"
+    return "Cross" in type(module).__name__ or any(getattr(module, x, False) for x in flags)
+
+
 def _band_of(module: torch.nn.Module, queries: int, keys: int, given: dict[str, Any]) -> Band:
-    """For a layer that gets no mask. Cross attention often does not say that it is not causal."""
-    causal, size = given.get("is_causal"), given.get("sliding_window")
-    causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
-    window = (size - 1, size - 1) if isinstance(size, int) else size
-    options = {"causal": causal, "window": window}
-    return Band(causal, window, keys, may_be_packed=queries == keys > 1, options=options)
+    """For a layer that gets no mask. As with `sdpa`, it has no window, and is causal if it says so."""
+    causal = given.get("is_causal")
+    causal = getattr(module, "is_causal", False) if causal is None else causal
+    causal = bool(causal) and type(module).__module__ not in eager_only
+    options = {"causal": causal}
+    return Band(causal, None, keys, may_be_packed=queries == keys > 1, options=options)
 
 
 def _banded(
@@ -174,9 +185,11 @@ def _attend(
     try:
         return attention(q, k, v, variant=variants or None, **options)
     except NotImplementedError as error:
-        reason = f'attn_implementation="cute" cannot run {type(module).__name__}. {error}; or {_WAY_OUT}'
+        reason = (
+            f'attn_implementation="cute" cannot run {type(module).__name__}. {error}; or {_WAY_OUT}'
+        )
         if module.training or not torch.is_grad_enabled():
-            raise NotImplementedError(reason) from error
+            raise type(error)(reason) from error
     # Inference that only lacks `no_grad`. If the reason was not the gradient, this raises again.
     with torch.no_grad():
         out = _attend(module, q, k, v, options, table, given)

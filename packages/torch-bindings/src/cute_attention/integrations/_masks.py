@@ -31,6 +31,8 @@ def make_mask(**given: Any) -> Tensor:
     if dtype is None or not dtype.is_floating_point:
         dtype = torch.float32
     band = _band(given) or _pattern(given)
+    if getattr(given.get("config"), "index_topk", None):
+        band.may_be_packed = False  # its indexer would still choose among all the sequences
     shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
     return BandMask.of(band, shape, dtype, given.get("device"))
 
@@ -75,9 +77,11 @@ def _band(given: dict[str, Any]) -> Band | None:
     end = given.get("q_offset", 0) + (queries - first)
     if not causal and size is None:
         end = keys  # where the queries are does not matter
-    elif (isinstance(end, Tensor) or end != keys) and not causal:
-        return None
-    elif not isinstance(end, Tensor) and end > keys:
+    if isinstance(end, Tensor):
+        lines_up = causal
+    else:
+        lines_up = end <= keys if causal else end == keys
+    if not lines_up:  # `attention` puts the last query at the last key that is in use
         return None
     valid = given.get("attention_mask")
     if valid is not None and (valid.dim() != 2 or valid.dtype != torch.bool):

@@ -23,6 +23,8 @@ _PROBE = "cute_probe"
 #: How the names of a type's classes end, from those with the most parts.
 _ENDINGS = "ForConditionalGeneration", "ForCausalLM", "Model"
 _TOKENS = 4
+#: The axes that hidden states have before their channels.
+_LEADING = (1, _TOKENS), (_TOKENS,), (1, _TOKENS, _TOKENS)
 
 
 class Call(NamedTuple):
@@ -113,8 +115,20 @@ class _Progress(TorchFunctionMode):
 
 
 def _probe(layer: nn.Module) -> Call | Exception:
+    """With hidden states in the wrong layout a layer can get far, so each has a search of its own."""
+    choices, outcomes = _choices(layer), []
+    first = next(iter(choices))
+    for layout in range(len(_LEADING)):
+        outcomes.append(
+            _search(layer, choices | {first: choices[first][layout :: len(_LEADING)] or [None]})
+        )
+        if isinstance(outcomes[-1], (Call, NotImplementedError)):
+            return outcomes[-1]
+    return outcomes[0]
+
+
+def _search(layer: nn.Module, choices: dict[str, list[Any]]) -> Call | Exception:
     """Changes one argument at a time, and keeps each change with which the layer gets further."""
-    choices = _choices(layer)
 
     def attempt(arguments: dict[str, Any]) -> tuple[float, Any]:
         with _Progress() as progress:
@@ -152,8 +166,7 @@ def _choices(layer: nn.Module) -> dict[str, list[Any]]:
     """What each argument may be, the likeliest first."""
     inputs = [x.in_features for x in layer.modules() if isinstance(x, nn.Linear)]
     widths = dict.fromkeys([*inputs, *(n for x in layer.parameters() for n in x.shape[:2])])
-    leading = (1, _TOKENS), (_TOKENS,), (1, _TOKENS, _TOKENS)
-    states = [torch.zeros(*axes, width) for width in widths for axes in leading]
+    states = [torch.zeros(*axes, width) for width in widths for axes in _LEADING]
 
     sizes = vars(layer.config) | vars(layer)
     dims = [x for name, x in sizes.items() if type(x) is int and x > 0 and "_dim" in name]
@@ -178,7 +191,9 @@ def _choices(layer: nn.Module) -> dict[str, list[Any]]:
         "width": [2],
         "cache": [None],
         "past_": [None],
-    } | dict.fromkeys(("position_emb", "freqs", "rotary", "rope"), [*rotations, None, *states])
+    }
+    for part in ("position_emb", "freqs", "rotary", "rope"):
+        by_name[part] = [*rotations, None, *states]
 
     choices: dict[str, list[Any]] = {}
     for index, (name, parameter) in enumerate(inspect.signature(layer.forward).parameters.items()):

@@ -44,7 +44,9 @@ def additive(name: str, table: Any, q: Tensor, keys: int) -> Tensor:
     expect(fits, name, f"be 4-D here, and broadcast to {whole}", shape)
     if table.dtype == torch.bool:
         return hidden_unless(table, q.new_zeros(()))
-    expect(table.is_floating_point(), f"a 4-D {name}", "be bool or floating", table.dtype, TypeError)
+    expect(
+        table.is_floating_point(), f"a 4-D {name}", "be bool or floating", table.dtype, TypeError
+    )
     return table
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ._layer import forward
+from ._layer import eager_only, forward
 from ._masks import make_mask
 
 __all__ = ["register"]
@@ -37,9 +37,14 @@ def _then_adapt(choose: Callable[..., str]) -> Callable[..., str]:
 
 
 def _adapt(model: Any) -> None:
-    names = getattr(sys.modules.get(type(model).__module__), "__dict__", {})
+    file = type(model).__module__
+    if file.startswith("transformers.") and not (
+        model._supports_sdpa or model._supports_flash_attn
+    ):
+        eager_only.add(file)
+    names = getattr(sys.modules.get(file), "__dict__", {})
     for name, classes in names.items():  # older models look their layers up by the name
-        if name.endswith("ATTENTION_CLASSES") and "eager" in classes:
+        if name.endswith("ATTENTION_CLASSES") and isinstance(classes, dict) and "eager" in classes:
             classes.setdefault("cute", classes["eager"])
     if names.get("__file__") and not model._can_set_attn_implementation():
         warnings.warn(
