@@ -37,7 +37,6 @@ def saved(model_type):
         ("qwen2_audio", {(128, 128), (64, 64)}),
         ("qwen2_5_omni", {(128, 128), (64, 64), (224, 224)}),
         ("kimi_k25", {(192, 128), (72, 72)}),
-        ("bamba", {(128, 128)}),  # its file has an infinity
         ("zamba2", {(160, 160)}),
         ("t5gemma", {(256, 256)}),
         ("mimo_v2_flash", {(192, 128)}),
@@ -48,6 +47,13 @@ def saved(model_type):
 def test_every_tower_is_asked(model_type, dims):
     model = read_model(saved(model_type))
     assert ({layers.head_dims for layers in model.layers}, model.gaps) == (dims, [])
+
+
+def test_a_file_with_an_infinity():
+    config = saved("bamba") | {"attn_layer_indices": [1]}
+    assert "Infinity" in json.dumps(config)
+    model = read_model(config)
+    assert ([layers.head_dims for layers in model.layers], model.gaps) == ([(128, 128)], [])
 
 
 def test_a_parts_defaults_are_filled_in():

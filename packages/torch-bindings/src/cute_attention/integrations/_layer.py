@@ -102,7 +102,8 @@ def _masked(
         # A model may make a mask that hides nothing with any shape: `eager` gets None for it.
         if mask.sizes != (batch, 1, queries, keys) and not band.hides_nothing:
             band = None
-    q_offsets, k_offsets = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
+    q_offsets: Any = given.get("cu_seq_lens_q")
+    k_offsets: Any = given.get("cu_seq_lens_k")
     if q_offsets is None and band is not None and queries == keys:
         positions = given.get("position_ids", given.get("model_position_ids"))
         if positions is not None and not band.causal and _is_cross_attention(module):
@@ -145,7 +146,7 @@ def _is_cross_attention(module: torch.nn.Module) -> bool:
 
 
 def _band_of(module: torch.nn.Module, queries: int, keys: int, given: dict[str, Any]) -> Band:
-    """For a layer that gets no mask. As with `sdpa`, it has no window, and is causal if it says so."""
+    """For a layer that gets no mask. As with `sdpa`: no window, and causal only if it says so."""
     causal = given.get("is_causal")
     causal = getattr(module, "is_causal", False) if causal is None else causal
     causal = bool(causal) and type(module).__module__ not in eager_only

@@ -65,7 +65,7 @@ def _band(given: dict[str, Any]) -> Band | None:
         return None
     elif torch.compiler.is_compiling() or _is_familiar(function):
         causal = "allow_is_bidirectional_skip" not in given
-        is_plain = given.get("allow_is_causal_skip" if causal else "allow_is_bidirectional_skip")
+        is_plain = bool(given.get("allow_is_bidirectional_skip", given.get("allow_is_causal_skip")))
     else:
         return None
 
@@ -77,11 +77,10 @@ def _band(given: dict[str, Any]) -> Band | None:
     end = given.get("q_offset", 0) + (queries - first)
     if not causal and size is None:
         end = keys  # where the queries are does not matter
-    if isinstance(end, Tensor):
-        lines_up = causal
-    else:
-        lines_up = end <= keys if causal else end == keys
-    if not lines_up:  # `attention` puts the last query at the last key that is in use
+    # `attention` puts the last query at the last key that is in use.
+    if not causal and (isinstance(end, Tensor) or end != keys):
+        return None
+    if not isinstance(end, Tensor) and end > keys:
         return None
     valid = given.get("attention_mask")
     if valid is not None and (valid.dim() != 2 or valid.dtype != torch.bool):

@@ -66,7 +66,8 @@ def model_class(config: Any) -> Any:
         for module in modules
         for kind in vars(importlib.import_module(module)).values()
         if isinstance(kind, type) and issubclass(kind, PreTrainedModel)
-        if kind.config_class is type(config) and not kind.__name__.endswith("PreTrainedModel")
+        if getattr(kind, "config_class", None) is type(config)
+        if not kind.__name__.endswith("PreTrainedModel")
     ]
     classes.sort(key=lambda kind: len(kind.__name__))  # a part's name extends the whole's
     if not classes:
@@ -115,7 +116,7 @@ class _Progress(TorchFunctionMode):
 
 
 def _probe(layer: nn.Module) -> Call | Exception:
-    """With hidden states in the wrong layout a layer can get far, so each has a search of its own."""
+    """A layer can get far with hidden states in the wrong layout, so each is searched apart."""
     choices, outcomes = _choices(layer), []
     first = next(iter(choices))
     for layout in range(len(_LEADING)):
@@ -162,6 +163,10 @@ def _probe_on_the_cpu(layer: nn.Module) -> Call | Exception:
         return _probe(layer)
 
 
+def _under_any_key(value: Any, **others: Any) -> dict[Any, Any]:
+    return defaultdict(lambda: value, **others)
+
+
 def _choices(layer: nn.Module) -> dict[str, list[Any]]:
     """What each argument may be, the likeliest first."""
     inputs = [x.in_features for x in layer.modules() if isinstance(x, nn.Linear)]
@@ -174,14 +179,14 @@ def _choices(layer: nn.Module) -> dict[str, list[Any]]:
     shapes = [(*axes, dim) for dim in dims for axes in ((1, _TOKENS), (_TOKENS,), (1, 1), (1,))]
     angles = [torch.zeros(shape) for shape in shapes]
     rotations = [*((x, x) for x in angles), *angles, *(x.to(torch.complex64) for x in angles)]
-    rotations += [defaultdict(lambda x=x: (x, x)) for x in angles]  # by the kind of layer
-    shared = [defaultdict(lambda x=x: (x[None], x[None])) for x in angles[::4]]
+    rotations += [_under_any_key((x, x)) for x in angles]  # by the kind of layer
+    shared = [_under_any_key((x[None], x[None])) for x in angles[::4]]
 
     places = torch.arange(_TOKENS)[None]
     mask = torch.zeros(1, 1, _TOKENS, _TOKENS)
     counts = torch.arange(-_TOKENS, _TOKENS + 1)[None, -_TOKENS - 1 :]
-    masks = [None, mask, counts, defaultdict(lambda: mask, compression=counts), places >= 0]
-    by_name = {
+    masks = [None, mask, counts, _under_any_key(mask, compression=counts), places >= 0]
+    by_name: dict[str, list[Any]] = {
         "mask": masks,
         "cu_seq": [torch.tensor([0, _TOKENS], device="cpu")],
         "shared_kv": shared,
