@@ -14,7 +14,10 @@ MODULES = {package.source.name for package in vendor.workspace().values()}
     [
         ("import cute_core", "from a.b import cute_core"),
         ("import cute_core as core  # why", "from a.b import cute_core as core  # why"),
-        ("if x: from cute_core.spec import (\n A)", "if x: from a.b.cute_core.spec import (\n A)"),
+        (
+            "if x: from cute_core.runtime.spec import (\n A)",
+            "if x: from a.b.cute_core.spec import (\n A)",
+        ),
         ("from .cute_core import x; import cute_core_extras", None),
         ('"""from cute_core import x"""', None),
         ('torch.ops.cute_attention.f("cute_attention::f")', 'torch.ops.N.f("N::f")'),
@@ -28,7 +31,7 @@ def test_rewriting(line, expected):
 
 def test_an_import_that_cannot_move_is_an_error():
     with pytest.raises(ValueError, match="cannot move"):
-        vendor.rewrite("import cute_core.spec", MODULES, "a")
+        vendor.rewrite("import cute_core.runtime.spec", MODULES, "a")
 
 
 def test_no_copy_names_an_original(tmp_path):
@@ -42,13 +45,24 @@ def test_no_copy_names_an_original(tmp_path):
 def test_only_an_earlier_copy_is_replaced(tmp_path):
     (copy,) = vendor.vendor("cute-core", tmp_path, "a.b")
     assert copy == tmp_path / "a/b/cute_core"
-    (copy / "stale.py").touch()
+    (copy / "__pycache__").mkdir()
+    (stale := copy / "__pycache__/stale.pyc").touch()
+    (copy / "spec.py").write_bytes((copy / "spec.py").read_bytes().replace(b"\n", b"\r\n"))
     assert vendor.vendor("cute-core", tmp_path / "a/b", "a.b") == [copy]
-    assert not (copy / "stale.py").exists()
+    assert not stale.exists()
     (copy / vendor.NOTE).unlink()
     with pytest.raises(ValueError, match="exists"):
         vendor.vendor("cute-schedulers", tmp_path, "a.b")
     assert sorted(x.name for x in copy.parent.iterdir()) == ["__init__.py", "cute_core"]
+
+
+@pytest.mark.parametrize("name", ["ragged.py", "mine.py"])
+def test_edits_are_never_lost(tmp_path, name):
+    edited = vendor.vendor("cute-schedulers", tmp_path, "a")[0] / name
+    edited.write_text("# mine")
+    with pytest.raises(ValueError, match="cute_schedulers may have edits"):
+        vendor.vendor("cute-schedulers", tmp_path, "a")
+    assert edited.read_text() == "# mine"
 
 
 @pytest.mark.parametrize("parent", ["", "my-project", "a..b", "a/b", "class"])

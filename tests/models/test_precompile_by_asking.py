@@ -10,9 +10,9 @@ import cute_attention
 import cute_core
 import triton_paged_metadata
 from cute_attention import CompileError
-from cute_attention._cli import main
+from cute_attention._cli.main import main
 from cute_attention._model_config import read_model
-from cute_mla_decode.spec import MlaSpec
+from cute_mla_decode.config import MlaConfig
 
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32}
 
@@ -78,7 +78,7 @@ def test_backward_for_mimo(asked):
 def test_a_checkpoint_with_its_own_code_is_known_by_its_architecture(asked):
     own = {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}
     cute_attention.precompile(config=saved("deepseek_v3") | own, architectures=["sm_90a"])
-    assert any(isinstance(spec, MlaSpec) for spec in asked)
+    assert any(isinstance(spec, MlaConfig) for spec in asked)
 
 
 def test_an_unknown_tower_is_named_and_the_language_model_compiled(asked, capsys, tmp_path):

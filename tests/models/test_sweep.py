@@ -15,12 +15,12 @@ from transformers import AttentionInterface
 import cute_attention
 import cute_core
 import triton_paged_metadata
-from cute_attention import _eager
+from cute_attention._ops import eager as _eager
 from cute_attention.integrations import _layer
 from cute_attention.integrations.transformers import register
 from cute_core import CompileError
-from cute_core.device import Device
-from cute_core.launch import _hooked
+from cute_core.runtime.gpus import Device
+from cute_core.runtime.launch import hooked
 from support.tiny_models import TOKENS, build, model_types, takes, tiny_model, with_image
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -173,7 +173,7 @@ def kernels_launched(model, cases, monkeypatch):
     recorder = types.SimpleNamespace(device=device, run=lambda x, _: launched.add(x.spec))
 
     def plan_too(*tensors, **options):
-        with _hooked(recorder):
+        with hooked(recorder):
             cute_attention.attention(*tensors, **options)
         return cute_attention.reference.attention(*tensors, **options)
 

@@ -5,10 +5,10 @@ import weakref
 
 import numpy as np
 
-from cute_core import device as driver
-from cute_core.launch import launcher
-from cute_core.spec import Launch
-from cute_core.tensors import CPU, CUDA, TensorInfo, _capsule_pointer, _DLTensor
+from cute_core.runtime import gpus as driver
+from cute_core.runtime.launch import launcher
+from cute_core.runtime.spec import Launch
+from cute_core.runtime.tensors import CPU, CUDA, TensorInfo, _capsule_pointer, _DLTensor
 
 
 class HostArray:
@@ -67,7 +67,8 @@ def _free(pointer):
 class Target:
     """Where a test's kernels run."""
 
-    def __init__(self, device, is_gpu):
+    def __init__(self, device, is_gpu, simulator=None):
+        self.simulator = simulator
         self.device, self.arch, self.is_gpu = device, device.arch, is_gpu
         self.array = GpuArray if is_gpu else HostArray
         self.torch_device = "cuda" if is_gpu else "cpu"

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from cute_core.compiler import build
+from cute_core.runtime.compiler import build
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.kernels import HEAD_DIMS
+from cute_fmha_prefill.forward.spec import HEAD_DIMS
 from support import sass
 
 USUAL = {(128, 128)}
@@ -24,7 +24,7 @@ def every_kernel():
             for spec in kernel_specs(arch, dtype=dtype, head_dim=dims[0], value_dim=dims[1])[:-1]:
                 usual = dims in USUAL and spec.ragged and not spec.serves and dtype == "bfloat16"
                 name = f"{arch}-{dtype}-{dims[0]}x{dims[1]}-{spec.ragged=}-{spec.ctas=}"
-                name += f"-{spec.slab_rows}" + "-serves" * spec.serves + "-gathers" * spec.gathers
+                name += f"-{spec.tile_m}" + "-serves" * spec.serves + "-gathers" * spec.gathers
                 yield pytest.param(spec, id=name, marks=() if usual else pytest.mark.full)
 
 
@@ -42,9 +42,12 @@ def test_no_spills_and_products_stay_asynchronous(tmp_path, spec):
         main = next(one for one in rounds if sass.count(one, "MUFU.EX2") >= 32)
         assert sass.count(main, "STL", "LDL") == 0
         return
-    # The only local memory is the subtotal of very long rows: an output, two sums, two references.
-    subtotal = (spec.v_dim // 2 + 4) // 4 if spec.segment_blocks else 0  # four words at a time
-    assert (sass.count(opcodes, "STL"), sass.count(opcodes, "LDL")) == (subtotal, subtotal)
+    # The only local memory is the subtotal of very long rows, four words at a time.
+    if spec.arch == "sm_90a":  # an output, two sums and two references
+        stores = loads = (spec.v_dim // 2 + 4) // 4
+    else:  # 32 channels and a factor are taken and given back, and the factor is rescaled
+        stores, loads = 8 + 2, 2 * 8 + 3
+    assert (sass.count(opcodes, "STL"), sass.count(opcodes, "LDL")) == (stores, loads)
 
 
 @pytest.mark.full

@@ -5,8 +5,8 @@ import torch
 
 from cute_attention import Variant, where
 from cute_attention.reference._variant import Hooks
-from cute_core.variants.binding import bind
-from cute_core.variants.derivative import with_slope
+from cute_core.attention.variants.binding import bind
+from cute_core.attention.variants.derivative import with_slope
 
 FORMULAS = {
     "arithmetic": lambda s, x: (2 - s) * (s + x) * -s / (s * s + 1) - 3 / (s + 9) + s / x,
@@ -32,7 +32,7 @@ class Formula(Variant):
 def value_and_slope(variant, scores):
     bound = bind(variant, None)[0]
     hooks = Hooks(bound._replace(program=with_slope(bound.program)), scores)
-    return [hooks.run(name, score=scores) for name in ("value", "slope")]
+    return [hooks.run(name, score=scores) for name in ("score", "slope")]
 
 
 @pytest.mark.parametrize("name", FORMULAS)

@@ -4,12 +4,15 @@ A request's query rows form tiles. A *gang* of workers takes that many tiles ove
 once, so that the keys come from memory once; that is a *pass*. All passes are laid end to end, each
 as long as its key blocks plus an overhead, and each gang takes an equal stretch. Every worker works
 this out for itself, so there is no planning launch.
+
+A line whose positions would overflow 32 bits is *coarse*: it counts pieces in place of key blocks,
+and each gang takes an equal number of whole passes.
 """
 
 from typing import Any
 
 from cute_core import Record, Sequences, Span
-from cute_core.branch import branch
+from cute_core.device.branch import branch
 from cute_core.fast_math import (
     Divisor,
     ceil_div,
@@ -25,6 +28,8 @@ from .orders import check_counts
 
 #: Stretches that end where passes end cut fewer of them. They may be longer by one part in 2**this.
 _TOLERANCE_LOG2 = 4
+#: Positions on a line stay below this.
+LINE_LIMIT = 1 << 30
 
 
 class Piece(Record):
@@ -43,17 +48,19 @@ class Piece(Record):
     first_slot: int  # that of piece 0
     rest_slot: int  # that of piece 1; the others follow, `gang` apart
     slot: int
-    _covered: int
-    _worker: int
+    covered: int
+    worker: int
     _stretch: int
     _pass_length: int
     _next: int  # a position on the line
     _passed: int  # the position at which `request` starts
+    _coarse: bool
 
 
 _NO_SPAN = Span(0, 0, 0, 0)
+_ZEROS: Any = (0,) * 14
 #: No piece follows this one.
-NO_PIECE = Piece(False, False, 0, _NO_SPAN, _NO_SPAN, *[0] * 14)
+NO_PIECE = Piece(False, False, 0, _NO_SPAN, _NO_SPAN, *_ZEROS, False)
 
 
 class Balanced(Record):
@@ -86,20 +93,32 @@ class Balanced(Record):
         fixed = self.queries.batch * self.fixed_pieces * self.gang.value
         return select(self.fixed_pieces > 0, fixed, 2 * self.workers)
 
-    def first(self, worker: Any) -> Piece:
-        return self.next(self._start(worker))
+    @property
+    def coarse_cost(self) -> int:
+        """The length of a pass on a coarse line."""
+        return maximum(self.fixed_pieces, 1)
 
-    def _start(self, worker: Any) -> Piece:
+    def first(self, worker: Any) -> Piece:
+        return self.next(self.before_first(worker))
+
+    def before_first(self, worker: Any) -> Piece:
         """What `next` turns into the first piece, for a loop that has one copy of its code."""
         return self._before(worker, *self._survey(on_host(worker)))
 
     def _survey(self, on_ints: bool) -> tuple[Any, Any, Any]:
-        """The line's length, its number of passes, and the longest of them."""
+        """The line's length, its number of passes, and the longest of them.
+
+        The first is -1 if the line must be coarse, and the second if it is too long even then.
+        """
         if on_ints:
             covered = max(map(self.end, range(self.requests)), default=0)
             sizes = [(self.passes(r, covered), self.cost(r)) for r in range(self.requests)]
             total, passes = sum(n * cost for n, cost in sizes), sum(n for n, _ in sizes)
-            return total, passes, max((cost for n, cost in sizes if n), default=0)
+            return (
+                total if total < LINE_LIMIT else -1,
+                passes if passes * self.coarse_cost < LINE_LIMIT else -1,
+                max((cost for n, cost in sizes if n), default=0),
+            )
         from .warp_search import survey
 
         return survey(self)
@@ -112,12 +131,19 @@ class Balanced(Record):
         part = maximum(ceil_div(maximum(longest - self.overhead, 1), gangs), self.overhead)
         rounds = maximum(self._shared(passes), 1)
         fits = rounds * (part + self.overhead) - self.overhead <= even + (even >> _TOLERANCE_LOG2)
-        stretch = select(total < 0, 0, select(fits, rounds * part, even))
-        at, length = self.gang.divide(worker)[0] * stretch, select(fits, gangs * part, 0)
-        return NO_PIECE.replace(_worker=worker, _stretch=stretch, _pass_length=length, _next=at)
+        coarse = total < 0
+        coarse_stretch = select(passes < 0, 0, rounds * self.coarse_cost)
+        stretch = select(coarse, coarse_stretch, select(fits, rounds * part, even))
+        return NO_PIECE.replace(
+            worker=worker,
+            _stretch=stretch,
+            _pass_length=select(coarse, self.coarse_cost, select(fits, gangs * part, 0)),
+            _next=self.gang.divide(worker)[0] * stretch,
+            _coarse=coarse,
+        )
 
     def next(self, piece: Piece) -> Piece:
-        return self._cut(self._find(piece))
+        return self.cut(self.find(piece))
 
     def may_stay_empty(self, slot: Any, piece: Piece) -> Any:
         """Worker `slot % workers` may mark such a slot as empty before its first `piece`."""
@@ -126,7 +152,7 @@ class Balanced(Record):
         queries, blocks = self.queries.read(request), self._blocks(self._keys(request))
         most, size = self._fixed_split(self._passes(queries), blocks)
         (number, index), count = divide(place, most), ceil_div(blocks, size)
-        has_rows = self._row(number, member) < self._rows(queries)
+        has_rows = self._row(number, member) < self.rows(queries)
         taken = select(has_rows & (count > 1) & (piece._stretch > 0), count, 0)
         return (self.fixed_pieces == 0) | (taken <= index)
 
@@ -143,16 +169,16 @@ class Balanced(Record):
     def end(self, request: Any) -> Any:
         """The token after a real request's room, else 0."""
         span = self.queries.read(request)
-        return select(request < self.queries.batch, span.offset + span.room, 0)
+        return select(request < self.queries.batch, span.offset + span.capacity, 0)
 
-    def _rows(self, queries: Span) -> Any:
-        return queries.room * self.pack
+    def rows(self, queries: Span) -> Any:
+        return queries.capacity * self.pack
 
     def _keys(self, request: Any) -> Span:
         return self.keys.read(request)
 
     def _passes(self, queries: Span) -> Any:
-        return self.pass_rows.divide(self._rows(queries) + (self.pass_rows.value - 1))[0]
+        return self.pass_rows.divide(self.rows(queries) + (self.pass_rows.value - 1))[0]
 
     def _blocks(self, keys: Span) -> Any:
         """At least one: a request without keys still has zeros to write."""
@@ -173,10 +199,10 @@ class Balanced(Record):
         rounded_up = (blocks + most - 1) >> floor_log2(most)
         return most, maximum(rounded_up, self.fixed_blocks)
 
-    def _find(self, piece: Piece) -> Piece:
+    def find(self, piece: Piece) -> Piece:
         """`piece`, moved on to the request in which the next one starts."""
         line, at = self.replace(pass_length=piece._pass_length), piece._next
-        request, passed, covered = piece.request, piece._passed, piece._covered
+        request, passed, covered = piece.request, piece._passed, piece.covered
         if on_host(at):
             while request < self.requests and passed + (n := line.tiles(request, covered)) <= at:
                 request, passed, covered = request + 1, passed + n, max(covered, self.end(request))
@@ -184,13 +210,13 @@ class Balanced(Record):
             from .warp_search import find_request
 
             request, passed, covered = find_request(line, at, request, passed, covered)
-        return piece.replace(request=request, _passed=passed, _covered=covered)
+        return piece.replace(request=request, _passed=passed, covered=covered)
 
-    def _cut(self, found: Piece) -> Piece:
+    def cut(self, found: Piece) -> Piece:
         """The worker's next piece, of the request that was `found`."""
         at, request, passed, stretch = found._next, found.request, found._passed, found._stretch
-        gang, member = self.gang.divide(found._worker)
-        queries, keys = self.queries.read(request, found._covered), self._keys(request)
+        gang, member = self.gang.divide(found.worker)
+        queries, keys = self.queries.read(request, found.covered), self._keys(request)
         passes, blocks = self._passes(queries), self._blocks(keys)
         cost = self.replace(pass_length=found._pass_length)._cost(blocks)
         number, within = divide(at - passed, cost)
@@ -198,9 +224,11 @@ class Balanced(Record):
         lead = select(found._pass_length > 0, 0, self.overhead)
         origin = at - within + lead
         start, limit = maximum(within - lead, 0), (gang + 1) * stretch - origin
+        coarse = found._coarse
+        limit = select(coarse & (limit > 0), blocks, limit)
 
         def even() -> tuple[Any, ...]:
-            ends = origin, origin + blocks - 1
+            ends = origin, origin + select(coarse, 0, blocks - 1)
             opener, closer = (divide(x, maximum(stretch, 1))[0] for x in ends)
             count = minimum(closer, self.gangs.value - 1) - opener + 1
             return start, limit, gang - opener, count, self.all_gangs + opener, opener + 1
@@ -208,7 +236,8 @@ class Balanced(Record):
         def fixed() -> tuple[Any, ...]:
             """Such a piece goes, whole, to the gang in whose stretch it starts."""
             most, size = self._fixed_split(passes, blocks)
-            index, place = ceil_div(start, size), request * self.fixed_pieces + number * most
+            index = select(coarse, within, ceil_div(start, size))
+            place = request * self.fixed_pieces + number * most
             first = minimum(index * size, blocks)
             return first, first + size, index, ceil_div(blocks, size), place, place + 1
 
@@ -218,7 +247,7 @@ class Balanced(Record):
         # Whatever the arrays hold, and even if the line overflows, pieces stay in bounds.
         active = (request < self.requests) & (first < limit) & (at >= passed) & (number < passes)
         row = self._row(number, member)
-        has_rows = row < self._rows(queries)
+        has_rows = row < self.rows(queries)
         return found.replace(
             active=active & (origin >= 0),
             valid=active & has_rows & (first < stop) & (index >= 0) & (index < count),
@@ -232,7 +261,7 @@ class Balanced(Record):
             first_slot=first_slot,
             rest_slot=rest_slot,
             slot=select(index == 0, first_slot, rest_slot + (index - 1) * self.gang.value),
-            _next=select(stop < blocks, origin + stop, at - within + cost),
+            _next=select(stop < blocks, select(coarse, at + 1, origin + stop), at - within + cost),
         )
 
 

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from cute_core import SoftCap, Variant
 
-from .._attention import attention
+from .._ops.attention import attention
 from ._band_mask import BandMask
 from ._bands import Band, same_sequence
 from ._tables import Added, additive, chosen_keys, hidden_unless
