@@ -264,6 +264,7 @@ def test_precompile_names_every_kernel_that_is_launched(family, arch, monkeypatc
     cute_attention.precompile(config=make_config(family), architectures=[arch])
     recorder = types.SimpleNamespace(
         device=Device(-1, "recorder", arch, 132, 50 << 20),
+        counter=256,  # an address that nothing reads
         run=lambda launch, _: launched.add(launch.spec),
     )
     with hooked(recorder):

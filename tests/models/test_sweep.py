@@ -170,7 +170,9 @@ def kernels_launched(model, cases, monkeypatch):
     """By the model in bf16. Each call is planned as for an H100, then left to the reference."""
     launched = set()
     device = Device(-1, "recorder", "sm_90a", 132, 50 << 20)
-    recorder = types.SimpleNamespace(device=device, run=lambda x, _: launched.add(x.spec))
+    recorder = types.SimpleNamespace(
+        device=device, counter=256, run=lambda x, _: launched.add(x.spec)
+    )
 
     def plan_too(*tensors, **options):
         with hooked(recorder):
