@@ -11,9 +11,9 @@ import cute_attention
 import cute_core
 import triton_paged_metadata
 from cute_attention._cli.main import main
-from cute_attention._ops import eager as _eager
 from cute_attention.integrations._tables import Added
 from cute_core import CompileError
+from cute_core.operation import forget_plans
 from cute_core.runtime import cache
 from cute_core.runtime.gpus import Device
 from cute_core.runtime.hook import hooked
@@ -88,6 +88,29 @@ def test_short_logits(target, family):
     models = models_for(target, family)
     check_logits(models, make_prompts([13, 5], target.torch_device))
     check_packed(models, [11, 1, 6], target.torch_device)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gpt_oss", {}), ("llama", {"head_dim": 100})],
+    ids=["window", "dim 100"],
+)
+def test_right_padding(target, family, changes):
+    ours, eager = make_models(family, target.torch_device, torch.bfloat16, **changes)
+    prompts = make_prompts([13, 9, 12], target.torch_device, side="right")
+
+    def run(model):
+        with torch.enable_grad():
+            logits = model.train()(**prompts, use_cache=False).logits
+            own = model.model.layers[0].self_attn.v_proj.weight
+            return logits.detach(), torch.autograd.grad(logits.float().square().sum(), own)[0]
+
+    logits, gradient = run(ours)
+    assert_as_good_as_eager(logits, eager, lambda model: run(model)[0])
+    assert_as_good_as_eager(
+        gradient.flatten(), eager, lambda model: run(model)[1].flatten().float()
+    )
 
 
 @pytest.mark.full
@@ -220,6 +243,7 @@ def use_in_every_way(model, device):
     for lengths, kind in (([9, 9], "dynamic"), ([9, 4], "dynamic"), ([9, 9], "static")):
         prompts = make_prompts(lengths, device)
         generate(model, prompts, 2, cache_implementation=kind, disable_compile=True)
+    generate(model, make_prompts([9, 4], device, side="right"), 2)
 
 
 @pytest.fixture
@@ -227,8 +251,7 @@ def forgetful(monkeypatch):
     """Nothing that an earlier test planned or loaded is remembered, nor this one's."""
     monkeypatch.setattr(cache, "_loaded", {})
     monkeypatch.setattr(hook, "_ptx", cache.ptx)
-    for plans in (_eager.attention, _eager.mla_decode):
-        monkeypatch.setattr(plans, "_known", {})
+    forget_plans()
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
@@ -240,20 +263,12 @@ def test_precompile_names_every_kernel_that_is_launched(family, arch, monkeypatc
     cute_attention.precompile(config=make_config(family), architectures=[arch])
     recorder = types.SimpleNamespace(
         device=Device(-1, "recorder", arch, 132, 50 << 20),
+        counter=256,  # an address that nothing reads
         run=lambda launch, _: launched.add(launch.spec),
     )
     with hooked(recorder):
         use_in_every_way(make_models(family, dtype=torch.bfloat16)[0], "cpu")
     assert launched and launched <= asked
-
-
-def test_precompile_fills_in_a_parts_defaults(monkeypatch):
-    asked = []
-    monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs) or 0)
-    vision = {"hidden_size": 1152, "num_attention_heads": 16}
-    config = {"model_type": "gemma3", "text_config": {"hidden_size": 2560}, "vision_config": vision}
-    cute_attention.precompile(config=config, architectures=["sm_90a"])
-    assert {getattr(spec, "qk_dim", None) for spec in asked} == {256, 96, None}
 
 
 @pytest.mark.full

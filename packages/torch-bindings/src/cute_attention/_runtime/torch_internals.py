@@ -22,6 +22,15 @@ def _find(name: str, fallback: Any) -> Any:
         return fallback
 
 
+def _assert_now(condition: torch.Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _lacking() -> None:
+    raise NotImplementedError(f"this cannot be done in PyTorch {torch.__version__}")
+
+
 #: Of (GPU): the handle of its current stream.
 current_stream = _find(
     "torch._C:_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
@@ -44,6 +53,12 @@ count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
 in_func_transform = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 #: All that Dynamo can ask of a tensor's wrappers.
 dispatch_keys = _find("torch._C:_dispatch_keys", None)
+#: Of (a bool tensor, a message): fails without making the host wait.
+assert_async = _find("torch:_assert_async", _assert_now)
+#: A context in which a subclass's methods are those of a plain tensor.
+without_torch_function = _find("torch._C:DisableTorchFunctionSubclass", _lacking)
+#: What `torch.compile` may ask of a tensor, besides its public attributes.
+VIEW_QUESTIONS = tuple(name for name in ("_base", "_is_view") if hasattr(torch.Tensor, name))
 #: The subclasses that tracers use.
 TRACED_TYPES = tuple(
     kind
@@ -55,6 +70,11 @@ TRACED_TYPES = tuple(
 def in_forward_mode() -> bool:
     """Whether tensors may have tangents."""
     return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def may_have_changed(x: torch.Tensor) -> bool:
+    """Whether it was written in place since it was made."""
+    return getattr(x, "_version", 1) > 0
 
 
 def constant(function: F) -> F:
