@@ -6,7 +6,7 @@ import time
 import pytest
 from prefill_runs import PrefillRun
 
-from cute_fmha_prefill.forward.spec import ARCHITECTURES
+from cute_fmha_prefill import ARCHITECTURES
 from ptxsim import simulate
 from ptxsim.program import load
 

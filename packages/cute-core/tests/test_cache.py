@@ -17,7 +17,8 @@ from support.fill import Fill
 
 SPEC = Fill("sm_90a", 12345)
 LOAD = (
-    "from cute_core import cache; from support.fill import Fill; cache.load(Fill('sm_90a', 12345))"
+    "from cute_core.runtime import cache; from support.fill import Fill;"
+    "cache.load(Fill('sm_90a', 12345))"
 )
 
 

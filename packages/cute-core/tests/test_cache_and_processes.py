@@ -16,7 +16,8 @@ from support import fill
 PRELUDE = """
 import os, pathlib, sys, threading, time
 import pytest
-from cute_core import CompileError, cache, precompile
+from cute_core import CompileError, precompile
+from cute_core.runtime import cache
 from fill import Fill
 
 def upgrade(name):
@@ -141,16 +142,16 @@ def test_a_living_child_holds_no_lock(run):
 
 def test_precompile_leaves_the_dsl_and_the_driver_to_others_and_survives_a_fork(run):
     script = """
-        from cute_core import device, precompiling
+        from cute_core.runtime import gpus, precompiling
         reader, writer = os.pipe()
         def fork(done, *_):
             if done and not os.fork():
                 os.close(writer), os.read(reader, 1), os._exit(0)
         precompiling._show = fork
-        arch = (device.architectures_present() or ["sm_90a"])[0]
+        arch = (gpus.architectures_present() or ["sm_90a"])[0]
         assert precompile([Fill(arch)], jobs=1) == 1
-        assert "cutlass" not in sys.modules and device._driver.cache_info().misses == 0
-        found = {device.get_device(i).arch for i in range(device.device_count())}
-        assert set(device.architectures_present()) == found
+        assert "cutlass" not in sys.modules and gpus._driver.cache_info().misses == 0
+        found = {gpus.get_device(i).arch for i in range(gpus.device_count())}
+        assert set(gpus.architectures_present()) == found
     """
     run(script, build="")

@@ -7,7 +7,7 @@ import pytest
 
 from cute_core.runtime.compiler import build
 from cute_fmha_prefill import ARCHITECTURES, kernel_specs
-from cute_fmha_prefill.forward.spec import HEAD_DIMS
+from cute_fmha_prefill.forward import HEAD_DIMS
 from support import sass
 
 USUAL = {(128, 128)}

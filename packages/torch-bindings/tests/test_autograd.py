@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from cute_attention import Alibi, Sigmoid, SoftCap, attention, reference
-from cute_attention._ops import backward as _backward
+from cute_attention._ops.backward import BACKWARD
 from support.attention import FP8, int32, make_qkv, offsets
 from support.gradients import check_gradients, gradients, upstream
 from support.variants import Everything
@@ -49,8 +49,13 @@ def test_variants_train(target, variant):
 @pytest.mark.one_arch
 def test_determinism_follows_the_keyword_and_pytorch(target, monkeypatch):
     q, k, v = make_qkv(target, (1, 3), (1, 5), heads=(1, 1))
-    asked, run = [], _backward._plans.run
-    monkeypatch.setattr(_backward._plans, "run", lambda *x: asked.append(x[1][3]) or run(*x))
+    asked, run = [], BACKWARD.plans.run
+
+    def recorded(tensors, options, variant):
+        asked.append(options["deterministic"])
+        return run(tensors, options, variant)
+
+    monkeypatch.setattr(BACKWARD.plans, "run", recorded)
     try:
         for keyword, mode in ((False, False), (True, False), (False, True)):
             torch.use_deterministic_algorithms(mode)

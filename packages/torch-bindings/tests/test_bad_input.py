@@ -75,7 +75,7 @@ MEANINGLESS = [
     (
         lambda x: {"variant": Alibi(x[0, 0, :, 0].to("meta"))},
         ValueError,
-        "variant's tensor must be on q's device",
+        "variant's tensor 0 must be on q's device",
     ),
     (lambda x: {"variant": Sigmoid(), "return_lse": True}, ValueError, "return_lse .* softmax"),
     (lambda x: {"variant": Sigmoid(), "sink": x[0, 0, :, 0]}, ValueError, "sink needs softmax"),
@@ -106,7 +106,7 @@ UNSUPPORTED = [
     (
         lambda x: {"variant": Alibi(x[0, 0, :, 0].clone().requires_grad_())},
         NotImplementedError,
-        "variant's tensor requires a gradient",
+        "variant's tensor 0 requires a gradient",
     ),
     (lambda x: {"out": x}, ValueError, "out must not overlap k or v"),
     (each(torch.Tensor.float), TypeError, "q must be one of bfloat16, .*, got float32"),

@@ -59,7 +59,8 @@ def test_precompile_fp8_and_variants(capsys, monkeypatch):
     monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs))
     choices = "--dtype", "bf16", "fp8", "--kv-dtype", "e5m2", "--variant", "none", "sigmoid"
     output(capsys, "precompile", *choices, "--arch", "sm_90a")
-    kinds = {(x.dtype, x.kv_dtype, x.replaces_softmax) for x in asked if not isinstance(x, Combine)}
+    configs = [spec.config for spec in asked if not isinstance(spec, Combine)]
+    kinds = {(x.dtype, x.kv_dtype, x.replaces_softmax) for x in configs}
     pairs = ("bfloat16",) * 2, ("bfloat16", "float8_e5m2"), ("float8_e4m3fn",) * 2
     assert kinds == {(*pair, weighs) for pair in pairs for weighs in (False, True)}
 

@@ -100,7 +100,7 @@ MEANINGLESS = [
     (lambda q, c, i: {"cu_seqlens_q": i[0, 0]}, ValueError, "cu_seqlens_q must be None unless"),
     (lambda q, c, i: {"sink": q.new_zeros(2)}, ValueError, "sink must have shape"),
     (lambda q, c, i: {"out": q}, ValueError, r"out must have shape \(2, 1, 4, 512\)"),
-    (lambda q, c, i: {"out": q[..., :512].half()}, TypeError, "out must be bfloat16 as q is"),
+    (lambda q, c, i: {"out": q[..., :512].half()}, TypeError, "out must be bfloat16 for this q"),
     (lambda q, c, i: {"scale": 0.0}, ValueError, "scale must be positive"),
     (lambda q, c, i: {"out_scale": math.inf}, ValueError, "out_scale must be finite"),
     (

@@ -16,7 +16,7 @@ import cute_mla_decode
 from cute_attention import Alibi, SoftCap, TraceError, Variant, attention, mla_decode, where
 from cute_core.attention.variants.binding import bind
 from cute_core.runtime import cache
-from cute_core.runtime.launch import Call
+from cute_core.runtime.launch import Plan
 from support.attention import check, make_qkv
 from support.latent import make_paged
 from support.variants import Everything
@@ -197,13 +197,13 @@ def test_precompile_covers_the_calls(target, monkeypatch):
     monkeypatch.setattr(cute_core, "precompile", lambda specs, **_: asked.extend(specs))
     options = {"mla_dtypes": [torch.bfloat16], "architectures": [target.arch]}
     cute_attention.precompile(variants=[Everything(torch.ones(1, 1), 1)], **options)
-    bind = Call.bind
+    bind = Plan.bind
 
-    def spying(call, names):
-        ran.extend(step.launch.spec for step in call.steps)
-        return bind(call, names)
+    def spying(plan, *arguments):
+        ran.extend(launch.spec for launch in plan.launches)
+        return bind(plan, *arguments)
 
-    monkeypatch.setattr(Call, "bind", spying)
+    monkeypatch.setattr(Plan, "bind", spying)
     q, k, v = make_qkv(target, (1, 1), (1, 1001), heads=(3, 1))
     options = {"variant": Everything(q.new_ones(3, 2).float(), 3), "sink": q[0, 0, :, 0]}
     attention(q, k, v, **options)

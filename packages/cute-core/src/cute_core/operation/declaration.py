@@ -132,7 +132,8 @@ class Operation:
         for name, (shape, dtype) in self.results().items():
             if (x := getattr(self, name)) is not None:
                 checks.check_output(name, x, shape)
-                expect(x.dtype == dtype, name, f"be {dtype} for this q", x.dtype, TypeError)
+                wanted = f"be {dtype} for this q" if name == "out" else f"be {dtype}"
+                expect(x.dtype == dtype, name, wanted, x.dtype, TypeError)
 
     def check_kernel_limits(self) -> None:
         """Reject what the kernels cannot use in place."""
