@@ -34,7 +34,7 @@ MEANINGLESS = [
     (lambda x: {"k": x[..., :32]}, ValueError, "k must have q's head dim 64, got 32"),
     (lambda x: {"v": x[:, :3]}, ValueError, r"v must have k's shape \(2, 4, 2\)"),
     (lambda x: {"q": x[:, :, :1]}, ValueError, "k must have a number of heads that divides q's 1"),
-    (lambda x: {"q": x[:1]}, ValueError, "k must have batch 1, got 2"),
+    (lambda x: {"q": x[:1]}, ValueError, "k must have batch 1 without page_table, got 2"),
     (lambda x: {"out": x[:1]}, ValueError, r"out must have shape \(2, 4, 2, 64\), got \(1,"),
     (lambda x: {"out": x.float()}, TypeError, "out must be bfloat16 for this q, got float32"),
     (lambda x: {"out": x[:1].expand_as(x)}, ValueError, "out must not overlap itself"),
