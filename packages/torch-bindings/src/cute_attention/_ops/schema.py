@@ -17,6 +17,7 @@ _SPELLINGS = {
     "window": ["SymInt? window_left", "SymInt? window_right"],
     "variant": ["str variant", "float[] floats", "SymInt[] ints", "Tensor[] tables"],
 }
+_WINDOW = "None if window_left is window_right is None else (window_left, window_right)"
 
 
 class Schema:
@@ -42,7 +43,7 @@ class Schema:
         self.unflatten = unrolled(
             ", ".join(text.split()[-1] for text in spelled),
             f"({dict_of(name for name in self.names if name in operation.tensors)}, "
-            f"{dict_of(operation.options).replace(': window', ': (window_left, window_right)')}, "
+            f"{dict_of(operation.options).replace(': window', ': ' + _WINDOW)}, "
             "Bound(variant, (*floats,), (*ints,), (*tables,)) if variant else PLAIN)",
             **dict.fromkeys((*operation.options, "variant"), False),  # unless it takes them
             Bound=Bound,
