@@ -82,6 +82,8 @@ def check_groups(target, rank):
     halves = (x.chunk(2, 1)[rank % 2] for x in (k, v))
     out = distributed.attention(q, *halves, group=groups[rank // 2], last_rank=1, **options)
     assert_close(out, None, reference.attention(*(x.double() for x in (q, k, v)), **options), None)
+    drain = torch.full((2,), torch.inf, device=q.device)
+    assert not distributed.attention(q, k, v, group=groups[rank // 2], sink=drain).any()
     assert distributed.attention(q[:0], k[:0], v[:0]).shape == (0, 2, 2, 64)
     with pytest.raises(ValueError, match="group must include this process"):
         distributed.attention(q, k, v, group=groups[1 - rank // 2])

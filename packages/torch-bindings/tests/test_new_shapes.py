@@ -6,6 +6,7 @@ import pytest
 
 from cute_core.attention.variants.binding import PLAIN
 from cute_core.operation import Planner
+from cute_core.operation.planner import sizes_of
 from cute_core.runtime.hook import hooked
 from cute_core.runtime.tensors import TensorInfo
 from cute_fmha_prefill.backward import ATTENTION_BACKWARD
@@ -64,7 +65,9 @@ CASES |= {latent: MLA_DECODE, sparse: SPARSE_MLA}
 
 
 def outcome(planner, device, tensors):
-    launcher, *rest = planner.prepare(device, tensors, {}, PLAIN, allocates=True)
+    launcher, *rest = planner.preparer(device, tensors, {}, PLAIN, allocates=True)(
+        sizes_of(tensors)
+    )
     return launcher.enqueue.__code__, launcher.words, launcher.offsets, rest
 
 

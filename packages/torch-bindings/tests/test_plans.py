@@ -19,7 +19,17 @@ class Any4(Operation):
 @pytest.fixture(params=["with guards", "without"])
 def plans(request, monkeypatch):
     """Each plan returns a token of its own."""
-    monkeypatch.setattr(module, "make_runner", lambda *_: partial(lambda x, _: x, object()))
+
+    def runner_maker(planner, tensors, *_):
+        if any(
+            not isinstance(x, torch.Tensor) or x.is_nested
+            for x in tensors.values()
+            if x is not None
+        ):
+            raise TypeError("the planner names it")
+        return lambda sizes: partial(lambda token, _: token, object())
+
+    monkeypatch.setattr(module, "runner_maker", runner_maker)
     if request.param == "without":
         monkeypatch.setattr(module.torch_internals, "TensorGuards", None)
     kept = module.Plans(SimpleNamespace(operation=Any4))
@@ -27,7 +37,11 @@ def plans(request, monkeypatch):
     def run(tensors, options):
         """Thrice, as a plan gets its guards at its second use."""
         named = dict(zip("abcd", tensors, strict=False))
-        first, _, _ = (kept.run(named, {"option": options}) for _ in range(3))
+        try:
+            first, _, _ = (kept.run(named, {"option": options}) for _ in range(3))
+        except TypeError as error:
+            assert str(error) == "the planner names it"
+            return error
         return first
 
     return SimpleNamespace(run=run)

@@ -109,6 +109,6 @@ def test_eager_and_traced_calls_share_a_plan(warm, monkeypatch):
     """As when an engine warms up eagerly, and then compiles."""
     _, call, q, first = warm
     call(q)
-    monkeypatch.setattr("cute_attention._runtime.plans.make_runner", None)
+    monkeypatch.setattr("cute_core.runtime.launch.Launcher.ready", None)
     assert torch.equal(torch.compile(call, backend="eager", fullgraph=True)(q), first)
     assert torch.equal(call(q, return_lse=False), first)

@@ -139,9 +139,10 @@ def _local_options(
     expect(q.dim() in (3, 4), "q", "have 3 or 4 axes", tuple(q.shape))
     if sinks is not None:
         needs_op({"q": q, "sink": sink})  # refuses a wrapper
-        sink = sink.resolve_neg()
         check_sink(sinks, q.shape[-2])
         refuse_gradients("context-parallel decode", {"sink": sink})
+        # An LSE of +inf would count as a state without keys.
+        sink = sink.resolve_neg().float().clamp(max=torch.finfo(torch.float32).max)
     if last_rank is not None:
         expect(last_rank in range(ranks), "last_rank", f"be from 0 to {ranks - 1}", last_rank)
     elif causal:

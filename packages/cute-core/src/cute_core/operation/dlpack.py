@@ -9,14 +9,15 @@ from ..runtime.gpus import Device
 from ..runtime.hook import device_of
 from ..runtime.launch import Run
 from ..runtime.tensors import current_stream, view, views_of
-from .planner import Planner, on_forget
+from .planner import Planner, on_forget, sizes_of
 
 
 @lru_cache(maxsize=1024)
 def _prepared(
     planner: Planner, device: Device, tensors: Any, options: Any, variant: Bound
 ) -> tuple[Run, int]:
-    prepared = planner.prepare(device, dict(tensors), dict(options), variant, allocates=False)
+    prepare = planner.preparer(device, dict(tensors), dict(options), variant, allocates=False)
+    prepared = prepare(sizes_of(dict(tensors)))
     return prepared.launcher.ready(), prepared.workspace_bytes
 
 

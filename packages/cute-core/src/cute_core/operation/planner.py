@@ -55,6 +55,10 @@ class _Structure(NamedTuple):
     tables: int
 
 
+def sizes_of(tensors: Mapping[str, TensorInfo]) -> list[int]:
+    return [n for x in tensors.values() for n in (*x.shape, *x.strides)]
+
+
 class Planner:
     def __init__(self, operation: type[Operation], plan: Callable[[Any, Device], Plan]) -> None:
         """`plan` takes a call that has passed its checks and has all its results."""
@@ -62,25 +66,29 @@ class Planner:
         self._specializer = Specializer(self._prepare)
         on_forget(self._specializer.clear)
 
-    def prepare(
+    def preparer(
         self,
         device: Device,
         tensors: Mapping[str, TensorInfo],
         options: Mapping[str, Any],
         variant: Bound,
         allocates: bool,
-    ) -> Prepared:
-        """`tensors` has those that are given, and the variant's after them."""
-        numbers: list[Any] = []
-        kinds = []
-        for name, (shape, strides, dtype) in tensors.items():
-            numbers += shape
-            numbers += strides
-            kinds.append((name, len(shape), dtype))
-        parsed = tuple(self.operation.parse_options(options).values())
-        counts = len(variant.floats), len(variant.tensors)
-        structure = _Structure(device, allocates, tuple(kinds), parsed, variant.program, *counts)
-        return self._specializer(structure, [*numbers, *variant.floats, *variant.ints])
+    ) -> Callable[[Sequence[int]], Prepared]:
+        """For calls that differ from this one in sizes alone, which it takes as `sizes_of` gives.
+
+        `tensors` has those that are given, and the variant's after them.
+        """
+        structure = _Structure(
+            device=device,
+            allocates=allocates,
+            tensors=tuple((name, len(x.shape), x.dtype) for name, x in tensors.items()),
+            options=tuple(self.operation.parse_options(options).values()),
+            program=variant.program,
+            floats=len(variant.floats),
+            tables=len(variant.tensors),
+        )
+        numbers = *variant.floats, *variant.ints
+        return lambda sizes: self._specializer(structure, (*sizes, *numbers))
 
     def _call(self, structure: _Structure, numbers: Sequence[Any]) -> Operation:
         left = iter(numbers)

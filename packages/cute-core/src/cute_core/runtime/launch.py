@@ -11,6 +11,7 @@ from .architectures import ARCHITECTURES
 from .checks import ALIGN_BYTES, check_address
 from .gpus import Device, is_current, made_current, require_driver
 from .spec import Launch, Source, Spec, tensor_names
+from .specialize import has_symbols
 from .unrolled import unrolled
 
 #: Takes the tensors' addresses and a stream.
@@ -88,7 +89,11 @@ class Plan(NamedTuple):
 
         body += f" if is_current({device.ordinal}) else in_context({parameters})"
         enqueue = unrolled(parameters, body, is_current=is_current, in_context=in_context, **scope)
-        return Launcher(enqueue, tvm_ffi.Array, [x.words() for x in launches], offsets)
+        # Words that are the same for all sizes, as the combine kernel's often are, convert once.
+        words = [x if has_symbols(x) else tvm_ffi.Array(x) for x in map(Launch.words, launches)]
+        return Launcher(
+            enqueue, lambda x: tvm_ffi.Array(x) if type(x) is list else x, words, offsets
+        )
 
 
 def run_launch(launch: Launch, device: Device, addresses: Mapping[str, int], stream: int) -> None:

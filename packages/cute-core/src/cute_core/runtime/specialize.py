@@ -46,7 +46,7 @@ class _Tape:
             return value.name
         if type(value) is int:
             return f"({value})"
-        if not _has_symbols(value):
+        if not has_symbols(value):
             self.constants[name := f"c{len(self.constants)}"] = value
             return name
         if isinstance(value, Record):
@@ -116,11 +116,11 @@ def _value(x: Any) -> Any:
     return x.value if isinstance(x, Symbol) else x
 
 
-def _has_symbols(value: Any) -> bool:
+def has_symbols(value: Any) -> bool:
     if isinstance(value, (Record, dict)):
         value = list((value if isinstance(value, dict) else vars(value)).values())
     if isinstance(value, (tuple, list)):
-        return any(map(_has_symbols, value))
+        return any(map(has_symbols, value))
     return isinstance(value, Symbol)
 
 

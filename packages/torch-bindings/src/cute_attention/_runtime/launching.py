@@ -1,7 +1,7 @@
 """Runs a planned call on PyTorch's memory and stream, without its dispatcher."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from cute_core.operation import Planner
 from cute_core.runtime.counters import stream_counter
 from cute_core.runtime.gpus import Device
 from cute_core.runtime.hook import device_of
+from cute_core.runtime.launch import Run
 from cute_core.runtime.tensors import CPU, CUDA
 from cute_core.runtime.unrolled import unrolled
 from cute_core.runtime.wrappers import check_addressable
@@ -21,7 +22,7 @@ from cute_core.runtime.wrappers import check_addressable
 from .describe import infos_of
 from .torch_internals import allocate, current_stream, empty_on_gpu
 
-#: Takes a call's tensors, ordered as they were for `make_runner`, and returns its results by name.
+#: Takes a call's tensors, ordered as they were for `runner_maker`, and returns its results by name.
 Runner = Callable[[tuple[Any, ...]], dict[str, Tensor]]
 
 
@@ -29,39 +30,43 @@ def gpu_of(x: Tensor) -> Device:
     return device_of(CUDA if x.is_cuda else CPU, x.get_device())
 
 
-@cache
-def _address_reader(*places: int) -> Callable[[tuple[Any, ...]], list[int]]:
-    return unrolled("x", f"[{', '.join(f'x[{place}].data_ptr()' for place in places)}]")
-
-
-def make_runner(
+def runner_maker(
     planner: Planner, tensors: Mapping[str, Any], options: Mapping[str, Any], variant: Bound
-) -> Runner:
-    """For calls with these options, and tensors of the same signature."""
+) -> Callable[[Sequence[int]], Runner]:
+    """For calls that differ from this one in sizes alone. It takes each shape and its strides."""
     operation = planner.operation
     infos = infos_of(operation, tensors)
     for name in infos:
         check_addressable(operation.labels.get(name, name), tensors[name])
     first = next(iter(tensors.values()))
-    device, gpu = first.device, first.get_device()
-    prepared = planner.prepare(gpu_of(first), infos, options, variant, allocates=True)
+    prepare = planner.preparer(gpu_of(first), infos, options, variant, allocates=True)
     place_of = list(tensors).index
-    run, addresses_of = prepared.launcher.ready(), _address_reader(*map(place_of, infos))
+    addresses_of = unrolled("x", f"[{', '.join(f'x[{place_of(n)}].data_ptr()' for n in infos)}]")
     written = [(name, place_of(name)) for name in operation.result_names if name in infos]
-    made = [
-        (name, shape, strides, getattr(torch, dtype), operation.tensors[name].fill)
-        for name, (shape, strides, dtype) in prepared.results.items()
-    ]
-    needs_counter = prepared.needs_counter
-    workspace_bytes = 0 if "workspace" in infos else prepared.workspace_bytes
+    device, gpu, has_workspace = first.device, first.get_device(), "workspace" in infos
 
     def empty_on_host(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    def runner(tensors: tuple[Any, ...]) -> dict[str, Tensor]:
+    def make_runner(sizes: Sequence[int]) -> Runner:
+        launcher, results, needs_counter, workspace_bytes = prepare(sizes)
+        made = [
+            (name, shape, strides, getattr(torch, dtype), operation.tensors[name].fill)
+            for name, (shape, strides, dtype) in results.items()
+        ]
+        workspace_bytes = 0 if has_workspace else workspace_bytes
+        return partial(runner, launcher.ready(), made, needs_counter, workspace_bytes)
+
+    def runner(
+        run: Run,
+        made: list[Any],
+        needs_counter: bool,
+        workspace_bytes: int,
+        tensors: tuple[Any, ...],
+    ) -> dict[str, Tensor]:
         if gpu >= 0 and gpu != current_device():
             with torch.cuda.device(gpu):
-                return runner(tensors)
+                return runner(run, made, needs_counter, workspace_bytes, tensors)
         stream, empty = (current_stream(gpu), empty_on_gpu) if gpu >= 0 else (0, empty_on_host)
         addresses, results = addresses_of(tensors), {}
         for name, place in written:
@@ -93,4 +98,4 @@ def make_runner(
             run([*addresses, workspace.data_ptr()], stream)
         return results
 
-    return runner
+    return make_runner

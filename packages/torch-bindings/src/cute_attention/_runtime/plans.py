@@ -16,14 +16,14 @@ from cute_core.runtime.unrolled import unrolled
 from cute_core.runtime.wrappers import wrapper_name
 
 from . import torch_internals
-from .launching import Runner, make_runner
+from .launching import Runner, runner_maker
 from .routes import is_plain
 from .torch_internals import in_forward_mode
 
 Tensors = tuple[Any, ...]
 
 _MAX_PLANS = 1024
-_BAD_INPUT = AttributeError, TypeError, ValueError, RuntimeError  # planning says what is wrong
+_BAD_INPUT = AttributeError, TypeError, ValueError, RuntimeError
 
 
 class _Known(NamedTuple):
@@ -62,13 +62,26 @@ def _guarded(runner: Runner, tensors: Tensors) -> _Known:
     return _Known(runner, matches, is_direct, on_gpu=own[0].is_cuda)
 
 
+def _signature(tensors: Tensors, options: Any) -> tuple[Any, tuple[int, ...]]:
+    """All that a plan depends on but sizes and strides, and then those."""
+    kind, sizes = [options], []
+    for x in tensors:  # flat, as nested tuples are slower
+        if x is None:
+            kind.append(None)
+        else:
+            sizes += (shape := x.shape)
+            sizes += x.stride()
+            kind += len(shape), x.dtype, x.device
+    return tuple(kind), tuple(sizes)
+
+
 class Plans:
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
+        self._makers: dict[Any, Any] = {}  # by a signature less its sizes
         self._by_signature: dict[Any, _Known] = {}
         self._latest: dict[Any, _Known] = {}  # by options
-        on_forget(self._by_signature.clear)
-        on_forget(self._latest.clear)
+        on_forget(self._clear)
 
     def repeat(self, tensors: Tensors, options: Any, variant: Bound) -> dict[str, Tensor] | None:
         """`run`, if the call is like the last with its options and needs no op; else None.
@@ -92,33 +105,40 @@ class Plans:
         every = (*map(tensors.get, operation.tensors), *variant.tensors)
         key: Any = tuple(map(options.__getitem__, operation.options))
         key = key if variant is PLAIN else (key, variant.without_tensors)
-        try:
-            signature, runner = self._find(every, key)
-        except _BAD_INPUT:
-            signature, runner = None, None
-        if runner is None:
-            named = dict(zip((*operation.tensors, *variant.named), every, strict=True))
-            runner = make_runner(self._planner, named, options, variant)
-            if len(self._by_signature) >= _MAX_PLANS:
-                self._by_signature.clear()
-                self._latest.clear()
-            self._by_signature[signature] = _Known(runner)
-        return runner(every)
+        return self._runner(every, key, options, variant)(every)
 
-    def _find(self, tensors: Tensors, options: Any) -> tuple[Any, Runner | None]:
-        """The call's signature, and its runner if there is one."""
-        if (known := self._latest.get(options)) and known.matches(tensors):
-            return None, known.runner
-        parts = [options]
-        for x in tensors:  # flat, as nested tuples are slower
-            parts += (None,) if x is None else (x.shape, x.stride(), x.dtype, x.device)
-        if (known := self._by_signature.get(signature := tuple(parts))) is None:
-            return signature, None
-        # The guards also test what plans ignore, like inference mode. They are made at a
-        # signature's second use, as a growing cache gives many that have only one.
-        if not known.matches(tensors):
-            if any(map(wrapper_name, tensors)):
-                return None, None  # planning names it
-            known = self._by_signature[signature] = _guarded(known.runner, tensors)
-        self._latest[options] = known
-        return signature, known.runner
+    def _runner(
+        self, tensors: Tensors, key: Any, options: Mapping[str, Any], variant: Bound
+    ) -> Runner:
+        try:
+            if (known := self._latest.get(key)) and known.matches(tensors):
+                return known.runner
+            kind, sizes = signature = _signature(tensors, key)
+            if (known := self._by_signature.get(signature)) and known.matches(tensors):
+                self._latest[key] = known
+                return known.runner
+            is_usable = not any(wrapper_name(x) for x in tensors if x is not None)
+        except _BAD_INPUT:
+            is_usable = False
+        if not is_usable:  # planning says what is wrong
+            make_runner = self._maker(tensors, options, variant)
+            return make_runner(_signature(tensors, key)[1])
+        if known:
+            # The guards also test what plans ignore, like inference mode. They are made at a
+            # signature's second use, as a growing cache gives many that have only one.
+            self._latest[key] = self._by_signature[signature] = _guarded(known.runner, tensors)
+            return known.runner
+        if len(self._by_signature) >= _MAX_PLANS:
+            self._clear()
+        if kind not in self._makers:
+            self._makers[kind] = self._maker(tensors, options, variant)
+        known = self._by_signature[signature] = _Known(self._makers[kind](sizes))
+        return known.runner
+
+    def _maker(self, tensors: Tensors, options: Mapping[str, Any], variant: Bound) -> Any:
+        named = dict(zip((*self._planner.operation.tensors, *variant.named), tensors, strict=True))
+        return runner_maker(self._planner, named, options, variant)
+
+    def _clear(self) -> None:
+        for kept in (self._makers, self._by_signature, self._latest):
+            kept.clear()
