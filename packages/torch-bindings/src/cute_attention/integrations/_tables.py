@@ -11,8 +11,6 @@ from torch import Tensor
 from cute_core import Variant
 from cute_core.runtime.checks import expect
 
-_HIDDEN = torch.finfo(torch.float16).min
-
 
 class Added(Variant):
     def __init__(self, table: Tensor) -> None:
@@ -26,8 +24,8 @@ class Added(Variant):
         return score + self.entry(at)
 
     def mask(self, at: Any) -> Any:
-        """A row of `finfo.min` would have an LSE too large to recover its weights from."""
-        return self.entry(at) > _HIDDEN
+        """Only -inf hides a key. As in `eager`, a row of `finfo.min` weighs all its keys alike."""
+        return self.entry(at) != -torch.inf
 
 
 def any_mask(dtype: torch.dtype) -> Variant:
