@@ -15,6 +15,9 @@ from cute_attention._model_config import read_model
 from cute_mla_decode.spec import MlaSpec
 
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32}
+VISION = {"hidden_size": 1152, "num_attention_heads": 16}
+OWN_CODE = {"architectures": ["MyVLM"], "auto_map": {"AutoModel": "modeling_my.MyVLM"}}
+TOWER_ELSEWHERE = {"mm_vision_tower": "google/siglip-so400m-patch14-384"}
 
 
 @pytest.fixture
@@ -86,9 +89,36 @@ def test_an_unknown_tower_is_named_and_the_language_model_compiled(asked, capsys
     config = {"model_type": "internvl_chat", "llm_config": LLAMA, "vision_config": tower}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert main(["precompile", "--config", str(tmp_path), "--arch", "sm_90a"]) == 1
-    (gap,) = (line for line in capsys.readouterr().err.splitlines() if line.startswith("- "))
+    whole, gap = (line for line in capsys.readouterr().err.splitlines() if line.startswith("- "))
+    assert whole == "- the model: this transformers has no model type internvl_chat"
     assert gap.startswith("- vision_config: this transformers has no model type intern_vit_6b")
-    assert {getattr(spec, "qk_dim", None) for spec in asked} == {128, 64, None}
+    assert {getattr(spec, "head_dim", None) for spec in asked} == {128, 64, None}
+
+
+@pytest.mark.parametrize(
+    ("config", "named", "dims"),
+    [
+        (LLAMA | OWN_CODE | {"vision_config": VISION}, "(?s)MyVLM.*- vision_config", {128, 72}),
+        (LLAMA | OWN_CODE, "whatever MyVLM", {128}),
+        (LLAMA | {"auto_map": OWN_CODE["auto_map"]}, "whatever MyVLM", {128}),
+        (LLAMA | {"visual": VISION}, "- visual: ", {128, 72}),
+        (LLAMA | {"visual": {"num_heads": 16}}, "- visual: config must have hidden_size", {128}),
+        (LLAMA | TOWER_ELSEWHERE, "- mm_vision_tower: ", {128}),
+        ({"model_type": "my_vlm", "text_config": LLAMA, "vision": VISION}, "my_vlm", {128, 72}),
+        ({"model_type": "my_vlm", "llm_config": LLAMA} | TOWER_ELSEWHERE, "mm_vision_tower", {128}),
+        ({"model_type": "my_vlm", "llm_config": LLAMA}, "no model type my_vlm", {128}),
+        ({"llm_config": LLAMA} | TOWER_ELSEWHERE, "mm_vision_tower", {128}),
+    ],
+)
+def test_an_unknown_model_is_never_taken_for_complete(asked, config, named, dims):
+    with pytest.raises(CompileError, match=named):
+        cute_attention.precompile(config=config, architectures=["sm_90a"])
+    assert {getattr(spec, "head_dim", None) for spec in asked} == {*dims, None}
+
+
+def test_own_code_and_settings_that_add_no_part_are_no_gap():
+    own = {"architectures": ["LlamaForCausalLM"], "auto_map": {"AutoModel": "own.LlamaModel"}}
+    assert not read_model(LLAMA | own | {"sparsity_config": {"format": "dense"}}).gaps
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ transformers is asked about every part that it knows. The sizes of another part 
 their usual names, so that part is reported as well.
 """
 
+import inspect
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -32,6 +34,8 @@ _UNDERSTOOD = {
 _LANGUAGE_PARTS = "text_config", "llm_config", "language_config", "thinker_config"
 _RECIPES = "quantization_config", "compression_config"
 _NOT_PARTS = *_RECIPES, "generation_config", "per_layer_config"
+#: In the name of an entry that holds a tower, or that names the checkpoint of one.
+_TOWER = re.compile(r"(vision|visual|audio|speech|tower|encoder)(_model|_config|_cfg)?$")
 
 
 class Indexer(NamedTuple):
@@ -90,8 +94,22 @@ def _read_json(name: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _parts(values: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    named = (name for name in values if name.endswith("_config") and name not in _NOT_PARTS)
-    return {name: values[name] for name in named if isinstance(values[name], Mapping)}
+    nested = {name: x for name, x in values.items() if isinstance(x, Mapping)}
+    return {
+        name: part
+        for name, part in nested.items()
+        if name not in _NOT_PARTS and (name.endswith("_config") or _is_model(name, part))
+    }
+
+
+def _is_model(name: str, value: Any) -> bool:
+    """Whether an entry describes a part of a model, or says where one is to be found."""
+    if not isinstance(value, Mapping):
+        return bool(value and isinstance(value, str) and _TOWER.search(name))
+    # Some files repeat a part under `*_dict`, or group the settings of their own layers.
+    if name in _NOT_PARTS or re.search("_dict$|attn|attention", name):
+        return False
+    return bool(value and _TOWER.search(name)) or any(x in value for x in ("model_type", *_HEADS))
 
 
 def _language_parts(values: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -126,16 +144,17 @@ def _read_part(model: Model, values: Mapping[str, Any], name: str, is_language: 
     kind, parts = values.get("model_type"), _parts(values)
     has_heads = any(values.get(key) for key in _HEADS)
     has_language_part = any(part in _LANGUAGE_PARTS for part in parts)
-    only_joins_parts = has_language_part and not has_heads
     doubt = None
     if not (kind or values.get("architectures")):
         others = values.keys() - _UNDERSTOOD - parts.keys()
-        if others and not only_joins_parts:
+        if others:
             doubt = f"it has no model_type to explain {', '.join(sorted(others)[:4])}"
     elif not util.find_spec("transformers"):
         doubt = "asking it needs transformers, which is not installed"
     elif (config_class := _config_class(values)) is None:
-        doubt = None if only_joins_parts else f"this transformers has no model type {kind}"
+        doubt = f"this transformers has no model type {kind or values['architectures']}"
+        if elsewhere := [x for x in values if x not in parts and _is_model(x, values[x])]:
+            doubt += f" to explain {', '.join(elsewhere)}"
     else:
         try:
             config = config_class.from_dict(_for_transformers(values))
@@ -149,7 +168,15 @@ def _read_part(model: Model, values: Mapping[str, Any], name: str, is_language: 
     elif has_heads:
         model.layers.append(_from_sizes(values, is_language and not has_language_part))
     for key, part in parts.items():
-        _read_part(model, part, key, is_language and key in _LANGUAGE_PARTS)
+        _read_inner_part(model, part, key, is_language and key in _LANGUAGE_PARTS)
+
+
+def _read_inner_part(model: Model, values: Mapping[str, Any], name: str, is_language: bool) -> None:
+    """One part's bad sizes should not keep the others from getting their kernels."""
+    try:
+        _read_part(model, values, name, is_language)
+    except ValueError as error:
+        model.gaps.append(f"{name}: {error}")
 
 
 def _config_class(values: Mapping[str, Any]) -> Any:
@@ -180,6 +207,7 @@ def _decoded(value: Any) -> Any:
 def _ask(model: Model, config: Any, name: str, is_language: bool) -> None:
     from .integrations._survey import survey
 
+    _read_additions(model, config, name)
     text = config.get_text_config(decoder=True)
     try:
         with warnings.catch_warnings():
@@ -204,6 +232,31 @@ def _ask(model: Model, config: Any, name: str, is_language: bool) -> None:
                 f"an engine's latent attention over keys {call.head_dims[0]} wide, since "
                 f"mla_decode and sparse_mla take {LATENT} + {ROTARY}"
             )
+
+
+def _read_additions(model: Model, config: Any, name: str) -> None:
+    """What a checkpoint's own code adds to a type of transformers', which builds none of it."""
+    import transformers
+
+    values = vars(config)
+    loaders = values.get("auto_map") or {}
+    own = [str(x).rpartition(".")[2] for key, x in loaders.items() if key.startswith("AutoModel")]
+    classes = dict.fromkeys([*(values.get("architectures") or ()), *own])
+    if unknown := [x for x in classes if x not in dir(transformers)]:
+        model.gaps.append(
+            f"{name}: whatever {', '.join(unknown)}, which transformers does not have, "
+            f"adds to {config.model_type}"
+        )
+    declared = inspect.signature(type(config)).parameters
+    for key, value in values.items():
+        if isinstance(value, transformers.PreTrainedConfig) and key in config.sub_configs:
+            _read_additions(model, value, key)
+            continue
+        value = value.to_dict() if isinstance(value, transformers.PreTrainedConfig) else value
+        if key not in declared and _is_model(key, value):
+            model.gaps.append(f"{key}: transformers' {config.model_type} has no such part")
+            if isinstance(value, Mapping):
+                _read_inner_part(model, value, key, is_language=False)
 
 
 def _guess(model: Model, values: Mapping[str, Any], name: str, is_language: bool, why: str) -> None:
