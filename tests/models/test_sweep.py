@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 import cute_attention
 import cute_core
@@ -30,8 +30,10 @@ SAMPLE = [
     *("bloom", "mpt", "mpnet", "gpt_neo"),  # they compute attention themselves
     *("deepseek_v4", "doge", "siglip2_vision_model"),  # they compute with their masks
     *("bert", "t5", "t5gemma2", "whisper", "mimo_v2_flash", "zamba2"),
-    *("mistral3", "mllama", "paligemma"),  # with an image
+    *("mistral3", "mllama", "paligemma", "qwen2_5_vl"),  # with an image
 ]
+#: They must not refuse the text's `cu_seq_lens_q`, as a model with several stacks does.
+TAKE_OFFSETS = "bert", "llama", "mimo_v2_flash", "mistral3", "mllama", "paligemma", "qwen2_5_vl"
 #: They pass something that the kernels lack.
 REFUSED = ("minimax_m3", "inkling2")
 #: Without an `attention_mask` they make no mask, so `eager`, unlike `sdpa`, is not causal for them.
@@ -47,12 +49,16 @@ MASKS = {
 POSITIONS = torch.cat([torch.arange(6), torch.arange(TOKENS - 6)])[None]
 
 
-def as_documented(eager, keeps_apart):
-    """A model's own eager attention, with the differences that we mean to have."""
+def as_documented(eager, keeps_apart, is_boolean):
+    """A model's own eager attention, with the differences that we mean to have.
+
+    A query gets zeros if its mask hides every key: by -inf, or as bools would.
+    """
 
     def attend(module, query, key, value, attention_mask=None, **given):
         model_type = getattr(getattr(module, "config", None), "model_type", None)
         queries, keys, positions = query.shape[2], key.shape[2], given.get("position_ids")
+        lowest = -65000 if is_boolean(attention_mask) else -torch.inf
         if attention_mask is None and model_type in FORGETFUL:
             attention_mask = torch.full((1, 1, queries, keys), -1e30).triu(1 + keys - queries)
         is_told = model_type == "modernbert" or (
@@ -64,7 +70,7 @@ def as_documented(eager, keeps_apart):
             attention_mask = apart if attention_mask is None else attention_mask + apart
         if attention_mask is None:
             return eager(module, query, key, value, attention_mask, **given)
-        sees_nothing = (attention_mask < -65000).all(-1, keepdim=True)
+        sees_nothing = (attention_mask <= lowest).all(-1, keepdim=True)
         finite = attention_mask.masked_fill(sees_nothing, 0)
         out, weights = eager(module, query, key, value, finite, **given)
         return out.masked_fill(sees_nothing.transpose(1, 2), 0), weights
@@ -109,6 +115,14 @@ def gradient(inputs):
     return run
 
 
+def with_offsets(inputs, model):
+    """Each row of the text is one sequence, so they should change nothing."""
+    batch, tokens = inputs.get("decoder_input_ids", inputs.get("input_ids")).shape[:2]
+    offsets = torch.arange(batch + 1, dtype=torch.int32) * tokens
+    no_cache = {"use_cache": False} if takes(model, "use_cache") else {}
+    return inputs | no_cache | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+
+
 def cases_for(model, inputs):
     cases = {"no mask": forward(inputs)}
     is_text = "input_ids" in inputs
@@ -126,6 +140,14 @@ def cases_for(model, inputs):
         packed = {name: x[:1] for name, x in inputs.items()} | {"position_ids": POSITIONS}
         cases["packed"] = forward(packed | {"use_cache": False} if "no cache" in cases else packed)
         cases["packed, ones"] = forward(packed | {"attention_mask": MASKS["ones"][:1].long()})
+    if is_text or "decoder_input_ids" in inputs:
+        cases["offsets"] = forward(with_offsets(inputs, model))
+    if "attention_mask" in padded.get("ones", ()) and is_text:
+        rows = (PLACE[:, None] > 9) | (
+            PLACE > 9
+        )  # the last queries have no key that is not covered
+        added = (rows * torch.finfo(torch.float32).min).expand(2, 1, -1, -1)
+        cases["4-D, whole rows"] = forward(inputs | {"attention_mask": added})
     if model.can_generate():
         left, right = (padded.get(f"{side} padding", inputs) for side in ("left", "right"))
         cases["generate"] = generation(left)
@@ -134,6 +156,7 @@ def cases_for(model, inputs):
     if image := with_image(model):
         cases["image"] = forward(image)
         cases["image, no cache"] = forward(image | {"use_cache": False})
+        cases["offsets, image"] = forward(with_offsets(image, model))
         cases["image, generate"] = generation(image)
     cases["gradient"] = gradient(padded.get("right padding", inputs))
     return cases
@@ -206,11 +229,29 @@ def kernels_planned(config, monkeypatch):
     return planned, False
 
 
-def eager_outcome(run, model, keeps_apart):
+def eager_outcome(run, model, keeps_apart, all_boolean=False):
+    """The masks that transformers makes stand for bools. Those that a model computes do not."""
+    made = []
+
+    def make_mask(*args, **given):
+        made.append(masking_utils.eager_mask(*args, **given))
+        return made[-1]
+
+    def is_boolean(mask):
+        return all_boolean or any(mask is x for x in made)
+
     with pytest.MonkeyPatch.context() as patch:
-        find = lambda _, name, eager: as_documented(eager, keeps_apart)  # noqa: E731
+        patch.setitem(AttentionMaskInterface._global_mapping, "eager", make_mask)
+        find = lambda _, name, eager: as_documented(eager, keeps_apart, is_boolean)  # noqa: E731
         patch.setattr(AttentionInterface, "get_interface", find)
         return outcome(run, model)
+
+
+def sdpa_is_like_eager(run, eager):
+    with suppress(Exception):  # not every model has it
+        sdpa = build(eager.config, "sdpa", eager.state_dict())
+        return difference(outcome(run, sdpa), outcome(run, eager)) <= LIMIT
+    return False
 
 
 def check_model(model_type, eager, inputs, monkeypatch):
@@ -228,12 +269,19 @@ def check_model(model_type, eager, inputs, monkeypatch):
             results = outcome(run, ours)
         except NotImplementedError as error:
             is_named = 'attn_implementation="cute" does not take' in str(error)
+            if name.startswith("offsets") and is_named and "cu_seq_lens_q" in str(error):
+                assert model_type not in TAKE_OFFSETS, error
+                continue
             assert is_named and '"eager"' in str(error) and model_type.startswith(REFUSED), error
             return "refused"
         ran[name] = run
         error = difference(results, expected)
         if is_packed and error > LIMIT and not eager._supports_flash_attn:
             error = difference(results, eager_outcome(run, eager, keeps_apart=False))
+        # Some models fold more into the mask only for `eager`, such as an indexer's choice.
+        all_boolean = error > LIMIT and not sdpa_is_like_eager(run, eager)
+        if all_boolean:
+            error = min(error, difference(results, eager_outcome(run, eager, is_packed, True)))
         if name == "gradient" and error > LIMIT:  # some are too ill-conditioned for float32
             twins = (with_floats_in(torch.float64, copy.deepcopy(x)) for x in (ours, eager))
             error = difference(outcome(run, next(twins)), eager_outcome(run, next(twins), False))

@@ -29,6 +29,7 @@ from support.models import (
     make_prompts,
     worst_error,
 )
+from support.tiny_models import build, tiny_model, with_image
 
 LIMIT = 1e-4
 LENGTHS = [21, 13, 1]
@@ -102,9 +103,14 @@ def test_packed_sequences(family, calls):
     apart = torch.cat([eager(x[None]).logits[0] for x in pieces]).unflatten(0, (2, -1))
     offsets = torch.tensor([0, 11, 12, 21, 24, 42])
     told = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
-    for options in ({"use_cache": False}, {"use_cache": True}, told):
-        assert worst_error(ours(**inputs, **options).logits, apart) < LIMIT
+    assert worst_error(ours(**inputs, **told).logits, apart) < LIMIT
+    one_row = {name: x.view(1, -1) for name, x in inputs.items()}
+    for use_cache in (False, True):
+        assert (
+            worst_error(ours(**one_row, use_cache=use_cache).logits.view_as(apart), apart) < LIMIT
+        )
     assert [call["cu_seqlens_q"].tolist() for call in calls] == [offsets.tolist()] * 6
+    assert_same(ours, eager, inputs, use_cache=False)  # which packs them, but for gpt-oss
 
 
 def test_usual_masks_cost_nothing_in_the_layers(calls):
@@ -137,13 +143,23 @@ def test_a_users_4d_mask(shape):
     assert worst_error(ours(ids, attention_mask=~hidden).logits, expected) < LIMIT
 
 
-def test_the_lowest_float_hides_a_key_as_false_does():
+@pytest.mark.parametrize("added", [-1e5, torch.finfo(torch.float32).min])
+def test_a_finite_mask_over_whole_rows_is_as_in_eager(added):
+    models, ids = make_models("llama"), make_prompts([9])["input_ids"]
+    covered = torch.ones(1, 1, 9, 9, dtype=torch.bool).triu(-2)  # all of the first rows
+    results = [model(ids, attention_mask=covered * added).logits for model in models]
+    assert worst_error(*results) < LIMIT
+    for logits in results:
+        logits.sin().sum().backward()
+    for ours, eager in zip(*(model.parameters() for model in models), strict=True):
+        assert (ours.grad - eager.grad).norm() <= 10 * LIMIT * eager.grad.norm()
+
+
+def test_minus_infinity_hides_a_key_as_false_does():
     ours, ids = make_models("llama")[0], make_prompts([9])["input_ids"]
     hidden = torch.ones(1, 1, 9, 9, dtype=torch.bool).triu(-2)  # the first rows see nothing
-    expected = ours(ids, attention_mask=~hidden).logits
-    for dtype in (torch.float16, torch.float32):
-        result = ours(ids, attention_mask=hidden * torch.finfo(dtype).min).logits
-        assert worst_error(result, expected) < LIMIT
+    result = ours(ids, attention_mask=torch.where(hidden, -torch.inf, 0)).logits
+    assert worst_error(result, ours(ids, attention_mask=~hidden).logits) < LIMIT
 
 
 @pytest.mark.parametrize(
@@ -168,17 +184,17 @@ def test_a_pattern_that_is_new_to_us_is_made_in_full():
     assert (mask == 0).int().tolist() == [[[[1, 0, 0], [1, 0, 0], [1, 0, 1]]]]
 
 
-def assert_kept_apart(ours, eager, first=0, **options):
-    inputs = make_packed(ROWS)
+def assert_kept_apart(ours, eager, first=0, rows=ROWS, **options):
+    inputs = make_packed(rows)
     inputs["position_ids"] += first
-    lengths = [n for row in ROWS for n in row if n]
+    lengths = [n for row in rows for n in row if n]
     pieces = zip(*(x.view(1, -1).split(lengths, 1) for x in inputs.values()), strict=True)
     apart = torch.cat([eager(ids, position_ids=positions)[0] for ids, positions in pieces], 1)
-    assert worst_error(ours(**inputs, **options)[0], apart.view(2, 21, -1)) < LIMIT
+    assert worst_error(ours(**inputs, **options)[0], apart.view(len(rows), 21, -1)) < LIMIT
 
 
 @pytest.mark.parametrize("first", [0, 2])
-@pytest.mark.parametrize("mask", [None, torch.ones(2, 21)], ids=["no mask", "ones"])
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 21)], ids=["no mask", "ones"])
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -190,7 +206,21 @@ def assert_kept_apart(ours, eager, first=0, **options):
 )
 def test_packing_is_found_wherever_flash_attention_finds_it(family, changes, mask, first):
     models = make_models(family, kind=AutoModel, **changes)
-    assert_kept_apart(*models, first, attention_mask=mask)
+    assert_kept_apart(*models, first, ROWS[:1], attention_mask=mask)
+
+
+@pytest.mark.parametrize("family", ["llama", "bert", "modernbert"])
+def test_several_rows_are_packed_only_where_eager_packs_them(family):
+    ours, eager = make_models(family, kind=AutoModel)
+    ids, ones = make_packed(ROWS)["input_ids"], torch.ones(2, 21)
+    torch._dynamo.reset()
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    for positions in (make_packed(ROWS)["position_ids"], torch.zeros_like(ids)):
+        inputs = {"input_ids": ids, "position_ids": positions}
+        for options in ({}, {"use_cache": False}, {"attention_mask": ones}):
+            assert_same(ours, eager, inputs | options)
+        if family == "llama":
+            assert_same(compiled, eager, inputs | {"attention_mask": ones}, use_cache=False)
 
 
 @pytest.mark.parametrize(
@@ -214,9 +244,44 @@ def test_offsets_keep_sequences_apart_under_any_mask():
     offsets, causal = torch.tensor([0, 11, 12, 21, 24, 42]), torch.ones(1, 1, 21, 21).tril() > 0
     assert_kept_apart(ours, eager, attention_mask=causal, cu_seq_lens_q=offsets)
     cache = ours(**make_prompts([5, 3])).past_key_values
-    step = make_prompts([6, 4]) | {"input_ids": torch.ones(2, 1).long(), "cu_seq_lens_q": offsets}
+    step = make_prompts([6, 4]) | {
+        "input_ids": torch.ones(2, 1).long(),
+        "cu_seq_lens_q": torch.arange(3),
+    }
     with pytest.raises(NotImplementedError, match="cu_seq_lens_q must come without a cache"):
-        ours(**step, past_key_values=cache)
+        ours(**step, cu_seq_lens_k=torch.arange(3) * 6, past_key_values=cache)
+
+
+@pytest.mark.parametrize("switched", [False, True])
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "mllama"])
+def test_the_texts_offsets_reach_only_its_self_attention(model_type, switched, calls):
+    register()
+    eager = tiny_model(model_type)[0]
+    ours = build(eager.config, "eager" if switched else "cute", eager.state_dict())
+    if switched:
+        ours.set_attn_implementation("cute")
+    inputs = with_image(eager) | {"use_cache": False}
+    offsets = torch.tensor([0, inputs["input_ids"].shape[1]])
+    assert_same(ours, eager, inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    assert {call["causal"] for call in calls if "cu_seqlens_q" in call} == {True}
+
+
+def test_an_encoder_decoder_refuses_offsets_even_if_they_fit_both():
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2}
+    ours = make_models("bart", kind=AutoModelForSeq2SeqLM, **sizes)[0]
+    ids, offsets = make_prompts([9])["input_ids"], torch.tensor([0, 4, 9])
+    with pytest.raises(NotImplementedError, match="cu_seq_lens_k in a model with several stacks"):
+        ours(ids, decoder_input_ids=ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+
+def test_an_encoder_takes_offsets_that_count_its_tokens():
+    ours, eager = make_models("bert", kind=AutoModel)
+    offsets = torch.tensor([0, 11, 12, 21, 24, 42])
+    torch._dynamo.reset()
+    for model in (ours, torch.compile(ours, backend="eager", fullgraph=True)):
+        assert_kept_apart(model, eager, cu_seq_lens_q=offsets)
+        with pytest.raises(RuntimeError, match="to the number of a layer's tokens"):
+            model(**make_packed(ROWS), cu_seq_lens_q=offsets.clamp(max=40))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -378,7 +443,7 @@ def test_compiles_as_one_graph():
         with pytest.raises(RuntimeError, match="padding only at the start and the end"):
             compiled(**holes)
         with pytest.raises(RuntimeError, match="need cu_seq_lens_q"):
-            compiled(**make_packed(ROWS), use_cache=True)
+            compiled(**make_packed(ROWS[:1]), use_cache=True)
 
 
 @pytest.mark.parametrize("family", ["llama", "doge"])  # Doge computes with its mask

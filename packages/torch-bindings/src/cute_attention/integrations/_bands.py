@@ -44,6 +44,7 @@ class Band:
     pattern: Tensor | None = None
     has_holes: bool = False  # `options` do not say `valid`, so it must be applied as a table
     padded_queries: PaddedQueries | None = None
+    checked_offsets: Tensor | None = None  # a caller's, so that only one layer waits to read them
     _last_seen: tuple[Tensor, Tensor | None] | None = None  # positions, and their offsets
 
     @property
@@ -67,16 +68,16 @@ class Band:
         return seen.expand(batch, 1, queries, keys)
 
     def packing(self, positions: Any, batch: int) -> Tensor | None:
-        """The offsets of packed sequences. As for FlashAttention, one begins wherever a row's
-        positions come back to their least. transformers' masks leave that out in encoders, with a
-        cache, and with a mask of ones."""
-        if not (self.may_be_packed and isinstance(positions, Tensor)):
+        """The offsets of packed sequences. Those that transformers' masks find are `offsets`.
+        In a batch of one row, as for FlashAttention, one also begins wherever the positions come
+        back to their least: in encoders too, with a cache, and with a mask of ones."""
+        if not (self.may_be_packed and batch == 1 and isinstance(positions, Tensor)):
             return self.offsets
-        if positions.shape not in ((1, self.end), (batch, self.end)):
+        if positions.shape != (1, self.end):
             return None
         if self._last_seen is not None and self._last_seen[0] is positions:
             return self._last_seen[1]
-        restarts = (positions[:, 1:] == positions.amin(1, keepdim=True)).expand(batch, -1)
+        restarts = positions[:, 1:] == positions.min()
         if is_tracing(restarts):  # or every prefill in a graph would have to be ragged
             is_packed = restarts.any() if self.valid is None else restarts.any() & self.valid.all()
             torch_internals.assert_async(~is_packed, _PACKED)

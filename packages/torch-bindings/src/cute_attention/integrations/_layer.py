@@ -11,6 +11,7 @@ from cute_core import SoftCap, Variant
 from .._ops.attention import attention
 from ._band_mask import BandMask
 from ._bands import Band, same_sequence
+from ._offsets import is_cross_attention, own_offsets
 from ._tables import Added, additive, chosen_keys, hidden_unless
 
 #: What some models pass that bears on the result, and we lack. The last is continuous batching's.
@@ -102,14 +103,15 @@ def _masked(
         # A model may make a mask that hides nothing with any shape: `eager` gets None for it.
         if mask.sizes != (batch, 1, queries, keys) and not band.hides_nothing:
             band = None
-    q_offsets: Any = given.get("cu_seq_lens_q")
-    k_offsets: Any = given.get("cu_seq_lens_k")
+    q_offsets: Any = None
+    k_offsets: Any = None
+    if given.get("cu_seq_lens_q") is not None:
+        q_offsets, k_offsets = own_offsets(module, band, q, k, given)
     if q_offsets is None and band is not None and queries == keys:
         positions = given.get("position_ids", given.get("model_position_ids"))
-        if positions is not None and not band.causal and _is_cross_attention(module):
+        if positions is not None and not band.causal and is_cross_attention(module, band):
             positions = None  # the decoder's, which say nothing of the keys
         q_offsets = k_offsets = band.packing(positions, batch)
-    k_offsets = q_offsets if k_offsets is None else k_offsets
 
     bias, indices = given.get("position_bias"), given.get("indices")
     if band is not None and band.pattern is None and bias is None and indices is None:
@@ -138,11 +140,6 @@ def _masked(
             )
         table = hidden_unless(same_sequence(q_offsets, k_offsets, batch, queries, keys), table)
     return _attend(module, q, k, v, {}, table, given)
-
-
-def _is_cross_attention(module: torch.nn.Module) -> bool:
-    flags = "is_cross_attention", "is_decoder"
-    return "Cross" in type(module).__name__ or any(getattr(module, x, False) for x in flags)
 
 
 def _band_of(module: torch.nn.Module, queries: int, keys: int, given: dict[str, Any]) -> Band:

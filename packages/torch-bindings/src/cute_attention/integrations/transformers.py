@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from ._layer import eager_only, forward
 from ._masks import make_mask
+from ._offsets import mark_layers
 
 __all__ = ["register"]
 
@@ -19,6 +20,10 @@ def register() -> None:
     if AttentionInterface().get("cute") is not forward:
         choose = PreTrainedModel.get_correct_attn_implementation
         PreTrainedModel.get_correct_attn_implementation = _then_adapt(choose)
+        PreTrainedModel.post_init = _then_mark(PreTrainedModel.post_init)
+        PreTrainedModel.set_attn_implementation = _then_mark(
+            PreTrainedModel.set_attn_implementation
+        )
     AttentionInterface.register("cute", forward)
     AttentionMaskInterface.register("cute", make_mask)
 
@@ -34,6 +39,17 @@ def _then_adapt(choose: Callable[..., str]) -> Callable[..., str]:
         return chosen
 
     return choose_and_adapt
+
+
+def _then_mark(method: Callable[..., None]) -> Callable[..., None]:
+    """For the methods after which a model has both its layers and its implementation."""
+
+    @functools.wraps(method)
+    def run_and_mark(model: Any, *args: Any, **kwargs: Any) -> None:
+        method(model, *args, **kwargs)
+        mark_layers(model)
+
+    return run_and_mark
 
 
 def _adapt(model: Any) -> None:
