@@ -28,6 +28,11 @@ def asked(monkeypatch):
     return specs
 
 
+def kernel_dims(specs):
+    """A head dim of 72 runs on the kernel for 96."""
+    return {spec.config.qk_dim for spec in specs if type(spec).__name__ == "FmhaForward"}
+
+
 def saved(model_type):
     return json.loads(AutoConfig.for_model(model_type).to_json_string())
 
@@ -92,19 +97,19 @@ def test_an_unknown_tower_is_named_and_the_language_model_compiled(asked, capsys
     whole, gap = (line for line in capsys.readouterr().err.splitlines() if line.startswith("- "))
     assert whole == "- the model: this transformers has no model type internvl_chat"
     assert gap.startswith("- vision_config: this transformers has no model type intern_vit_6b")
-    assert {getattr(spec, "head_dim", None) for spec in asked} == {128, 64, None}
+    assert kernel_dims(asked) == {128, 64}
 
 
 @pytest.mark.parametrize(
     ("config", "named", "dims"),
     [
-        (LLAMA | OWN_CODE | {"vision_config": VISION}, "(?s)MyVLM.*- vision_config", {128, 72}),
+        (LLAMA | OWN_CODE | {"vision_config": VISION}, "(?s)MyVLM.*- vision_config", {128, 96}),
         (LLAMA | OWN_CODE, "whatever MyVLM", {128}),
         (LLAMA | {"auto_map": OWN_CODE["auto_map"]}, "whatever MyVLM", {128}),
-        (LLAMA | {"visual": VISION}, "- visual: ", {128, 72}),
+        (LLAMA | {"visual": VISION}, "- visual: ", {128, 96}),
         (LLAMA | {"visual": {"num_heads": 16}}, "- visual: config must have hidden_size", {128}),
         (LLAMA | TOWER_ELSEWHERE, "- mm_vision_tower: ", {128}),
-        ({"model_type": "my_vlm", "text_config": LLAMA, "vision": VISION}, "my_vlm", {128, 72}),
+        ({"model_type": "my_vlm", "text_config": LLAMA, "vision": VISION}, "my_vlm", {128, 96}),
         ({"model_type": "my_vlm", "llm_config": LLAMA} | TOWER_ELSEWHERE, "mm_vision_tower", {128}),
         ({"model_type": "my_vlm", "llm_config": LLAMA}, "no model type my_vlm", {128}),
         ({"llm_config": LLAMA} | TOWER_ELSEWHERE, "mm_vision_tower", {128}),
@@ -113,7 +118,7 @@ def test_an_unknown_tower_is_named_and_the_language_model_compiled(asked, capsys
 def test_an_unknown_model_is_never_taken_for_complete(asked, config, named, dims):
     with pytest.raises(CompileError, match=named):
         cute_attention.precompile(config=config, architectures=["sm_90a"])
-    assert {getattr(spec, "head_dim", None) for spec in asked} == {*dims, None}
+    assert kernel_dims(asked) == dims
 
 
 def test_own_code_and_settings_that_add_no_part_are_no_gap():

@@ -131,7 +131,9 @@ def _masked(
     if bias is not None:
         table = table + additive("position_bias", bias, q, keys)
     if indices is not None:
-        table = hidden_unless(chosen_keys(indices, keys), table)
+        # `eager` gives the other keys a finite value, which shows in a row that a mask covers.
+        others = torch.finfo(table.dtype).min if mask.is_floating_point() else -torch.inf
+        table = torch.where(chosen_keys(indices, keys), table, others)
     if q_offsets is not None:
         if queries != keys:
             raise NotImplementedError(
