@@ -20,8 +20,8 @@ _OTHER_TOKENS = f"{_REFUSAL} that do not run from 0 to the number of a layer's t
 
 def mark_layers(model: Any) -> None:
     """Tells a model's layers what only the whole of it shows. Its parts were told first."""
-    configs = {x: getattr(x, "config", None) for x in model.modules()}
-    configs = {x: config for x, config in configs.items() if isinstance(config, PreTrainedConfig)}
+    found = ((x, getattr(x, "config", None)) for x in model.modules())
+    configs = {x: config for x, config in found if isinstance(config, PreTrainedConfig)}
     if not any(config._attn_implementation == "cute" for config in configs.values()):
         return
     text = model.config.get_text_config(decoder=True)
@@ -37,7 +37,7 @@ def mark_layers(model: Any) -> None:
             layer._cute_offsets = "ignore"
 
 
-def _with_helpers(layer: nn.Module, configs: dict[nn.Module, Any]) -> list[nn.Module]:
+def _with_helpers(layer: nn.Module, configs: dict[nn.Module, Any]) -> list[Any]:
     """A module without a configuration belongs to the nearest one above it that has one."""
     helpers = (child for child in layer.children() if child not in configs)
     return [layer, *(x for helper in helpers for x in _with_helpers(helper, configs))]
