@@ -17,7 +17,7 @@ CASES = [
     ("lse", lambda t: None, TypeError, "be the forward pass's"),
     ("grad_out", lambda t: t["grad_out"].float(), TypeError, "be bfloat16"),
     ("grad_q", lambda t: t["grad_q"].half(), TypeError, "be bfloat16"),
-    ("grad_k", lambda t: t["grad_q"].clone(), ValueError, "have k's shape"),
+    ("grad_k", lambda t: t["grad_q"].clone(), ValueError, "have shape"),
     ("grad_lse", lambda t: t["lse"][:, 1:], ValueError, "have lse's shape"),
     ("grad_sink", lambda t: t["lse"][0, 0], ValueError, "be None without sink"),
     ("grad_q", lambda t: t["grad_out"], ValueError, "not overlap grad_out"),

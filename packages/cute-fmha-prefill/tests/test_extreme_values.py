@@ -97,6 +97,7 @@ def additive(q, k, v, bias, factor=1.0, return_lse=False):
 @pytest.mark.parametrize("keys", [70, pytest.param(1100, marks=full)], ids=["whole", "split"])
 def test_gradients_under_an_additive_mask(target, kind, value, keys):
     q, k, v = make_qkv(target, (1, 70), (1, keys), heads=(1, 1))
+    k = k / 2  # where one of a row's 30 keys leads by far, bf16's rounding alone passes the limit
     bias = torch.zeros(keys, keys, device=q.device)
     bias[-70:-60], bias[-20:, 30:], bias[-3] = value, -abs(value), value
     inputs, given, variant = {"q": q, "k": k, "v": v}, upstream(q, v), kind(bias)

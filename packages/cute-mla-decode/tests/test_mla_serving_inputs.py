@@ -159,13 +159,13 @@ def test_no_job_of_an_earlier_call_survives(target, batch_invariant):
 
 
 @pytest.mark.full
-@pytest.mark.one_arch
-def test_lengths_too_great_to_schedule_write_nothing(target):
+@pytest.mark.gpu
+def test_2_to_the_30_key_blocks_are_all_scheduled(target):
     q, cache, table, _ = make_paged(target, [5], 1, heads=1)
-    q, table = q.expand(130, -1, -1, -1), table[:, :1].expand(130, 1 << 24)
-    options = {"workspace": stale_workspace(q, 130, True), "out": q.new_ones(130, 1, 1, 512)}
-    out = mla_decode(q, cache, table, int32([2**30] * 130, q), batch_invariant=True, **options)
-    assert (out == 1).all()
+    q, table = q.expand(66, -1, -1, -1), table[:, :1].expand(66, 1 << 24)
+    options = {"workspace": stale_workspace(q, 66, True), "out": q.new_ones(66, 1, 1, 512)}
+    lengths = int32([2**30 - 64] * 66, q)
+    assert not mla_decode(q, cache.zero_(), table, lengths, batch_invariant=True, **options).any()
 
 
 def test_new_lengths_and_batches_need_no_other_kernel(target, monkeypatch):

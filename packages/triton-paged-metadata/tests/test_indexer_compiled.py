@@ -143,10 +143,10 @@ def test_precompile_covers_every_length_batch_and_stride(monkeypatch, capability
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_another_process_finds_what_was_precompiled(tmp_path, monkeypatch, arch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    count = indexer.precompile(arch)
-    script = f"import triton_paged_metadata as indexer; indexer.precompile({arch!r})"
-    subprocess.run([sys.executable, "-c", script], check=True)
-    assert len(list(tmp_path.glob("*/*.cubin"))) == count
+    # Neither is this process, in which other tests may have changed Triton's settings.
+    script = f"import triton_paged_metadata as indexer; print(indexer.precompile({arch!r}))"
+    counts = {int(subprocess.check_output([sys.executable, "-c", script])) for _ in range(2)}
+    assert counts == {len(list(tmp_path.glob("*/*.cubin")))}
 
 
 def test_cache_keys_do_not_depend_on_the_order_of_use():
