@@ -109,8 +109,8 @@ def test_packed_sequences(family, calls):
         assert (
             worst_error(ours(**one_row, use_cache=use_cache).logits.view_as(apart), apart) < LIMIT
         )
-    assert [call["cu_seqlens_q"].tolist() for call in calls] == [offsets.tolist()] * 6
-    assert_same(ours, eager, inputs, use_cache=False)  # which packs them, but for gpt-oss
+        assert worst_error(ours(**inputs, use_cache=use_cache).logits, apart) < LIMIT
+    assert [call["cu_seqlens_q"].tolist() for call in calls] == [offsets.tolist()] * 10
 
 
 def test_usual_masks_cost_nothing_in_the_layers(calls):
@@ -210,15 +210,18 @@ def test_packing_is_found_wherever_flash_attention_finds_it(family, changes, mas
 
 
 @pytest.mark.parametrize("family", ["llama", "bert", "modernbert"])
-def test_several_rows_are_packed_only_where_eager_packs_them(family):
+def test_several_rows_are_packed_only_in_a_decoder_without_a_mask(family):
     ours, eager = make_models(family, kind=AutoModel)
     ids, ones = make_packed(ROWS)["input_ids"], torch.ones(2, 21)
     torch._dynamo.reset()
     compiled = torch.compile(ours, backend="eager", fullgraph=True)
     for positions in (make_packed(ROWS)["position_ids"], torch.zeros_like(ids)):
         inputs = {"input_ids": ids, "position_ids": positions}
-        for options in ({}, {"use_cache": False}, {"attention_mask": ones}):
+        for options in ({"use_cache": False}, {"attention_mask": ones}):
             assert_same(ours, eager, inputs | options)
+        # With a cache, eager would let a decoder's sequences see each other.
+        expected = eager(**inputs, use_cache=False).last_hidden_state
+        torch.testing.assert_close(ours(**inputs).last_hidden_state, expected)
         if family == "llama":
             assert_same(compiled, eager, inputs | {"attention_mask": ones}, use_cache=False)
 

@@ -74,7 +74,16 @@ class Gradients(NamedTuple):
         q, k, v = (torch.randn(2, *shape, device=device).to(self.dtype) for shape in shapes)
         k *= torch.linspace(1, 0.5, keys, device=device)[:, None, None]
         k[1, -7:] = v[1, -7:] = torch.nan
-        numbers = [keys + 3 * self.ragged, keys - 10, 0, tokens, 2 * tokens - 5, 0, keys + 3, 2 * keys]
+        numbers = [
+            keys + 3 * self.ragged,
+            keys - 10,
+            0,
+            tokens,
+            2 * tokens - 5,
+            0,
+            keys + 3,
+            2 * keys,
+        ]
         used, q_starts, k_starts = torch.tensor(numbers, device=device).int().split([2, 3, 3])
         inputs, options = {"q": q, "k": k, "v": v}, {"seqused_k": used, "variant": self.variant}
         if not self.ragged:

@@ -38,6 +38,7 @@ class Band:
     valid: Tensor | None = None  # (batch, keys) bools: the keys that are no padding
     offsets: Tensor | None = None  # of packed sequences, in the flattened batch
     may_be_packed: bool = False  # only the layers are shown the positions that would tell
+    packs_any_batch: bool = False  # it is a decoder's, and there is no `attention_mask`
 
     options: dict[str, Any] = field(default_factory=dict)  # for `attention`
     #: A whole mask, where nothing else can say it. Only `may_be_packed` then counts beside it.
@@ -70,14 +71,16 @@ class Band:
     def packing(self, positions: Any, batch: int) -> Tensor | None:
         """The offsets of packed sequences. Those that transformers' masks find are `offsets`.
         In a batch of one row, as for FlashAttention, one also begins wherever the positions come
-        back to their least: in encoders too, with a cache, and with a mask of ones."""
-        if not (self.may_be_packed and batch == 1 and isinstance(positions, Tensor)):
+        back to their least: in encoders too, with a cache, and with a mask of ones. In a decoder
+        without a mask, one begins at each position 0 of any row."""
+        looks = self.may_be_packed and (batch == 1 or self.packs_any_batch)
+        if not (looks and isinstance(positions, Tensor)):
             return self.offsets
-        if positions.shape != (1, self.end):
+        if positions.shape not in ((1, self.end), (batch, self.end)):
             return None
         if self._last_seen is not None and self._last_seen[0] is positions:
             return self._last_seen[1]
-        restarts = positions[:, 1:] == positions.min()
+        restarts = (positions[:, 1:] == (positions.min() if batch == 1 else 0)).expand(batch, -1)
         if is_tracing(restarts):  # or every prefill in a graph would have to be ragged
             is_packed = restarts.any() if self.valid is None else restarts.any() & self.valid.all()
             torch_internals.assert_async(~is_packed, _PACKED)
@@ -139,6 +142,7 @@ def make_band(
     else:
         band.may_be_packed = queries == keys > 1
     if valid is None:
+        band.packs_any_batch = causal
         return band
     traced = is_tracing(valid)
     if not (traced or isinstance(end, Tensor)) and valid.shape[1] == end and valid.all():
