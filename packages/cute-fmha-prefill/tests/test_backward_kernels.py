@@ -127,7 +127,10 @@ def test_any_offsets_stay_in_bounds_and_end(target, starts):
     keys = int32([min(3 * start // 2, 2**31 - 1) for start in starts], q)
     options = {"cu_seqlens_q": int32(starts, q), "cu_seqlens_k": keys, "deterministic": True}
     grad_v = run_kernels(q, k, v, upstream(q, v), **options)["v"]
-    assert grad_v.isfinite().all() == (max(starts) <= len(q))  # else keys are missing
+    if max(starts) <= len(q):
+        assert grad_v.isfinite().all()
+    else:  # keys are missing, and the rows also belong to the margin before request 0
+        assert (grad_v.isnan() | (grad_v == 0)).all()
 
 
 @pytest.mark.parametrize(
