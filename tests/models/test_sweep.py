@@ -156,7 +156,9 @@ def cases_for(model, inputs):
     if image := with_image(model):
         cases["image"] = forward(image)
         cases["image, no cache"] = forward(image | {"use_cache": False})
-        cases["offsets, image"] = forward(with_offsets(image, model))
+        # Without a mask, some models' `eager` takes an image's positions for packed sequences.
+        ones = {"attention_mask": torch.ones_like(image["input_ids"])}
+        cases["offsets, image"] = forward(with_offsets(ones | image, model))
         cases["image, generate"] = generation(image)
     cases["gradient"] = gradient(padded.get("right padding", inputs))
     return cases
