@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from . import held_out, masks, serving_shapes
+from . import format_cases, held_out, masks, serving_shapes
 from .attention_cases import dense, ragged, variant
 from .case import Case, randn, serving_lengths, size
 from .indexer_cases import indexer_metadata, paged_logits, ragged_logits
-from .latent_cases import deepseek_v4_decode, mla, sparse_decode, sparse_prefill
+from .latent_cases import mla, sparse_decode, sparse_prefill
 from .mask_cases import masked
 from .serving_cases import serving
 from .serving_shapes import LLAMA
@@ -85,13 +85,9 @@ CASES: dict[str, Callable[[], Case]] = {
     "sparse-fp8/h64-b64": lambda: sparse_decode(64, 64),
     "sparse-fp8/h16-b64": lambda: sparse_decode(64, 16),
     "sparse-fp8/h16-b4": lambda: sparse_decode(4, 16),
-    "sparse-v4/h16-b1": lambda: deepseek_v4_decode(1, 16),
-    "sparse-v4/h16-b128": lambda: deepseek_v4_decode(128, 16),
-    "sparse-v4/h64-b16": lambda: deepseek_v4_decode(16, 64),
-    "sparse-v4/h64-b128": lambda: deepseek_v4_decode(128, 64),
-    "sparse-v4/h128-b128": lambda: deepseek_v4_decode(128, 128),
     "sparse-prefill/h128": lambda: sparse_prefill(4096, 128),
     "sparse-prefill/h16": lambda: sparse_prefill(4096, 16),
+    **format_cases.cases(),
     "indexer/metadata-b64": lambda: indexer_metadata(64),
     "indexer/metadata-b4096": lambda: indexer_metadata(4096),
     "indexer/paged-b64-32k": lambda: paged_logits([32768] * 64, tokens=1),

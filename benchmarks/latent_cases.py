@@ -13,15 +13,19 @@ from cute_attention import append_mla_cache, mla_decode, reference, sparse_mla
 from . import gpu
 from .case import FP8, Call, Case, error_share, int32, randn, same_output, size
 from .peers import fa4, trtllm
+from .peers.flashmla import BUILDS, FEWEST_SPARSE_HEADS
 
 PAGE, LATENT, KEY, TOP_K, CONTEXT = 64, 512, 576, 2048, 32768
 _SCORE_FLOPS = 2 * (KEY + LATENT)
-_V4_BYTES, _V4_WINDOW, _V4_PAGE_MULTIPLE = 584, 128, 576
-_FEWEST_SPARSE_HEADS = 64  # FlashMLA's callers pad to this
+V4_WINDOW, V4_TOP_K = 128, 512
+_V4_BYTES, _V4_PAGE_MULTIPLE = 584, 576
 
 
 def _flashmla(make: Callable[[Any], Call]) -> dict[str, Callable[[], Call]]:
-    return {"flashmla": lambda: make(import_module("sgl_kernel.flash_mla"))}
+    def call_of(module: str) -> Call:
+        return make(import_module(module))
+
+    return {name: partial(call_of, module) for name, module in BUILDS.items()}
 
 
 def _later(function: Callable[..., Tensor], *tensors: Tensor, **options: Any) -> Callable[[], Call]:
@@ -37,8 +41,8 @@ def _records(*fields: Tensor) -> Tensor:
     return torch.cat([field.view(torch.uint8) for field in fields], dim=1)
 
 
-def _chosen_keys(rows: int) -> Tensor:
-    return torch.rand(rows, CONTEXT, device="cuda").topk(TOP_K).indices.int()
+def _chosen_keys(rows: int, top_k: int) -> Tensor:
+    return torch.rand(rows, CONTEXT, device="cuda").topk(top_k).indices.int()
 
 
 def mla(
@@ -66,6 +70,8 @@ def mla(
 
     moved = sum(lengths) * KEY * dtype.itemsize + size(q) + 2 * q[..., :LATENT].numel()
     case = Case(sum(lengths) * tokens * heads * _SCORE_FLOPS, moved, _flashmla(make))
+    if fp8:
+        del case.peers["vllm-flashmla"]
     if gpu.is_blackwell():  # FlashMLA's dense decode is for Hopper alone
         case.peers = {
             name: _later(peer.latent, q, pages, table, used, longest=max(lengths))
@@ -109,9 +115,9 @@ def sparse_decode(batch: int, heads: int, tokens: int = 1) -> Case:
     scales = torch.ones(slots, 4, device="cuda")
     records = _records(randn(slots, LATENT).to(FP8), scales, randn(slots, KEY - LATENT))
     pages = records.view(FP8).unflatten(0, (-1, PAGE, 1))
-    indices = _chosen_keys(batch * tokens).unflatten(0, (batch, tokens))
+    indices = _chosen_keys(batch * tokens, TOP_K).unflatten(0, (batch, tokens))
     indices += int32(range(0, slots, CONTEXT))[:, None, None]
-    q = randn(batch, tokens, max(heads, _FEWEST_SPARSE_HEADS), KEY)
+    q = randn(batch, tokens, max(heads, FEWEST_SPARSE_HEADS), KEY)
 
     def make(peer: Any) -> Call:
         arguments = q, pages, None, None, LATENT, *peer.get_mla_metadata()
@@ -135,12 +141,12 @@ def _v4_cache(slots: int) -> Tensor:
 
 def deepseek_v4_decode(batch: int, heads: int) -> Case:
     """A window, a sink, and the top k of keys that are compressed by four."""
-    compressed, top_k = CONTEXT // 4, TOP_K // 4
-    window, second = _v4_cache(batch * _V4_WINDOW), _v4_cache(batch * compressed)
-    recent = int32(range(batch * _V4_WINDOW)).view(batch, 1, -1)
+    compressed, top_k = CONTEXT // 4, min(V4_TOP_K, CONTEXT // 4)
+    window, second = _v4_cache(batch * V4_WINDOW), _v4_cache(batch * compressed)
+    recent = int32(range(batch * V4_WINDOW)).view(batch, 1, -1)
     chosen = torch.rand(batch, 1, compressed, device="cuda").topk(top_k).indices.int()
     chosen += int32(range(0, batch * compressed, compressed))[:, None, None]
-    q = randn(batch, 1, max(heads, _FEWEST_SPARSE_HEADS), LATENT)
+    q = randn(batch, 1, max(heads, FEWEST_SPARSE_HEADS), LATENT)
     sink = randn(q.shape[2], dtype=torch.float32)
 
     def make(peer: Any) -> Call:
@@ -154,21 +160,21 @@ def deepseek_v4_decode(batch: int, heads: int) -> Case:
             extra_indices_in_kvcache=chosen,
         )
 
-    keys, row_flops = _V4_WINDOW + top_k, heads * 4 * LATENT
+    keys, row_flops = V4_WINDOW + top_k, heads * 4 * LATENT
     case = Case(batch * keys * row_flops, batch * (keys * _V4_BYTES + row_flops), _flashmla(make))
     own = {"extra_kv": second, "extra_indices": chosen, "sink": sink[:heads]}
     return _with_sparse(case, q[..., :heads, :].contiguous(), window, recent, **own)
 
 
-def sparse_prefill(tokens: int, heads: int) -> Case:
-    q, keys = randn(tokens, max(heads, _FEWEST_SPARSE_HEADS), KEY), randn(CONTEXT, 1, KEY)
-    arguments = q, keys, _chosen_keys(tokens)[:, None], KEY**-0.5
+def sparse_prefill(tokens: int, heads: int, width: int = KEY, top_k: int = TOP_K) -> Case:
+    q, keys = randn(tokens, max(heads, FEWEST_SPARSE_HEADS), width), randn(CONTEXT, 1, width)
+    arguments = q, keys, _chosen_keys(tokens, top_k)[:, None], width**-0.5
     peers = _flashmla(lambda peer: partial(peer.flash_mla_sparse_fwd, *arguments))
     own_q, slots = q[:, :heads].contiguous(), arguments[2][:, 0]
-    if gpu.is_blackwell():
-        pages, counts = keys.unflatten(0, (-1, PAGE)), int32([TOP_K] * tokens)
+    if gpu.is_blackwell() and width == KEY:
+        pages, counts = keys.unflatten(0, (-1, PAGE)), int32([top_k] * tokens)
         peers["fi-trtllm"] = _later(trtllm.sparse, own_q, pages, slots, counts)
         peers["fa4"] = _later(fa4.sparse, own_q, pages, slots)
-    row_flops = heads * _SCORE_FLOPS
-    case = Case(tokens * TOP_K * row_flops, size(keys) + tokens * row_flops, peers)
+    row_flops = heads * 2 * (width + LATENT)
+    case = Case(tokens * top_k * row_flops, size(keys) + tokens * row_flops, peers)
     return _with_sparse(case, own_q, keys, slots)

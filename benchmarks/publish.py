@@ -34,6 +34,7 @@ FAMILIES = (
     Family("Sliding windows", "window/*", headline=True),
     Family("Latent decode", "mla/*", headline=True),
     Family("Sparse attention", "sparse*", headline=True),
+    Family("Latent attention of DeepSeek-V4, GLM-5.3 and Mistral", "formats/*", headline=True),
     Family("Unpaged prefill", "unpaged/*", headline=True),
     Family("Training, unpaged", "train/*", headline=True),
     Family("Block masks", "mask/*", headline=True),

@@ -123,7 +123,8 @@ ON_BLACKWELL = {
     "mla-fp8": (partial(latent_cases.mla, [70, 5], 4, fp8=True), BOTH),
     "sparse-fp8": (partial(latent_cases.sparse_decode, 2, 4, tokens=2), {"flashmla"}),
     "sparse-v4": (partial(latent_cases.deepseek_v4_decode, 2, 4), {"flashmla"}),
-    "sparse-prefill": (partial(latent_cases.sparse_prefill, 3, 4), {*BOTH, "flashmla"}),
+    "sparse-prefill": (partial(latent_cases.sparse_prefill, 3, 4, top_k=128), {*BOTH, "flashmla"}),
+    "v4-prefill": (partial(latent_cases.sparse_prefill, 3, 4, width=512, top_k=64), {"flashmla"}),
     "paged-logits": (partial(indexer_cases.paged_logits, [300, 70], 2, heads=4), {"deepgemm"}),
     "ragged-logits": (partial(indexer_cases.ragged_logits, 5, 40, heads=4), {"deepgemm"}),
     "metadata": (partial(indexer_cases.indexer_metadata, 9), {"deepgemm"}),
@@ -223,6 +224,13 @@ def test_fa3_is_asked_for_what_we_compute(gpu, monkeypatch, name):
     monkeypatch.setattr(fa3, "operators", lambda _: ops)
     case = serving(SHAPES[name])
     assert case.compare(case.peers["vllm-fa3"]()(), case.ours()) <= 1
+
+
+@pytest.mark.parametrize("name", ["mla", "sparse"])
+def test_flashmla_is_asked_for_what_we_compute(gpu, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, "sgl_kernel.flash_mla", flash_mla)
+    case = serving(replace(SHAPES[name], qk_dim=512))
+    assert case.compare(case.peers["flashmla"]()(), case.ours()) <= 1
 
 
 def test_the_table_and_the_list_hold_the_same_pages(gpu):

@@ -28,10 +28,12 @@ _SECOND_SETTINGS = {
     "fa4": "fa4-dense",
     "vllm-topk": "vllm-topk-row",
     "fa3": "fa3-split",
+    "flashmla": "vllm-flashmla",
 }
 # These have no code for the other GPU, and FlashAttention-3 would end the process for it.
 _HOPPER_ONLY = "vllm-fa3", "sglang-fa3", "fa3", "fi-fa3", "fi-mla"
 _BLACKWELL_ONLY = ("fi-trtllm",)
+_FLASHMLA_VALUES = 512
 _MOST_GRAPH_TOKENS = 1024  # of a step that vLLM captures
 
 
@@ -62,7 +64,10 @@ def _hopper_peers(shape: Shape) -> Makers:
     peers["sglang-fa3"] = fa3.sglang
     if shape.kind == "mla":
         peers["fi-mla"] = flashinfer.mla
-        peers["flashmla"] = flashmla.decode
+    if shape.is_latent and shape.v_dim == _FLASHMLA_VALUES:
+        call = flashmla.decode if shape.kind == "mla" else flashmla.sparse
+        builds = ["flashmla"] if shape.is_fp8 else flashmla.BUILDS
+        peers |= {name: partial(call, build=name) for name in builds}
     if shape.is_latent:
         return peers
     if shape.is_decode:
