@@ -47,7 +47,6 @@ class ForwardConfig(ABC):
     variant: str = ""  # a `variants.program`
 
     stores_by_tma: ClassVar[bool] = False
-    gather_unroll: ClassVar[int] = 8  # of the loop that copies 32 rows, 4 at a time
 
     @property
     def parts(self) -> int:
@@ -111,6 +110,11 @@ class ForwardConfig(ABC):
     def reads_ahead(self) -> bool:
         """Whether the warps that transpose FP8 values load ahead of their stores."""
         return False
+
+    @property
+    def gather_unroll(self) -> int:
+        """Of the loop that copies 32 rows, 4 at a time. With more, the rows' addresses spill."""
+        return 4
 
     @property
     def p_dtype(self) -> str:

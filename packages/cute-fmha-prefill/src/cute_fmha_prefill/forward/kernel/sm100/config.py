@@ -32,7 +32,6 @@ class ForwardSm100(ForwardConfig):
     segment_keys: int = _SEGMENT_KEYS
 
     stores_by_tma: ClassVar[bool] = True
-    gather_unroll: ClassVar[int] = 4  # with more, the rows' addresses spill
 
     @classmethod
     def choose(cls, shape: Shape, masked: bool, large_tile_m: bool) -> "ForwardSm100":

@@ -59,6 +59,7 @@ class Compute(Epilogue):
                     softmax, shifted = self.start_softmax(tile, scores)
                     softmax, p, out = self.finish_step(step, softmax, shifted, out)
                 else:
+                    self.wait_loaded(self.v, step)
                     out = wgmma.wait(self.issue_pv(step, p, out))
                 self.store(tile_idx, finished, out, segment_sum)
                 tile_idx += 1
@@ -134,7 +135,6 @@ class Compute(Epilogue):
         """Start `O += P @ V`."""
         config = self.config
         v = self.v.buffer(step)
-        self.wait_loaded(self.v, step)
         if config.fp8:
             return wgmma.mma_rs_nt(out, p, v, fp8_values.SIDE, config.dtype)
         v += self.value_part() * tile_bytes(config.tile_n, config.own_channels)
@@ -145,7 +145,11 @@ class Compute(Epilogue):
     ) -> tuple[ScoreTile, Registers]:
         """Issue the QK of `block` (`step + 1`) and the PV of `step`. Returns S, and O in flight."""
         out = pin(out)
+        if self.config.gathers:  # the proxy fence after the keys then covers the values too
+            self.v.wait(step)
         scores = self.issue_qk(tile_idx, step + 1)
+        if not self.config.gathers:
+            self.v.wait(step)
         out = self.issue_pv(step, p, out)
         self.ping_pong().pass_on()
         return self.masked(tile, tile_idx, block, step + 1, scores, pending=1), out

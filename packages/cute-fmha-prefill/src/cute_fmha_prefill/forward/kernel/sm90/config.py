@@ -129,6 +129,10 @@ class ForwardSm90(ForwardConfig):
         return self.fp8 and self.v_dim > 128
 
     @property
+    def gather_unroll(self) -> int:
+        return 8 if self.v_dim <= 192 else super().gather_unroll
+
+    @property
     def ping_pongs(self) -> bool:
         """Ping-pong only helps while a group's softmax takes less time than its MMAs."""
         return not (self.fp8 or parse(self.variant).changes_scores)
