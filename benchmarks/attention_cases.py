@@ -135,6 +135,7 @@ def variant(kind: str, tokens: int = 8192) -> Case:
         def sees(_: Tensor, __: Tensor, row: Tensor, key: Tensor) -> Tensor:
             return (key <= row) & (row - key < reach)
 
+        torch.compiler.reset()  # after eight compiles, it would run uncompiled
         blocks = create_block_mask(sees, None, None, tokens, tokens)
         compiled: Any = torch.compile(flex_attention, dynamic=False)
         inputs = [x.transpose(1, 2) for x in (q, k, v)]

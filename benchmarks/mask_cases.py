@@ -46,6 +46,7 @@ def masked(
     heads: tuple[int, int] = (16, 16),
     trains: bool = False,
 ) -> Case:
+    torch.compiler.reset()  # after eight compiles, FlexAttention would run uncompiled
     mask = make(tokens)
     q, k, v = (randn(batch, tokens, n, _DIM).requires_grad_(trains) for n in (*heads, heads[1]))
     gradient = randn(*q.shape)
