@@ -7,6 +7,7 @@ import argparse
 import sys
 import traceback
 from contextlib import ExitStack, closing
+from itertools import product
 from pathlib import Path
 
 from . import report
@@ -34,14 +35,27 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def time_case(case: str, load: str, pair: list[Worker], repeats: int) -> report.Row:
-    seconds = [[x.measure("whole_run", LOADS[load]) for x in pair] for _ in range(repeats)]
-    best = [min(times) for times in zip(*seconds, strict=True)]
-    firsts, gaps = zip(*(x.measure("latency", LOADS[load]) for x in pair), strict=True)
-    return report.Row(case, *best, *(1e3 * x for x in (*firsts, *gaps)))
+    turns = [[x.measure("whole_run", LOADS[load]) for x in pair] for _ in range(repeats)]
+    seconds, firsts, gaps = zip(*(min(runs) for runs in zip(*turns, strict=True)), strict=True)
+    return report.Row(case, *seconds, *(1e3 * x for x in (*firsts, *gaps)))
 
 
 def time_models(names: list[str], options: argparse.Namespace, rows: list[report.Row]) -> bool:
-    """Adds to `rows`, and returns whether all of these models started."""
+    """Adds to `rows`, and returns whether all of these models ran."""
+
+    def wait(name: str) -> None:
+        for worker in pairs[name]:
+            worker.wait()
+
+    def time(name: str) -> None:
+        for load in options.loads:
+            rows.append(time_case(f"{name}/{load}", load, pairs[name], options.repeats))
+            report.write_csv(rows, options.out)
+
+    def profile(name: str) -> None:
+        for load, (side, worker) in product(options.loads, zip(BACKENDS, pairs[name], strict=True)):
+            print(f"{name}/{load}, {side}:\n{worker.measure('profile', LOADS[load])}")
+
     with ExitStack() as stack:
         pairs = {
             name: [
@@ -50,19 +64,14 @@ def time_models(names: list[str], options: argparse.Namespace, rows: list[report
             ]
             for name in names
         }
-        for name in names:  # none is timed while another starts
-            for worker in pairs[name]:
+        # No engine is timed while another starts, or once it has been profiled.
+        for step in (wait, time, profile) if options.profile else (wait, time):
+            for name in list(pairs):
                 try:
-                    worker.wait()
+                    step(name)
                 except Exception:
-                    print(f"{name} did not start:\n{traceback.format_exc()}", file=sys.stderr)
-                    pairs.pop(name, None)
-        for name, pair in pairs.items():
-            for load in options.loads:
-                rows.append(time_case(f"{name}/{load}", load, pair, options.repeats))
-                report.write_csv(rows, options.out)
-                for side, worker in zip(BACKENDS, pair, strict=True) if options.profile else ():
-                    print(f"{name}/{load}, {side}:\n{worker.measure('profile', LOADS[load])}")
+                    print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr)
+                    del pairs[name]
     return len(pairs) == len(names)
 
 
@@ -73,10 +82,10 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("--repeats and --at-once must be at least 1")
     names, rows = list(dict.fromkeys(options.models)), list[report.Row]()
     groups = (names[i : i + options.at_once] for i in range(0, len(names), options.at_once))
-    started = [time_models(group, options, rows) for group in groups]
+    complete = [time_models(group, options, rows) for group in groups]
     if rows:
         print(report.table(rows))
-    return 0 if all(started) else 1
+    return 0 if all(complete) else 1
 
 
 if __name__ == "__main__":

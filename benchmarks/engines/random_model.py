@@ -12,6 +12,12 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from .models import Config
 
+#: vLLM's `kernel_config`. Its warm-ups take minutes, and a run compiles what it needs.
+NO_WARM_UPS = {
+    "enable_jit_warmup": False,
+    "enable_cutedsl_warmup": False,
+    "enable_flashinfer_autotune": False,
+}
 _folder = tempfile.TemporaryDirectory()
 
 

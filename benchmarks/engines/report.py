@@ -2,8 +2,17 @@
 
 import csv
 import statistics
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
+
+
+class Run(NamedTuple):
+    """In seconds. The latencies are medians over the requests."""
+
+    seconds: float
+    first_token: float
+    between_tokens: float  # a request's mean
 
 
 class Row(NamedTuple):
@@ -45,4 +54,21 @@ def table(rows: list[Row]) -> str:
     speeds = [row.speed for row in rows]
     mean = statistics.geometric_mean(speeds)
     lines += ["", f"Geometric mean {mean:.2f}, from {min(speeds):.2f} to {max(speeds):.2f}."]
+    return "\n".join(lines)
+
+
+def kernel_table(launches: list[tuple[int, int, str]], longest: int = 16) -> str:
+    """Each launch has its start and end in ns, and a name.
+
+    A dependent launch starts early and waits, so an overlap counts for the earlier kernel alone.
+    What a run takes beyond the sum is then the host's.
+    """
+    times, calls, busy_until = Counter[str](), Counter[str](), 0
+    for start, end, name in sorted(launches):
+        times[name] += max(end - max(start, busy_until), 0)
+        calls[name] += 1
+        busy_until = max(busy_until, end)
+    lines = [f"{times.total() / 1e6:9.1f} ms in all kernels"]
+    for name, time in times.most_common(longest):
+        lines.append(f"{time / 1e6:9.1f} ms {calls[name]:7} calls  {name[:110]}")
     return "\n".join(lines)

@@ -2,24 +2,19 @@
 
 import statistics
 import time
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import Any
+from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
-from vllm.sampling_params import RequestOutputKind
 
 from .loads import Request, prompt_of
 from .models import Model
-from .random_model import options_for
+from .random_model import NO_WARM_UPS, options_for
+from .report import Run, kernel_table
 
 _GRAPH_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128]
-
-
-class Latency(NamedTuple):
-    """Medians over the requests, in seconds."""
-
-    first_token: float
-    between_tokens: float  # a request's mean
 
 
 def start(model: Model, backend: str | None, inductor: bool) -> LLM:
@@ -37,57 +32,41 @@ def start(model: Model, backend: str | None, inductor: bool) -> LLM:
         max_num_batched_tokens=2048,
         enable_prefix_caching=False,
         compilation_config=compilation,
-        # They would take minutes, for kernels that the first run compiles if it needs them.
-        kernel_config={
-            "enable_jit_warmup": False,
-            "enable_cutedsl_warmup": False,
-            "enable_flashinfer_autotune": False,
-        },
+        kernel_config=NO_WARM_UPS,
     )
 
 
-def _inputs(load: list[Request], **sampling: Any) -> tuple[list[Any], list[SamplingParams]]:
-    greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, **sampling}
-    return (
-        [{"prompt_token_ids": prompt_of(i, request)} for i, request in enumerate(load)],
-        [SamplingParams(max_tokens=request.output_tokens, **greedy) for request in load],
-    )
+def whole_run(llm: LLM, load: list[Request]) -> Run:
+    """Tokens are timed as they leave the engine's core; streaming them would slow the run."""
+    greedy: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+    prompts = [{"prompt_token_ids": prompt_of(i, request)} for i, request in enumerate(load)]
+    sampling = [SamplingParams(max_tokens=request.output_tokens, **greedy) for request in load]
+    processor, steps = llm.llm_engine.output_processor, []
+    process = processor.process_outputs
 
+    def note_and_process(outputs: list[Any], **others: Any) -> Any:
+        steps.append((time.perf_counter(), outputs))
+        return process(outputs, **others)
 
-def whole_run(llm: LLM, load: list[Request]) -> float:
-    """Its seconds."""
-    inputs = _inputs(load)
-    began = time.perf_counter()
-    llm.generate(*inputs, use_tqdm=False)
-    return time.perf_counter() - began
-
-
-def latency(llm: LLM, load: list[Request]) -> Latency:
-    """From a run of its own, as handing over each token takes host time."""
-    inputs = zip(*_inputs(load, output_kind=RequestOutputKind.DELTA), strict=True)
-    engine = llm.llm_engine
-    arrivals: list[list[float]] = [[] for _ in load]
-    began = time.perf_counter()
-    for i, (prompt, sampling) in enumerate(inputs):
-        engine.add_request(str(i), prompt, sampling)
-    while engine.has_unfinished_requests():
-        results = engine.step()
-        now = time.perf_counter() - began
-        for result in results:
-            arrivals[int(result.request_id)] += [now] * len(result.outputs[0].token_ids)
-    return Latency(
-        statistics.median(times[0] for times in arrivals),
-        statistics.median((times[-1] - times[0]) / (len(times) - 1) for times in arrivals),
+    with mock.patch.object(processor, "process_outputs", note_and_process):
+        began = time.perf_counter()
+        llm.generate(prompts, sampling, use_tqdm=False)
+        seconds = time.perf_counter() - began
+    arrivals = defaultdict[str, list[float]](list)
+    for now, outputs in steps:
+        for output in outputs:
+            arrivals[output.request_id] += [now - began] * len(output.new_token_ids)
+    return Run(
+        seconds,
+        statistics.median(times[0] for times in arrivals.values()),
+        statistics.median((x[-1] - x[0]) / (len(x) - 1) for x in arrivals.values()),
     )
 
 
 def profile(llm: LLM, load: list[Request]) -> str:
-    """The kernels that take longest. What a whole run takes beyond all kernels is the host's."""
-    activities = [torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities) as profiler:
+    """The kernels that take longest. Launches in this process are slower from then on."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         whole_run(llm, load)
-    kernels = sorted(profiler.key_averages(), key=lambda x: -x.self_device_time_total)
-    lines = [f"{sum(x.self_device_time_total for x in kernels) / 1e3:9.1f} ms in all kernels"]
-    for x in kernels[:12]:
-        lines.append(f"{x.self_device_time_total / 1e3:9.1f} ms {x.count:7} calls  {x.key[:90]}")
-    return "\n".join(lines)
+    events = profiler.profiler.kineto_results.events()  # `events()` would parse them for seconds
+    on_gpu = (x for x in events if x.device_type() == torch.autograd.DeviceType.CUDA)
+    return kernel_table([(x.start_ns(), x.end_ns(), x.name()) for x in on_gpu])

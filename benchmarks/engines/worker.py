@@ -23,8 +23,7 @@ def _start(model: Model, backend: str | None, inductor: bool) -> None:
 def _measure(function: str, load: list[Request]) -> Any:
     from . import runs
 
-    result = getattr(runs, function)(_llm, load)
-    return tuple(result) if isinstance(result, tuple) else result  # the parent imports no vLLM
+    return getattr(runs, function)(_llm, load)
 
 
 class Worker:

@@ -88,12 +88,15 @@ def start():
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+    from sglang.srt.layers.attention import dsa_backend
+
+    # A buffer of FlashInfer's kernel, which only Blackwell has.
+    dsa_backend.DeepseekSparseAttnBackend._multi_ctas_kv_counter_for = lambda *_: None
     if DEVICE == "cpu":
         from sglang.kernels.jit.utils.compile import ninja
         from sglang.srt.layers.attention import (
             attention_registry,
             deepseek_v4_backend,
-            dsa_backend,
             flashattention_backend,
         )
         from sglang.srt.mem_cache import memory_pool
@@ -103,7 +106,6 @@ def start():
             module.get_device_capability = lambda *device: (9, 0)
         flashattention_backend.current_device_index = lambda: 0
         dsa_backend._supports_dsa_mha_one_shot = lambda device_sm: True  # as on Hopper
-        dsa_backend.DeepseekSparseAttnBackend._multi_ctas_kv_counter_for = lambda *_: None
         deepseek_v4_backend.is_cuda = lambda: True  # only then does it look for FlashMLA
         memory_pool.quantize_k_cache_separate = _pack_keys
         dsa_backend.dequantize_k_cache_paged_dsa = _unpack_keys

@@ -1,5 +1,6 @@
 """Starts an engine in this process, and generates."""
 
+import os
 import random
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from vllm.model_executor.models import registry
 from vllm.utils import deep_gemm
 from vllm_environment import ON_GPU
 
+from benchmarks.engines.random_model import NO_WARM_UPS
 from cute_attention.integrations.vllm import indexer
 from cute_attention.integrations.vllm.backend import logger
 
@@ -30,7 +32,7 @@ _SMALL = {
     "kv_cache_memory_bytes": 32 << 20,
     "gpu_memory_utilization": 0.05,
     "enforce_eager": not ON_GPU,
-    "kernel_config": {"enable_jit_warmup": False},
+    "kernel_config": NO_WARM_UPS,
 }
 #: Random drafts, accepted all the same: every query token of a verifying step is then checked.
 ACCEPTED_MTP = {
@@ -50,6 +52,12 @@ class Generated(NamedTuple):
 
 @contextmanager
 def engine(model, **options):
+    """Some models set vLLM's variables, which must not reach the next engine."""
+    with mock.patch.dict(os.environ):
+        yield from _engine(model, **options)
+
+
+def _engine(model, **options):
     stock = {name: getattr(deep_gemm, name) for name in indexer.FUNCTIONS}
     llm = LLM(model, **_SMALL | options)
     try:

@@ -81,9 +81,8 @@ class Step:
         monkeypatch.setattr(module, "current_workspace_manager", lambda: buffers)
         for name in deepseek_v4.FUNCTIONS:  # so that they are put back
             monkeypatch.setattr(module, name, getattr(module, name))
-        if not ON_GPU:  # the gather then takes its Triton kernel
-            gathers = import_module(f"vllm.models.{model}.common.ops.cache_utils")
-            monkeypatch.setattr(gathers, "has_cutedsl", lambda: False)
+        gathers = import_module(f"vllm.models.{model}.common.ops.cache_utils")
+        monkeypatch.setattr(gathers, "has_cutedsl", lambda: False)  # Triton's needs no QuACK
 
     def _metadata(self, ratio):
         def ints(values):

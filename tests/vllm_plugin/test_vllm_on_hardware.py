@@ -8,74 +8,15 @@ import urllib.request
 from statistics import mean
 
 import pytest
+import v4_stand_ins
 from checkpoints import checkpoint
 from generation import Generated, engine, generate, our_log, prompts_of
 from oracle import GAPS, expected_logprobs
+from real_shapes import MODELS
 from vllm_environment import ON_GPU, free_ports
 
-from benchmarks.engines.models import INDEXER, LATENT, config_of, gqa
-from benchmarks.engines.random_model import options_for
+from benchmarks.engines.random_model import NO_WARM_UPS, options_for
 
-_MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
-_GLM = {"num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 2048}
-_GLM |= {"qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32}
-MODELS = {
-    "qwen3": config_of("Qwen3", "qwen3", **gqa(16, 2, 128)),
-    "qwen3.5": config_of(
-        "Qwen3_5",
-        "qwen3_5_text",
-        layer_types=["linear_attention", "full_attention"],
-        **gqa(8, 1, 256),
-    ),
-    "llama4": config_of(
-        "Llama4",
-        "llama4_text",
-        attention_chunk_size=256,
-        no_rope_layers=[1, 0],
-        intermediate_size_mlp=1024,
-        interleave_moe_layer_step=4,
-        num_local_experts=4,
-        **gqa(10, 2, 128),
-    ),
-    "gpt-oss": config_of(
-        "GptOss",
-        "gpt_oss",
-        sliding_window=128,
-        num_local_experts=4,
-        num_experts_per_tok=4,  # all, so that rounding cannot change the choice
-        max_position_embeddings=131072,
-        **gqa(16, 2, 64) | _MIXED,
-    ),
-    "gemma4": config_of(
-        "Gemma4",
-        "gemma4_text",
-        global_head_dim=512,
-        sliding_window=512,
-        hidden_size_per_layer_input=0,
-        **gqa(8, 2, 256) | _MIXED,
-    ),
-    "mimo": config_of(
-        "MiMoV2Flash",
-        "llama",  # any type that transformers knows
-        v_head_dim=128,
-        partial_rotary_factor=0.334,
-        layernorm_epsilon=1e-6,
-        hybrid_layer_pattern=[1, 0],
-        sliding_window=128,
-        sliding_window_size=128,
-        add_swa_attention_sink_bias=True,
-        moe_layer_freq=[0, 0],
-        n_routed_experts=4,
-        swa_v_head_dim=128,
-        **{f"swa_{name}": size for name, size in gqa(16, 2, 192).items()},
-        **gqa(16, 1, 192),
-    ),
-    "deepseek-v3": config_of("DeepseekV3", "deepseek_v3", **LATENT),
-    "deepseek-v3.2": config_of("DeepseekV32", "deepseek_v32", **LATENT, **INDEXER),
-    "glm-5": config_of(
-        "GlmMoeDsa", "glm_moe_dsa", indexer_rope_interleave=True, **LATENT | INDEXER | _GLM
-    ),
-}
 #: The longest has three chunks, and more keys than a sparse model keeps.
 PROMPTS = prompts_of(2600, 700, 90, 5, 1, 33)
 ONLY_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL"}
@@ -86,7 +27,9 @@ SIZES = {
     "max_num_seqs": 8,
     "max_num_batched_tokens": 1024,
     "kv_cache_memory_bytes": 1 << 30,
+    "enable_prefix_caching": False,
     "compilation_config": ONLY_GRAPHS,
+    "additional_config": {"gdn_prefill_backend": "triton"},  # Qwen3.5's would need FlashInfer
 }
 
 
@@ -97,6 +40,7 @@ def mean_gap(ours, theirs):
         for step, (mine, other) in enumerate(zip(a.logprobs, b.logprobs, strict=True)):
             if a.tokens[:step] == b.tokens[:step]:
                 gaps.append(mean(abs(mine[x] - other[x]) for x in mine.keys() & other.keys()))
+    print(f"GAP {mean(gaps):.4f}, at most {max(gaps):.4f}, over {len(gaps)} steps")
     assert len(gaps) >= 3 * len(ours), "too few decode steps can be compared"
     return mean(gaps)
 
@@ -107,9 +51,9 @@ def assert_like_the_default(name, limit, prompts=PROMPTS, steps=16, **options):
         expected = generate(llm, prompts, steps)
     with our_log() as log, engine(**options) as llm:
         results = generate(llm, prompts, steps)
-    assert log[0].startswith("CUTE runs"), log
-    print(f"{name}: a mean gap of {(gap := mean_gap(results, expected)):.4f}")
-    assert gap < limit
+    print(*log, sep="\n")
+    assert mean_gap(results, expected) < limit
+    assert log[0].startswith("CUTE runs") and not any("CUTE leaves" in x for x in log), log
 
 
 @pytest.mark.skipif(ON_GPU, reason="the next test has it")
@@ -126,15 +70,30 @@ def test_like_the_default_backend_on_a_cpu(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "deepseek-v4"])
 def test_like_the_default_backend(name):
     assert_like_the_default(name, GAPS["bfloat16"])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3", "gpt-oss", "deepseek-v3", "deepseek-v3.2"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss", "deepseek-v3", "deepseek-v3.2", "glm-5.3"])
 def test_like_the_default_backend_over_an_fp8_cache(name):
-    assert_like_the_default(name, GAPS["fp8"], kv_cache_dtype="fp8")
+    cache = "fp8_ds_mla" if name == "glm-5.3" else "fp8"  # vLLM's FlashMLA needs the full name
+    assert_like_the_default(name, GAPS["fp8"], kv_cache_dtype=cache)
+
+
+@pytest.mark.gpu
+def test_deepseek_v4_is_like_the_default(monkeypatch):
+    """Its caches are always FP8."""
+    v4_stand_ins.install(monkeypatch)
+    assert_like_the_default("deepseek-v4", GAPS["fp8"])
+
+
+@pytest.mark.gpu
+def test_like_the_default_backend_between_graphs():
+    """By default, vLLM does not compile a sparse model, and breaks its graphs at the attention."""
+    graphs = {"cudagraph_capture_sizes": [1, 4, 8, 512]}
+    assert_like_the_default("deepseek-v3.2", GAPS["bfloat16"], compilation_config=graphs)
 
 
 @pytest.mark.gpu
@@ -171,7 +130,7 @@ def test_a_server_streams(tmp_path, monkeypatch):
     command += ["--attention-backend=CUTE", "--host=127.0.0.1", f"--port={port}"]
     command += ["--max-model-len=512", "--max-num-seqs=4", "--max-num-batched-tokens=64"]
     command += ["--kv-cache-memory-bytes=32M", "--gpu-memory-utilization=0.05"]
-    command += ["--skip-tokenizer-init", '--kernel-config={"enable_jit_warmup": false}']
+    command += ["--skip-tokenizer-init", f"--kernel-config={json.dumps(NO_WARM_UPS)}"]
     command += [f"--compilation-config={json.dumps(ONLY_GRAPHS)}" if ON_GPU else "--enforce-eager"]
     (prompt,) = prompts_of(20)
     request = {"model": model, "prompt": prompt, "max_tokens": 6, "temperature": 0}
@@ -197,7 +156,7 @@ def test_a_server_streams(tmp_path, monkeypatch):
 def test_batch_invariance(name, monkeypatch):
     """It comes last, as vLLM replaces PyTorch's operators for the rest of the process."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    options = options_for(MODELS[name]) | SIZES | {"enable_prefix_caching": False}
+    options = options_for(MODELS[name]) | SIZES
     with engine(**options) as llm:
         together = generate(llm, PROMPTS[::-1], steps=8)[::-1]  # so the chunks fall elsewhere
         alone = [generate(llm, [prompt], steps=8)[0] for prompt in PROMPTS]

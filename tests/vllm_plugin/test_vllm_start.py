@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,13 +15,15 @@ from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.determinism import batch_invariant
 from vllm.plugins import load_general_plugins
+from vllm.v1.attention.backends.mla.indexer import KpoolTailBackend
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm_environment import ON_GPU
 
 import cute_attention_plugins
 from cute_attention import reference
-from cute_attention.integrations.vllm import selection, sparse
+from cute_attention.integrations._warm_up import WarmUp
+from cute_attention.integrations.vllm import indexer, selection, sparse, start_up
 from support.idle_gpu import idle_gpu
 
 without_a_gpu = pytest.mark.skipif(ON_GPU, reason="plans for host tensors")
@@ -174,3 +177,25 @@ def test_a_sparse_layer_without_a_rotary_part(cache_dtype, vllm_config, monkeypa
     )
     wanted = reference.sparse_mla(q, keys.bfloat16(), slots, topk_length=counts, scale=0.05)
     assert torch.equal(out, wanted) and impl.supports_dense_mha_prefill == (cache_dtype == "auto")
+
+
+@without_a_gpu
+def test_an_indexer_of_pooled_keys_needs_no_other_kernel(vllm_config, monkeypatch):
+    """As in GLM-5.3-Flash: vLLM pads the heads to 32, and a page may hold 32 pools."""
+    monkeypatch.setattr(indexer, "rebind", lambda name, function: None)
+    model = SimpleNamespace(index_n_heads=8, index_head_dim=128, index_kpool=16)
+    monkeypatch.setattr(vllm_config.model_config, "hf_text_config", model)
+    with idle_gpu("sm_90a") as loaded:
+        indexer.take_over(vllm_config, calls := WarmUp("cpu"))
+        ready = set(loaded)
+        for page_size in (32, 64):
+            calls.indexer_logits(heads=32, dim=128, page_size=page_size)
+    assert loaded == ready
+
+
+def test_the_cache_of_unpooled_keys_is_not_reported_as_a_layer(monkeypatch):
+    tail = type("Tail", (), {"get_attn_backend": lambda self: KpoolTailBackend})()
+    monkeypatch.setattr(start_up, "get_layers_from_vllm_config", lambda *_: {"tail": tail})
+    with our_log() as log:
+        start_up.prepare(None)
+    assert log == []

@@ -21,13 +21,17 @@ _ON_CPU = {
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+_ON_GPU = {  # each would compile for minutes
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",
+}
 
 
 def set_up():
     os.environ.update(PRIVATE, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     folders = [HERE, HERE.parent, HERE.parents[1]]
+    os.environ.update(_ON_GPU if ON_GPU else _ON_CPU)
     if not ON_GPU:
-        os.environ.update(_ON_CPU)
         folders.append(_announce_platform())
     sys.path.append(str(folders[-1]))
     paths = [*map(str, folders), os.environ.get("PYTHONPATH")]

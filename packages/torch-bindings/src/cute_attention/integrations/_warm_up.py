@@ -18,7 +18,7 @@ from .._ops.sparse import sparse_mla
 from ..compat._images import Images
 
 FP8 = torch.float8_e4m3fn
-INDEXER_PAGE_SIZE = 64  # in both engines
+INDEXER_PAGE_SIZE = 64  # in both engines, unless the keys are pooled
 _LONG_LIST = 2048  # one token's is split between the SMs, so the combine kernel is loaded too
 
 
@@ -109,12 +109,13 @@ class WarmUp:
         scale_format: str = "float32",
         weights_dtype: torch.dtype = torch.float32,
         logits_dtype: torch.dtype = torch.float32,
+        page_size: int = INDEXER_PAGE_SIZE,
         paged: bool = True,
     ) -> None:
         """The ragged logits, and with `paged` those too."""
         sms = 1  # their number is no part of a kernel
-        schedule = get_paged_mqa_logits_metadata(self._lengths, INDEXER_PAGE_SIZE, sms)
-        cache = self._zeros(1, INDEXER_PAGE_SIZE, 1, dim + 4, dtype=torch.uint8)
+        schedule = get_paged_mqa_logits_metadata(self._lengths, page_size, sms)
+        cache = self._zeros(1, page_size, 1, dim + 4, dtype=torch.uint8)
         for tokens in (1, 2, 4) if paged else ():  # each has a kernel, and the last takes any more
             paged_mqa_logits(
                 self._zeros(1, tokens, heads, dim, dtype=FP8),

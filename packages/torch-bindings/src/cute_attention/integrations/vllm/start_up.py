@@ -8,6 +8,7 @@ import torch
 from vllm.config import get_layers_from_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 
 from .._warm_up import WarmUp
 from . import deepseek_v4, indexer
@@ -29,7 +30,7 @@ def prepare(vllm_config: Any) -> None:
         backend = layer.get_attn_backend()
         if issubclass(backend, CuteBackend):
             ours[layer.impl.describe(layer)].append(layer)
-        elif not backend.is_ssm() and "INDEXER" not in backend.get_name():
+        elif not backend.is_ssm() and not _is_of_an_indexer(backend):
             others[backend.get_name(), _reason_for(backend)].append(layer)
     for (name, reason), layers in others.items():
         logger.warning_once("CUTE leaves %s to %s: %s.", _count(layers), name, reason)
@@ -50,6 +51,11 @@ def prepare(vllm_config: Any) -> None:
             logger.info_once("CUTE runs the indexer's logits. Its top-k stays vLLM's.")
             indexer.take_over(vllm_config, calls)
     logger.info_once("CUTE's kernels are ready, after %.1f s.", time.monotonic() - began)
+
+
+def _is_of_an_indexer(backend: Any) -> bool:
+    """Its caches count as layers. GLM-5.3 has a second one, for the keys not yet pooled."""
+    return issubclass(backend, DeepseekV32IndexerBackend) or "INDEXER" in backend.get_name()
 
 
 def _reason_for(backend: type) -> str:
