@@ -72,7 +72,8 @@ def test_like_the_default_backend_on_a_cpu(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "deepseek-v4"])
 def test_like_the_default_backend(name):
-    assert_like_the_default(name, GAPS["bfloat16"])
+    """vLLM has no full graphs for Llama 4's chunked layers."""
+    assert_like_the_default(name, GAPS["bfloat16"], enforce_eager=name == "llama4")
 
 
 @pytest.mark.gpu
