@@ -107,8 +107,8 @@ def mla(batch: Batch) -> LayerCall:
     )
 
     def call(layer: Layer) -> Tensor:
-        q_latent, q_rotary = layer.q.split(shape.v_dim, dim=-1)
-        latent, rotary = layer.k.squeeze(2).split(shape.v_dim, dim=-1)
+        q_latent, q_rotary = layer.q.tensor_split([shape.v_dim], dim=-1)
+        latent, rotary = layer.k.squeeze(2).tensor_split([shape.v_dim], dim=-1)
         return wrapper.run(q_nope=q_latent, q_pe=q_rotary, ckv_cache=latent, kpe_cache=rotary)
 
     return call
