@@ -148,6 +148,8 @@ def deepseek_v4_decode(batch: int, heads: int) -> Case:
     chosen += int32(range(0, batch * compressed, compressed))[:, None, None]
     q = randn(batch, 1, max(heads, FEWEST_SPARSE_HEADS), LATENT)
     sink = randn(q.shape[2], dtype=torch.float32)
+    counts = {"topk_length": V4_WINDOW, "extra_topk_length": top_k}
+    lengths = {name: int32([count] * batch) for name, count in counts.items()}
 
     def make(peer: Any) -> Call:
         return partial(
@@ -158,11 +160,13 @@ def deepseek_v4_decode(batch: int, heads: int) -> Case:
             attn_sink=sink,
             extra_k_cache=second,
             extra_indices_in_kvcache=chosen,
+            **lengths,
         )
 
     keys, row_flops = V4_WINDOW + top_k, heads * 4 * LATENT
     case = Case(batch * keys * row_flops, batch * (keys * _V4_BYTES + row_flops), _flashmla(make))
     own = {"extra_kv": second, "extra_indices": chosen, "sink": sink[:heads]}
+    own |= {name: x[:, None] for name, x in lengths.items()}
     return _with_sparse(case, q[..., :heads, :].contiguous(), window, recent, **own)
 
 

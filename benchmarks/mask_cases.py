@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad
 
 from cute_attention import attention
 
@@ -16,17 +17,28 @@ from .case import Call, Case, error_share, randn, relative_error, same_output, s
 from .masks import Mask
 from .peers import fa4_masks
 
-_DIM = 128
+_DIM = _BLOCK = 128
 _CHECKED_ROWS = 64
 _GRADIENT_LIMIT = 1e-2
 _PASSES = 3.5  # a training step's FLOPs over the forward pass's
 _COUNTED_SCORES = 1 << 26  # at a time
 
 
-def _visible_scores(sees: Callable[[Tensor, Tensor], Tensor], tokens: int) -> int:
-    index = torch.arange(tokens, device="cuda", dtype=torch.int32)
-    chunks = index.split(max(_COUNTED_SCORES // tokens, 1))
-    return int(sum(sees(rows[:, None], index).sum() for rows in chunks))
+def _visible_scores(sees: Callable[[Tensor, Tensor], Tensor], tokens: int) -> Tensor:
+    """How many each block of 128 by 128 has. PyTorch's builder takes minutes over some masks."""
+    index = torch.arange(tokens + -tokens % _BLOCK, device="cuda", dtype=torch.int32)
+    exists, inside = index < tokens, index.clamp(max=tokens - 1)
+    counts = []
+    for rows in index.split(max(_COUNTED_SCORES // len(index) // _BLOCK, 1) * _BLOCK):
+        seen = sees(inside[rows, None], inside) & exists[rows, None] & exists
+        counts.append(seen.view(-1, _BLOCK, len(index) // _BLOCK, _BLOCK).sum((1, 3)))
+    return torch.cat(counts)
+
+
+def _lists(flags: Tensor) -> tuple[Tensor, Tensor]:
+    """As PyTorch has them: how many blocks each row flags, and all blocks, those first."""
+    order = flags.int().argsort(descending=True, stable=True)
+    return flags.sum(-1).int()[None, None], order.int()[None, None]
 
 
 def _exact_rows(
@@ -54,11 +66,19 @@ def masked(
     def sees(query: Any, key: Any) -> Any:
         return mask.sees(query, key, mask.table.__getitem__)
 
-    def blocks(block_size: Any = 128) -> Any:
-        """Uncompiled, PyTorch would make a tensor of queries by keys."""
-        build: Any = torch.compile(create_block_mask) if q.is_cuda else create_block_mask
-        shape = None, None, tokens, tokens, q.device
-        return build(lambda b, h, query, key: sees(query, key), *shape, BLOCK_SIZE=block_size)
+    visible = _visible_scores(sees, tokens)
+
+    def blocks(block_size: tuple[int, int] = (_BLOCK, _BLOCK)) -> BlockMask:
+        joined = block_size[0] // _BLOCK
+        counts = pad(visible, (0, 0, 0, -len(visible) % joined)).unflatten(0, (-1, joined)).sum(1)
+        is_full = counts == math.prod(block_size)
+        return BlockMask.from_kv_blocks(
+            *_lists((counts > 0) & ~is_full),
+            *_lists(is_full),
+            BLOCK_SIZE=block_size,
+            mask_mod=lambda b, h, query, key: sees(query, key),
+            seq_lengths=(tokens, tokens),
+        )
 
     def call_of(forward: Callable[..., Tensor]) -> Call:
         if trains:
@@ -82,10 +102,10 @@ def masked(
         errors = [relative_error(*pair) for pair in zip(theirs, ours, strict=True)]
         return float(torch.tensor(errors).max()) / (2 * _GRADIENT_LIMIT)
 
-    own_blocks = blocks((256, 128) if gpu.is_blackwell() else 128)
+    own_blocks = blocks((256 if gpu.is_blackwell() else 128, 128))
     passes = _PASSES if trains else 1
     return Case(
-        flops=passes * 4 * _DIM * batch * heads[0] * _visible_scores(sees, tokens),
+        flops=passes * 4 * _DIM * batch * heads[0] * int(visible.sum()),
         bytes=size(q, q, k, v) * (1 + trains),
         peers={"flex": flex, "fa4": lambda: call_of(fa4_masks.bound(mask, blocks, trains))},
         ours=call_of(partial(attention, block_mask=own_blocks)),

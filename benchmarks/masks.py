@@ -84,6 +84,7 @@ SIZES: dict[str, tuple[Callable[[int], Mask], int, int]] = {
     "global-32k": (global_tokens, 32768, 1),
     "image-16k": (partial(neighbourhood, axes=2), 16384, 1),
     "video-32k": (partial(neighbourhood, axes=3), 32768, 1),
+    "video-27k": (partial(neighbourhood, axes=3), 30**3, 1),  # its sides are no power of two
     "tree-8k": (tree, 8192, 2),
     "tenth-32k": (random_blocks, 32768, 1),
 }

@@ -228,9 +228,9 @@ def test_fa3_is_asked_for_what_we_compute(gpu, monkeypatch, name):
 
 @pytest.mark.parametrize("name", ["mla", "sparse"])
 def test_flashmla_is_asked_for_what_we_compute(gpu, monkeypatch, name):
-    monkeypatch.setitem(sys.modules, "sgl_kernel.flash_mla", flash_mla)
+    monkeypatch.setitem(sys.modules, peers.flashmla.BUILDS["vllm-flashmla"], flash_mla)
     case = serving(replace(SHAPES[name], qk_dim=512))
-    assert case.compare(case.peers["flashmla"]()(), case.ours()) <= 1
+    assert case.compare(case.peers["vllm-flashmla"]()(), case.ours()) <= 1
 
 
 def test_the_table_and_the_list_hold_the_same_pages(gpu):

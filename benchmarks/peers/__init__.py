@@ -68,6 +68,8 @@ def _hopper_peers(shape: Shape) -> Makers:
         call = flashmla.decode if shape.kind == "mla" else flashmla.sparse
         builds = ["flashmla"] if shape.is_fp8 else flashmla.BUILDS
         peers |= {name: partial(call, build=name) for name in builds}
+    if shape.kind == "mla" and shape.qk_dim == shape.v_dim:  # these two would end the process
+        del peers["sglang-fa3"], peers["flashmla"]
     if shape.is_latent:
         return peers
     if shape.is_decode:

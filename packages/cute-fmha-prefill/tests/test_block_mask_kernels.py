@@ -105,6 +105,33 @@ def test_a_variant_applies_in_full_blocks_too(target, name, queries):
     check_gradients(q, k, v, **options)
 
 
+class Lattice(Variant):
+    """It has each form that is rewritten: quotients, remainders, and distances between them."""
+
+    def __init__(self, reach):
+        self.reach = reach
+
+    def mask(self, at):
+        query, key = at.query - (at.seqlen_k - at.seqlen_q), at.key
+        near = (abs(query % 32 - key % 32) <= self.reach) & (query // 64 - key // 64 < self.reach)
+        far = (key // 12 % 5 - query % 7 > self.reach - 9) | (abs(at.query - key) >= 3 * self.reach)
+        return near ^ far ^ ((key - at.query) // 24 % 3 == 0) ^ (query // 4 % 2 == key // 2 % 4)
+
+
+@slow
+@pytest.mark.parametrize("queries", [[150, 70], pytest.param([2, 2], marks=full)], ids=str)
+def test_a_predicate_that_divides_and_compares_positions(target, queries):
+    keys = [333, 45]
+    q, k, v = spread_qkv(target, (sum(queries),), (sum(keys),), heads=(1, 1), dims=(64, 64))
+    options = {"cu_seqlens_q": offsets(queries, q), "cu_seqlens_k": offsets(keys, q)}
+    options["seqstart_k"] = int32([21, 0], q)
+    every = torch.ones(1, 1, 2, 3, dtype=torch.bool, device=q.device)
+    for reach in 9, 2**31 - 1, -(2**31):
+        mask = BlockMask.from_blocks(~every, every, predicate=Lattice(reach))
+        check(q, k, v, block_mask=mask, **options)
+        check_gradients(q, k, v, block_mask=mask, **options)
+
+
 def test_lists_may_be_unordered_repeat_and_stray(target):
     q, k, v = make_qkv(target, (1, 150), (1, 600), heads=(2, 1))
     huge = 2**31 - 1

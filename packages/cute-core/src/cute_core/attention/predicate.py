@@ -1,15 +1,17 @@
 """Applies a block mask's predicate to a tile of scores, in a kernel."""
 
 import operator
+from collections.abc import Callable
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Float32, Int32, cute
 
 from ..device.score_tile import ScoreTile
 from ..fast_math import select
-from ..ptx import Value
+from ..ptx import Value, asm
 from ..record import Record, Static
 from .variants import emit
 from .variants.arguments import Arguments, Place
@@ -22,6 +24,7 @@ class Predicate(Record):
     place: Place | None
     rows: tuple[tuple[int, int], ...]  # (position, head); if `transposed`, (key, head)
     first: int  # the key of column 0; if `transposed`, its position
+    block: Static[int]  # columns; a mask's blocks start where the kernel's do
     transposed: Static[bool] = False
 
     @cute.jit
@@ -36,12 +39,24 @@ class Predicate(Record):
         if like.lanes_per_row == 1 and len(like.values[0]) >= _WORD:
             words = self._bits(like)
             return tuple(tile.keep_bits(words, fill) for tile in tiles)
-        seen = self._seen(like, skipped=0)
-        return tuple(tile.where(seen, fill) for tile in tiles)
+        sees = self._sees(like, skipped=0)
+        hidden = [[list(row) for row in tile.values] for tile in tiles]
+        # A column at a time, or what its rows share would wait in registers for the last row.
+        for i, row in product(range(len(like.values[0])), range(len(like.values))):
+            seen = sees(row, i)
+            for values in hidden:
+                values[row][i] = _select_in_place(seen, values[row][i], fill)
+        return tuple(like.replace(values=tuple(map(tuple, values))) for values in hidden)
 
-    def _seen(self, like: ScoreTile, skipped: Value) -> ScoreTile:
+    def _sees(self, like: ScoreTile, skipped: Value) -> Callable[[int, int], Value]:
         first = self.first + skipped
-        return emit.predicate(self.variant, self.place, self.rows, like, first, self.transposed)
+        return emit.predicate(
+            self.variant, self.place, self.rows, like, first, self.block, self.transposed
+        )
+
+    def _flags(self, like: ScoreTile, skipped: Value) -> tuple:
+        sees = self._sees(like, skipped)
+        return like.map(lambda _, row, i: sees(row, i)).values
 
     @cute.jit
     def _bits(self, like: ScoreTile) -> tuple:
@@ -52,8 +67,13 @@ class Predicate(Record):
         piece = like.replace(values=tuple([row[:_HALF_WORD] for row in like.values]))
         words = tuple([(Int32(0),) * (count // _WORD) for _ in like.values])
         for skipped in cutlass.range(0, like.offset(count), like.offset(_HALF_WORD), unroll=1):
-            words = tuple(map(_shifted_in, words, self._seen(piece, skipped).values))
+            words = tuple(map(_shifted_in, words, self._flags(piece, skipped)))
         return words
+
+
+def _select_in_place(seen: Value, score: Value, fill: float) -> Value:
+    """The compiler would split `select` into one for each term of `seen`, and hold their flags."""
+    return asm("selp.f32 $0, $1, $2, $3;", score, Float32(fill), seen, returns=[Float32])[0]
 
 
 def _shifted_in(words: tuple[Value, ...], flags: tuple[Value, ...]) -> tuple[Value, ...]:

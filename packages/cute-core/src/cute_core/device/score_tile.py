@@ -52,10 +52,6 @@ class ScoreTile(Record):
         """Each row's `words` have a bit for each of its scores."""
         return self.map(lambda s, r, i: select(words[r][i // 32] >> i % 32 & 1 != 0, s, fill))
 
-    def where(self, kept: "ScoreTile", fill: float) -> "ScoreTile":
-        """`kept` has a flag for each score."""
-        return self.map(lambda score, r, i: select(kept.values[r][i], score, fill))
-
     def negated(self, keeps_hidden: bool) -> "ScoreTile":
         """With `keeps_hidden`, scores that a variant has masked stay masked."""
         if keeps_hidden:

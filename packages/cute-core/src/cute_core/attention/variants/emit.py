@@ -5,7 +5,6 @@ Without a variant, or without that hook, every function here leaves its values a
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
@@ -15,12 +14,12 @@ from ...fast_math import LOG2_E, exp2, select, warp_sum
 from ...ptx import Value
 from . import instructions
 from .arguments import ANY_PLACE, Arguments, Place
-from .program import Node, Program, parse
+from .graph import graph_of
+from .program import Node
 from .values import FLOAT, INT
 
-_INEXACT = frozenset(("product", "output"))
-_ALONG_ROW = _INEXACT | {"key", "channel"}
 _TINY = 2.0**-126
+_LARGEST_OFFSET = 1 << 16
 
 
 class _Near(NamedTuple):
@@ -28,68 +27,19 @@ class _Near(NamedTuple):
 
     base: Value
     offset: int
-
-
-class _Graph:
-    """A program, rewritten to take fewer instructions for each score."""
-
-    def __init__(self, program: Program) -> None:
-        self.nodes: list[Node] = []
-        self.inputs: list[frozenset[str]] = []  # the inputs that each node depends on
-        moved: list[int] = []
-        for op, kind, text, args in program.nodes:
-            moved.append(self._add(op, kind, *(moved[arg] for arg in args), text=text))
-        self.results = {hook: moved[index] for hook, index in program.results.items()}
-        # A factor of every score, which the softmax applies for free.
-        self.factor: int | None = None
-        if "score" in self.results and not program.replaces_softmax:
-            last = self.nodes[self.results["score"]]
-            if last.op == "mul" and self._is_size(last.args[1]):
-                self.results["score"], self.factor = last.args
-
-    def _is_size(self, index: int) -> bool:
-        return self.nodes[index].op == "abs" and not self.inputs[index]
-
-    def _is_scaled_product(self, node: Node) -> bool:
-        is_product = node.op == "mul" and self.nodes[node.args[0]].text == "product"
-        return is_product and not self.varies(node.args[1])
-
-    def varies(self, index: int) -> bool:
-        return bool(self.inputs[index] & _ALONG_ROW)
-
-    def _add(self, op: str, kind: str, *args: int, text: str = "-") -> int:
-        if (op, text) == ("input", "score"):
-            product, scale = (self._add("input", FLOAT, text=name) for name in ("product", "scale"))
-            return self._add("mul", FLOAT, product, scale)
-        # These two change a result's last bit, which only a value as inexact as a score can bear.
-        if op == "div" and self.inputs[args[0]] & _INEXACT and not self.varies(args[1]):
-            return self._add("mul", FLOAT, args[0], self._add("reciprocal", FLOAT, args[1]))
-        if (op, kind) == ("mul", FLOAT):  # (product * a) * b is product * (a * b)
-            x, b = args = tuple(sorted(args, key=self.varies, reverse=True))
-            if self._is_scaled_product(self.nodes[x]) and not self.varies(b):
-                product, a = self.nodes[x].args
-                args = product, self._add("mul", FLOAT, a, b)
-        if (op, kind) == ("cast", FLOAT) and (inner := self.nodes[args[0]]).op in ("abs", "neg"):
-            # On floats, these are free.
-            return self._add(inner.op, FLOAT, self._add("cast", FLOAT, *inner.args))
-        own = frozenset([text] if op == "input" else [])
-        self.nodes.append(Node(op, kind, text, args))
-        self.inputs.append(own.union(*(self.inputs[arg] for arg in args)))
-        return len(self.nodes) - 1
-
-
-@cache
-def _graph(text: str) -> _Graph:
-    return _Graph(parse(text))
+    is_disjoint: bool = False  # the two have no bit in common, so a shift applies to each alone
 
 
 class _Evaluation:
     """Inputs are told apart by identity, so pass the same objects again, across no branch."""
 
-    def __init__(self, arguments: Arguments, place: Place) -> None:
+    def __init__(
+        self, arguments: Arguments, place: Place, down: str = "query", aligns_queries: bool = False
+    ) -> None:
         self.arguments = arguments
+        self.aligns_queries = aligns_queries  # whether a query's index is a disjoint `_Near`
         self.place = place
-        self.graph = _graph(arguments.text)
+        self.graph = graph_of(arguments.text, down)
         self.known: dict[tuple[int, ...], tuple[Any, Any]] = {}  # values, and inputs to keep alive
 
     def row(self, position: Value, head: Value) -> dict[str, Any]:
@@ -134,11 +84,20 @@ class _Evaluation:
             return instructions.load(address, source) if op == "load" else address
         if op in ("add", "sub", "neg") and any(isinstance(arg, _Near) for arg in args):
             bases, offsets = zip(
-                *(x if isinstance(x, _Near) else (x, 0) for x in args), strict=True
+                *(x[:2] if isinstance(x, _Near) else (x, 0) for x in args), strict=True
             )
             sign = -1 if op != "add" else 1
             offset = sum(offsets[:-1]) + sign * offsets[-1]
-            return _Near(instructions.compute(op, INT, list(bases)), offset)
+            is_disjoint = self.aligns_queries and self.graph.is_query_index(node)
+            return _Near(instructions.compute(op, INT, list(bases)), offset, is_disjoint)
+        near, constant = args[0], self.graph.integer(node.args[-1])
+        if isinstance(near, _Near) and constant is not None:
+            if op == "shr" and near.is_disjoint and 0 <= constant < 32:
+                return _Near(near.base >> constant, near.offset >> constant, is_disjoint=True)
+            if op == "mul" and abs(near.offset * constant) < _LARGEST_OFFSET:
+                return _Near(near.base * constant, near.offset * constant)
+        if op in ("divide_natural", "divide_by_constant") and constant:
+            return instructions.divide_by(_whole(near), constant, op == "divide_natural")
         if op == "cast" and kind == FLOAT and isinstance(args[0], _Near):
             return Float32(args[0].base) + float(args[0].offset)
         if op == "cast":
@@ -158,7 +117,7 @@ def softmax_scale(arguments: Arguments | None, scale: Value) -> Value:
     """The scale of `scorer`'s results, given that of `Q @ K.T`. Both are times log2(e)."""
     if arguments is None or not arguments.program.changes_scores:
         return scale
-    if (factor := _graph(arguments.text).factor) is not None:
+    if (factor := graph_of(arguments.text).factor) is not None:
         size = _Evaluation(arguments, ANY_PLACE).value(factor, {}) * LOG2_E
         return select(size < 1e-30, 1e-30, size)
     return Float32(1.0 if arguments.program.replaces_softmax else LOG2_E)
@@ -214,20 +173,23 @@ def predicate(
     rows: Sequence[tuple[Value, Value]],
     like: ScoreTile,
     first: Value,
+    alignment: int,
     transposed: bool = False,
-) -> ScoreTile:
-    """Whether a block mask's predicate shows each score. Column 0 is key `first`.
+) -> Callable[[int, int], Value]:
+    """Whether a block mask's predicate shows a score, by its row and its index in the row.
 
-    `rows` are (position, head). If `transposed`, they are (key, head), and `first` is a position.
+    Column 0 is key `first`, and `rows` are (position, head). If `transposed`, they are (key, head),
+    and `first` is a position. Counted from the request's first, that key or query is a multiple
+    of `alignment`.
     """
-    evaluation = _Evaluation(arguments, place)
+    offsets = [like.offset(i) for i in range(len(like.values[0]))]
+    is_aligned = offsets[-1] < alignment & -alignment
     down, along = ("key", "query") if transposed else ("query", "key")
+    evaluation = _Evaluation(arguments, place, down, aligns_queries=is_aligned and transposed)
     start = first + like.column + place.origin
-    columns = [_Near(start, like.offset(i)) for i in range(len(like.values[0]))]
+    columns = [_Near(start, offset, is_aligned and not transposed) for offset in offsets]
     inputs = [vars(place) | {down: row + place.origin, "head": head} for row, head in rows]
-    return like.map(
-        lambda _, row, i: evaluation.result("predicate", inputs[row] | {along: columns[i]})
-    )
+    return lambda row, i: evaluation.result("predicate", inputs[row] | {along: columns[i]})
 
 
 def differentiate(
@@ -246,7 +208,7 @@ def differentiate(
     The program must come from `with_slope`. `products` is `K @ Q.T`: `rows` are (key, head), and
     column 0 is the query at `position`.
     """
-    evaluation = _Evaluation(arguments, place)
+    evaluation = _Evaluation(arguments, place, down="key")
     first = position + products.column + place.origin
     queries = [_Near(first, products.offset(i)) for i in range(len(products.values[0]))]
     shared = vars(place) | {"scale": scale}
@@ -278,7 +240,7 @@ def add_gradients(
     A whole warp calls this, for one head. Atomics on one address take turns, so a thread first sums
     the neighbours that share an entry, as all distant keys do in a table of distances.
     """
-    evaluation = _Evaluation(arguments, place)
+    evaluation = _Evaluation(arguments, place, down="key")
     first = position + gradients[0].column + place.origin
     queries = [_Near(first, gradients[0].offset(i)) for i in range(len(gradients[0].values[0]))]
     inputs = [vars(place) | {"key": key + place.origin, "head": head} for key, head in rows]

@@ -8,7 +8,7 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from ...fast_math import LOG2_E, exp2, log2, maximum, minimum, select, tanh
+from ...fast_math import LOG2_E, divide, exp2, log2, maximum, minimum, select, tanh
 from ...ptx import Value, asm, unpack
 from .values import BOOL, FLOAT, INT, LONG
 
@@ -45,6 +45,14 @@ def _floor_divide(a: Value, b: Value) -> Value:
     sign = a >> 31
     (quotient,) = asm("div.u32 $0, $1, $2;", a ^ sign, size, returns=[Int32], pure=True)
     return select(b == 0, 0, quotient ^ sign)
+
+
+def divide_by(a: Value, divisor: int, is_natural: bool) -> Value:
+    """Rounds down, by a multiplication. The assembler would not find that for `_floor_divide`."""
+    if is_natural:
+        return divide(a, divisor)[0]
+    sign = a >> 31
+    return divide(a ^ sign, divisor)[0] ^ sign
 
 
 def _floor_divide_long(a: Value, b: Value) -> Value:

@@ -263,6 +263,8 @@ class Traced(_Symbol):
         return self
 
     def __mod__(self, other: Any) -> Any:
+        if kind_of(other) == INT and not _exceeds_int32(other):  # a constant for both uses
+            other = self._tape.constant(INT, operator.index(other))
         return self - self // other * other
 
     def __rmod__(self, other: Any) -> Any:

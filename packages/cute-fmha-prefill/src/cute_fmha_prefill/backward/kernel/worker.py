@@ -162,7 +162,9 @@ class Worker(Record):
         variant: Any = self.params.variant
         places = tuple((tile.key + row, at.step.head) for row in rows)
         position = at.step.block * self.config.tile_m + tile.shift
-        predicate = Predicate(variant, tile.place, places, position, transposed=True)
+        predicate = Predicate(
+            variant, tile.place, places, position, self.config.tile_m, transposed=True
+        )
         return predicate.apply(p_and_slopes, 0.0, at.step.entry.is_partial(self.rank()))
 
     @cute.jit

@@ -124,7 +124,8 @@ class Attend(Loader):
         scores = change(scores, block * self.config.tile_n)
         if const_expr(emit.has_predicate(self.params.variant)):
             variant, rows = self.params.variant, tuple(self.places(self.lane))
-            predicate = Predicate(variant, tile.place, rows, block * self.config.tile_n)
+            size = self.config.tile_n
+            predicate = Predicate(variant, tile.place, rows, block * size, size)
             (scores,) = predicate.apply((scores,), emit.masked_value(variant), is_partial)
         if (block > tile.blocks.last_whole) | (block < tile.blocks.first_whole):
             scores = self.masked(scores, block)

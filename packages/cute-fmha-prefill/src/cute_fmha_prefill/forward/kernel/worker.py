@@ -81,7 +81,7 @@ class Worker(Record):
             scores = change(qk, block * size)
             if not emit.has_predicate(params.variant):
                 return scores
-            predicate = Predicate(params.variant, tile.place, tuple(places), block * size)
+            predicate = Predicate(params.variant, tile.place, tuple(places), block * size, size)
             return predicate.apply((scores,), fill, entry.is_partial())[0]
 
         return lambda qk: apply_mask(
