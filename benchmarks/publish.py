@@ -5,6 +5,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 from statistics import geometric_mean
@@ -136,7 +137,9 @@ def publish(folder: Path, engines: Path, root: Path) -> None:
         full.append([calls, cases, str(len(figure.ratios)), mean, span, figure.peer])
     pages = {"README.md": (_README_HEAD, brief), "docs/performance.md": (_DOCS_HEAD, full)}
     texts = {x: _with_table((root / x).read_text("utf-8"), *table) for x, table in pages.items()}
-    cases = "\n".join([report.HEADER, *map(report.row, results.values())])
+    cases = "\n".join(
+        [report.HEADER, *(report.row(replace(x, absent={})) for x in results.values())]
+    )
     texts["docs/results.md"] = f"# Results\n\n{', '.join(machine.values())}\n\n{cases}\n"
     _plot([whole, *shown], machine["gpu"], root / "docs/img/families.png")
     for name, text in texts.items():
