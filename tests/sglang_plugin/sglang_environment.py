@@ -26,7 +26,8 @@ class _EmptyPackage(ModuleType):
         def refuse(*arguments, **keywords):
             raise AssertionError(f"SGLang called {self.__name__}.{name}")
 
-        return refuse
+        # When it sees a GPU, SGLang derives from some of these.
+        return type(name, (), {"__new__": refuse}) if name[0].isupper() else refuse
 
 
 class _EmptyPackages:
@@ -45,10 +46,10 @@ class _EmptyPackages:
 
 
 def set_up():
-    os.environ.update(PRIVATE, CUTE_SGLANG="1")
+    os.environ.update(PRIVATE, CUTE_SGLANG="1", TORCHDYNAMO_DISABLE="1")
     os.environ["SGLANG_OPT_USE_TOPK_V2"] = "0"  # minutes of nvcc, and the kit brings its own lists
     if DEVICE == "cpu":
-        os.environ.update(TRITON_INTERPRET="1", TORCHDYNAMO_DISABLE="1")
+        os.environ["TRITON_INTERPRET"] = "1"
     sys.meta_path.insert(0, _EmptyPackages())
     sys.modules["sgl_kernel.scalar_type"] = None  # SGLang has its own for want of that
     sys.modules["vllm"] = None  # SGLang would borrow from it
@@ -88,12 +89,17 @@ def start():
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+    from sglang.kernels.jit.utils.compile import ninja
+    from sglang.kernels.ops.attention import utils
     from sglang.srt.layers.attention import dsa_backend
 
+    # Without nvcc, which is slow, SGLang writes its caches with PyTorch and Triton.
+    ninja.build = _EmptyPackage("nvcc").build
+    utils.concat_mla_absorb_q = lambda latent, rotary, out: torch.cat([latent, rotary], -1, out=out)
     # A buffer of FlashInfer's kernel, which only Blackwell has.
     dsa_backend.DeepseekSparseAttnBackend._multi_ctas_kv_counter_for = lambda *_: None
+    dsa_backend.make_persistent_multi_ctas_kv_counter_buffer = lambda *_, **__: None
     if DEVICE == "cpu":
-        from sglang.kernels.jit.utils.compile import ninja
         from sglang.srt.layers.attention import (
             attention_registry,
             deepseek_v4_backend,
@@ -109,4 +115,3 @@ def start():
         deepseek_v4_backend.is_cuda = lambda: True  # only then does it look for FlashMLA
         memory_pool.quantize_k_cache_separate = _pack_keys
         dsa_backend.dequantize_k_cache_paged_dsa = _unpack_keys
-        ninja.build = _EmptyPackage("nvcc").build
