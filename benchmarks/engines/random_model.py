@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from .models import Config
 
@@ -18,6 +19,9 @@ NO_WARM_UPS = {
     "enable_cutedsl_warmup": False,
     "enable_flashinfer_autotune": False,
 }
+#: vLLM fixes its workspace's size when it captures graphs. Without the warm-ups no prefill has run
+#: by then, and GLM-5.3's linear layers would find it too small.
+_WORKSPACE_BYTES = 64 << 20
 _folder = tempfile.TemporaryDirectory()
 
 
@@ -27,6 +31,7 @@ class SeededLoader(DummyModelLoader):
 
     @torch.no_grad()
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        current_workspace_manager().get_simultaneous(((_WORKSPACE_BYTES,), torch.uint8))
         for name, weight in model.named_parameters():
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             if not weight.is_floating_point():
