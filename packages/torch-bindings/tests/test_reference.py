@@ -80,6 +80,12 @@ def test_gradients_on_the_cpu_with_rows_that_see_nothing():
     assert torch.autograd.gradcheck(lambda *x: attention(*x, causal=True), inputs)
 
 
+def test_a_loss_of_the_lse_alone_gives_the_values_zeros():
+    q, k, v = (x.requires_grad_() for x in randn((1, 4, 2, 3), (1, 5, 1, 3), (1, 5, 1, 3)))
+    dq, dv = torch.autograd.grad(attention(q, k, v, return_lse=True)[1].sum(), (q, v))
+    assert dq.any() and dv.equal(torch.zeros_like(v))
+
+
 def test_pages_padding_and_sink():
     """Against plain tensors, with the sink as a key of no value."""
     q, k, v = randn((1, 3, 2, 8), (1, 12, 2, 8), (1, 12, 2, 8))

@@ -83,7 +83,7 @@ def attend_request(
             visible = visible & ((state == WHOLE) | (state == PARTIAL) & shown)
         states.append(_attend_rows(scores, v, visible, hooks, at | {"key": key}))
     out, lse = (torch.cat(parts).flatten(1, 2) for parts in zip(*states, strict=True))
-    return out, lse
+    return out, lse + v[:0].sum()  # so that a loss of the LSE alone gives `v` zeros, as on a GPU
 
 
 def finish_request(
