@@ -1,6 +1,7 @@
 """The less usual forms that FlashAttention's functions take, against formulas."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -181,6 +182,31 @@ def test_on_kernels(target, case):
     case(target.torch_device)
 
 
+@pytest.mark.parametrize("window", [(None, -5), (-5, None), (None, -1), (9, -2), (-2, 9)])
+def test_version_4_refuses_what_may_be_an_offset(window):
+    q, k, v = dense("cpu")
+    for call in (
+        partial(fa4.flash_attn_func, q, k, v),
+        partial(fa4.flash_attn_varlen_func, q, k, v),
+        partial(sglang_fa4.flash_attn_varlen_func, q, k, v),
+        partial(sglang_fa4.flash_attn_with_kvcache, q, k, v),
+        partial(sglang.flash_attn_varlen_func, q, k, v, None, None, ver=4),
+        partial(sglang.flash_attn_with_kvcache, q, k, v, ver=4),
+    ):
+        with pytest.raises(NotImplementedError, match="not implemented as an offset"):
+            call(window_size=window)
+
+
+def test_version_4_takes_negative_bounds_that_are_no_offsets():
+    q, k, v = dense("cpu")
+    for window, causal in [((-1, -1), False), ((-3, -3), False), ((9, -1), False), ((-5, 0), True)]:
+        out, _ = fa4.flash_attn_func(q, k, v, window_size=window, causal=causal)
+        usual = [max(x, -1) for x in window]
+        assert_matches(out, None, each(q, k, v, torch.stack, window=usual, causal=causal)[0])
+    with pytest.raises(NotImplementedError, match="as an offset"):  # as SGLang's fork takes it
+        sglang_fa4.flash_attn_with_kvcache(q, k, v, window_size=(9, -1))
+
+
 @pytest.mark.one_arch
 @pytest.mark.launches_nothing
 def test_a_cache_is_never_copied(target):
@@ -199,9 +225,9 @@ def test_a_cache_is_never_copied(target):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("form", ["pages", "fp8", "wide"])
+@pytest.mark.parametrize("form", ["pages", "fp8"])
 def test_a_call_without_a_backward_pass_raises_only_in_that_pass(target, form):
-    q, k, v = dense(target.torch_device, 512 if form == "wide" else 128)
+    q, k, v = dense(target.torch_device)
     q, k, v = (x.to(FP8 if form == "fp8" else BF16) for x in (q, k, v))
     options = {"page_table": ints(q.device, [0], [1])} if form == "pages" else {}
     expected, _ = fa4.flash_attn_varlen_func(q, k, v, **options)

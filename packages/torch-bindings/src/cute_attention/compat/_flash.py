@@ -63,6 +63,22 @@ def bounds(window: Window | None) -> tuple[int | None, int | None]:
     return bound(window[0]), bound(window[1])
 
 
+def refuse_offsets(window: Window | None, causal: bool, *, takes_minus_one: bool = False) -> None:
+    """Some versions of FlashAttention-4 take a lone negative bound for an offset, some for none.
+
+    They agree under a causal mask. With `takes_minus_one`, -1 beside a number is the usual "none".
+    """
+    if causal or window is None or len(window) != 2:
+        return
+    sides = [x for x in window if x is not None]
+    negative = [x for x in sides if x < 0]
+    if len(negative) == 1 and not (takes_minus_one and len(sides) == 2 and negative[0] == -1):
+        raise NotImplementedError(
+            "a negative bound of window_size is not implemented as an offset: "
+            f"give None for no bound, got {tuple(window)}"
+        )
+
+
 def unpacked(name: str, x: Tensor) -> tuple[Tensor, ...]:
     """Views of a packed `kv` or `qkv`, whose name says how many there are."""
     if x.dim() < 4 or x.shape[-3] != len(name):
