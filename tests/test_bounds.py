@@ -17,10 +17,9 @@ from ptxsim.rates import B200
 #: The cases that miss the target, and the bound in microseconds that each may not exceed.
 LOSSES = {
     "prefill/d128-2k": 147.3,
-    "mla/fp8-h128": 58.5,
-    "sparse/prefill-h128": 1449.1,
-    "sparse/fp8-h64": 92.4,
-    "sparse/fp8-h128": 142.4,
+    "mla/fp8-cache-h16": 69.6,
+    "sparse/fp8-h64": 70.2,
+    "sparse/v4-h64": 63.7,
     "indexer/ragged-h64": 127.3,
     "indexer/ragged-h32": 63.7,
 }

@@ -32,7 +32,8 @@ def main() -> None:
             parser.error(f"no case starts with {prefix!r}; there are {', '.join(cases)}")
     names = [name for name in cases if name.startswith(tuple(options.prefixes))]
     on_blackwell, recorded = [name for name in names if name in BLACKWELL], read_bounds()
-    if options.ours and (new := [name for name in on_blackwell if name not in recorded]):
+    new = [x for x in on_blackwell if x not in recorded and not estimated_peers(BLACKWELL[x].whole)]
+    if options.ours and new:
         parser.error(f"--ours: no peer's bound is recorded for {', '.join(new)}")
     peers = recorded if options.ours else _peers(on_blackwell)
 
@@ -41,7 +42,7 @@ def main() -> None:
     for name in names:
         bounds[name] = {OURS: our_bound(name)}
         if name in BLACKWELL:
-            bounds[name] |= {x: bound for x, bound in peers[name].items() if x != OURS}
+            bounds[name] |= {x: bound for x, bound in peers.get(name, {}).items() if x != OURS}
             bounds[name] |= estimated_peers(BLACKWELL[name].whole)
         for library, bound in bounds[name].items():
             times = (f"{time:8.1f}" for time in bound.units)

@@ -6,6 +6,7 @@ from functools import partial
 from .problem import LATENT, ROTARY, Case, Problem, sliced
 
 _LATENT_DIMS = LATENT + ROTARY, LATENT
+_NO_ROTARY = LATENT, LATENT
 _MHA = 32, 32
 
 
@@ -29,12 +30,13 @@ def _decode(requests: int, heads: tuple[int, int], page: int = 16, **options) ->
 
 
 def _mla(requests: int, keys: int, heads: int, tokens: int = 1, page: int = 64, **options) -> Case:
-    whole = Problem("mla", requests, tokens, keys, heads, dims=_LATENT_DIMS, page=page, **options)
+    options = {"dims": _LATENT_DIMS, "page": page} | options
+    whole = Problem("mla", requests, tokens, keys, heads, **options)
     return sliced(whole, requests=2)
 
 
-def _sparse(requests: int, heads: int, tokens: int = 1, fp8: bool = False) -> Case:
-    options = {"dims": _LATENT_DIMS, "causal": False, "fp8": fp8}
+def _sparse(requests: int, heads: int, tokens: int = 1, **options) -> Case:
+    options = {"dims": _LATENT_DIMS, "causal": False} | options
     whole = Problem("sparse", requests, tokens, 2048, heads, **options)
     return sliced(whole, requests=1, queries=2) if tokens > 1 else sliced(whole, requests=2)
 
@@ -71,10 +73,17 @@ BLACKWELL = {
     "mla/h128": _mla(296, 2048, 128, page=128),
     "mla/fp8-h16": _mla(296, 2048, 16, page=128, fp8=True),
     "mla/fp8-h128": _mla(296, 2048, 128, page=128, fp8=True),
+    "mla/256-h32": _mla(296, 2048, 32, page=128, dims=(256 + ROTARY, 256)),
+    "mla/fp8-cache-h16": _mla(296, 2048, 16, page=128, quantised="512+64_e4m3"),
     "sparse/prefill-h64": _sparse(1, 64, tokens=4096),
     "sparse/prefill-h128": _sparse(1, 128, tokens=4096),
-    "sparse/fp8-h64": _sparse(296, 64, fp8=True),
-    "sparse/fp8-h128": _sparse(296, 128, fp8=True),
+    "sparse/512-h128": _sparse(1, 128, tokens=4096, dims=_NO_ROTARY),
+    "sparse/fp8-h64": _sparse(296, 64, quantised="v32"),
+    "sparse/fp8-h128": _sparse(296, 128, quantised="v32"),
+    "sparse/v4-h64": _sparse(296, 64, quantised="v4", dims=_NO_ROTARY),
+    "sparse/v4-h128": _sparse(296, 128, quantised="v4", dims=_NO_ROTARY),
+    "sparse/e4m3-h64": _sparse(296, 64, fp8=True),
+    "sparse/e4m3-h128": _sparse(296, 128, fp8=True),
     "backward/d64-2k": _backward(8, 2048, _MHA, dims=(64, 64)),
     "backward/d128-2k": _backward(8, 2048, _MHA),
     "backward/d128-1k-full": _backward(16, 1024, _MHA, causal=False),
@@ -99,8 +108,8 @@ HOPPER = {
     "mla-long/h16-b8-8k": [_mla(8, 8192, 16)],
     "mla-fp8/h128-b128-4k": [_mla(128, 4096, 128, fp8=True)],
     "mla-fp8/h16-b128-4k": [_mla(128, 4096, 16, fp8=True)],
-    "sparse-fp8/h128-b128-q2": [_sparse(128, 128, tokens=2, fp8=True)],
-    "sparse-fp8/h64-b64": [_sparse(64, 64, fp8=True)],
+    "sparse-fp8/h128-b128-q2": [_sparse(128, 128, tokens=2, quantised="v32")],
+    "sparse-fp8/h64-b64": [_sparse(64, 64, quantised="v32")],
     "sparse-prefill/h128": [_sparse(1, 128, tokens=4096)],
     "indexer/paged-b64-32k": [_paged_logits(64, 32768, tokens=1)],
     "indexer/ragged-4k-of-32k": [_ragged_logits(32768, heads=64, causal=True)],

@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from cute_mla_decode.cache_formats import CACHE_FORMATS
 from ptxsim import Work, nominal_cycles
 from ptxsim.rates import Cycles, Rates
 
 SMS = 2  # simulated: the fewest that hold a CTA pair
 LATENT, ROTARY = 512, 64
-PACKED_KEY_BYTES = 656
 _TERMS = 4
 
 
@@ -23,8 +23,9 @@ class Problem:
     kv_heads: int = 1
     dims: tuple[int, int] = (128, 128)
     causal: bool = True
-    fp8: bool = False  # in a sparse problem, the cache alone: packed records
+    fp8: bool = False
     page: int | None = None
+    quantised: str | None = None  # the format of a latent cache, under a bf16 query
 
     @property
     def scores(self) -> int:
@@ -41,8 +42,8 @@ class Problem:
     def kv_bytes(self) -> int:
         if self.kind.endswith("logits"):
             each = self.dims[0] + 4  # and a scale
-        elif self.kind == "sparse" and self.fp8:
-            each = PACKED_KEY_BYTES
+        elif self.quantised:
+            each = CACHE_FORMATS[self.quantised].width
         else:
             channels = self.dims[0] if self.kind in ("mla", "sparse") else sum(self.dims)
             each = channels * (1 if self.fp8 else 2)

@@ -56,6 +56,7 @@ CASES = [
     Case("causal-e4m3", "sm_100a", (300,), (630,), dtype="float8_e4m3fn", causal=True),
     Case("causal-e5m2", "sm_100a", (300,), (630,), dtype="float8_e5m2", causal=True),
     Case("pair", "sm_100a", (600,), (900,), ctas=2),
+    Case("pair-e4m3", "sm_100a", (600,), (400,), dtype="float8_e4m3fn", ctas=2),
     Case("pair-persistent", "sm_100a", (600,), (400,), ctas=2, launch_control=True),
     Case("grouped", "sm_100a", (50, 50), (400, 400), heads=8, group=4),
     Case("pair-grouped", "sm_100a", (200,), (400,), ctas=2, heads=8, group=4),

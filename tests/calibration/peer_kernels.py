@@ -17,6 +17,7 @@ from flashinfer_source import attention_module
 from mla_cases import FP8, MlaCase, compile_flashinfer_mla
 
 from bounds.cases import BLACKWELL
+from bounds.estimates import has_simulated_latent_peer
 from bounds.problem import LATENT, ROTARY, SMS
 from ptxsim.rates import B200
 
@@ -40,7 +41,8 @@ def peer_kernels(name):
     """Those that serve a case and that the simulator runs."""
     problem = BLACKWELL[name].whole
     libraries = [FA4]
-    if problem.kind == "ragged logits" or (problem.fp8 and problem.kind == "sparse"):
+    is_latent = problem.kind in ("mla", "sparse")
+    if problem.kind == "ragged logits" or (is_latent and not has_simulated_latent_peer(problem)):
         libraries = []
     elif problem.kind == "paged logits":
         libraries = [FLASHINFER]

@@ -7,8 +7,9 @@ import torch
 
 from cute_core.runtime.hook import hooked
 from ptxsim.hook import SimulatedGpu
-from support import sparse
-from support.attention import offsets
+from support import formats, sparse
+from support.attention import int32, offsets
+from support.dlpack import sparse_mla
 from support.latent import FP8, check, make_keys, make_paged
 from support.overrides import change_config
 from support.target import Target
@@ -48,11 +49,23 @@ def test_a_pair_with_an_unpaged_cache_in_two_tensors(target, dtype):
     check(q, keys, cu_seqlens_k=offsets([1, 300, 84], q[0], start=5), out_scale=2, **descales)
 
 
+@FULL
+@pytest.mark.arch("sm_100a")
+@pytest.mark.sms(2)
+@pytest.mark.parametrize("heads", [13, 125])
+@pytest.mark.parametrize("name", ["v32", "256+64_e4m3", "512+64"])
+def test_short_tiles_of_odd_and_even_length(target, name, heads):
+    """Q takes turns with the blocks, so a loading group may get no block for several tiles."""
+    lengths = [9, 64, 1, 0, 30, 50, 64, 7, 65, 20, 190, 128, 3, 129, 64, 2]
+    call = formats.make_sparse_call(target, name, heads, tokens=len(lengths), k=190)
+    formats.check(sparse_mla, **call, topk_length=int32(lengths, call["q"]))
+
+
 @pytest.mark.slow
 @pytest.mark.arch("sm_100a")
 @pytest.mark.sms(2)
 def test_a_sparse_pair_moves_no_more_shared_memory_than_flash_mla(target):
-    """Its kernel for 128 heads moves 344 KiB in each CTA, for a block of 128 keys."""
+    """For 128 keys, its kernel for 128 heads moves 344 KiB in each CTA. Ours should move 320."""
     if target.is_gpu:
         pytest.skip("is about the simulator's counts")
     target.simulator.count_work = True
@@ -61,5 +74,5 @@ def test_a_sparse_pair_moves_no_more_shared_memory_than_flash_mla(target):
         sparse.check(*inputs, batch_invariant=True)
     short, long = target.simulator.reports
     moved = (long.work - short.work).shared_bytes.total() / (2 * 2 * 1024)
-    print(f"{moved:.0f} KiB a block")
-    assert 344 <= moved < 1.05 * 344
+    print(f"{moved:.0f} KiB for 128 keys")
+    assert 320 <= moved < 1.05 * 320

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 from cute_core.attention.variants.program import parse
+from cute_core.device.tma import ROW_BYTES
 from cute_core.device.warp_layout import Pipe, WarpLayout
 from cute_core.runtime.tensors import out_dtype
 
@@ -44,6 +45,11 @@ class MlaConfig(ABC):
     @property
     def rotary(self) -> int:
         return self.cache_format.rotary
+
+    @property
+    def rotary_swizzle(self) -> int:
+        """The bytes of a row of the keys' rotary stage."""
+        return ROW_BYTES
 
     @property
     def dequantises(self) -> bool:

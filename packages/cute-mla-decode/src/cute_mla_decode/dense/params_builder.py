@@ -7,7 +7,7 @@ from cute_core.attention.combine.workspace import Workspace
 from cute_core.attention.mask import UNBOUNDED
 from cute_core.attention.pages import requests_with_keys
 from cute_core.device.rows import Rows
-from cute_core.device.tma import TokenTiles
+from cute_core.device.tma import ROW_BYTES, TokenTiles
 from cute_core.runtime.spec import Pointer
 from cute_core.runtime.tensors import TensorInfo
 from cute_schedulers import Balanced, balanced
@@ -80,8 +80,10 @@ def make_params(config: MlaConfig, call: MlaDecode, usual_rows: int, sm_count: i
     # TMA loads a block of keys in runs that stay inside a page.
     run = math.gcd(page_size if table else 0, config.tile_n // config.ctas)
 
-    def cache_part(start: Pointer, x: TensorInfo) -> Rows | TokenTiles:
-        return Rows.of(start, x) if config.gathers else TokenTiles.of(start, x, run)
+    def cache_part(start: Pointer, x: TensorInfo, swizzle: int = ROW_BYTES) -> Rows | TokenTiles:
+        return (
+            Rows.of(start, x) if config.gathers else TokenTiles.of(start, x, run, swizzle=swizzle)
+        )
 
     keys = Sequences(
         batch=requests_with_keys(call.batch, table),
@@ -100,7 +102,9 @@ def make_params(config: MlaConfig, call: MlaDecode, usual_rows: int, sm_count: i
     params = Params(
         **common_params(config, call, call.kv_cache),
         latent=cache_part(pointers.kv_cache, call.kv_cache),
-        rotary=cache_part(pointers.kv_rotary, call.kv_rotary) if config.rotary else None,
+        rotary=cache_part(pointers.kv_rotary, call.kv_rotary, config.rotary_swizzle)
+        if config.rotary
+        else None,
         partial=workspace_of(config, scheduler).partial,
         scheduler=scheduler,
     )

@@ -149,7 +149,7 @@ class QuantisedRows(Record):
             if cache_format.codes == "e4m3":
                 return load_shared(address(landed, 4 * (chunk & 1) + vector), [Int32] * 4)
             own = address(landed, 2 * (chunk & 1) + (vector >> 1)) + 8 * (vector & 1)
-            return sum(map(_e2m1_to_e4m3, load_shared(own, [Int32] * 2)), ())
+            return sum(map(e2m1_to_e4m3, load_shared(own, [Int32] * 2)), ())
 
         def scale(chunk: int) -> Value:
             if not cache_format.is_packed:
@@ -162,7 +162,7 @@ class QuantisedRows(Record):
             if group < CHUNK:
                 own += vector >> (group // _LANE_CHANNELS).bit_length() - 1
             (byte,) = asm("ld.shared.u8 $0, [$1];", own, returns=[Int32])
-            return _scale_of(byte, cache_format.scales)
+            return scale_of(byte, cache_format.scales)
 
         # Each chunk's codes and scale are read before the chunk ahead of it is written.
         words = codes(coded.start)
@@ -184,35 +184,13 @@ class QuantisedRows(Record):
                 store_shared(address(chunk, 2 * vector + i), pack_all(values, self.dtype))
 
 
-class EitherRows(Record):
-    """The same rows in the formats of two caches. A block has keys of only one."""
-
-    first: QuantisedRows
-    extra: QuantisedRows
-    is_extra: bool
-
-    @cute.jit
-    def gather(self, addresses: tuple[Value, ...], policy: Value) -> None:
-        if self.is_extra:
-            self.extra.gather(addresses, policy)
-        else:
-            self.first.gather(addresses, policy)
-
-    @cute.jit
-    def dequantise(self) -> None:
-        if self.is_extra:
-            self.extra.dequantise()
-        else:
-            self.first.dequantise()
-
-
-def _scale_of(byte: Value, kind: str) -> Value:
+def scale_of(byte: Value, kind: str) -> Value:
     if kind == "ue8m0":  # a float32's exponent; but 2 ** -127 is subnormal
         return maximum(byte << 23, 1 << 22).bitcast(Float32)
     return unpack(upconverted(byte, FP8, "float16")[0], "float16")[0]
 
 
-def _e2m1_to_e4m3(word: Value) -> tuple[Value, ...]:
+def e2m1_to_e4m3(word: Value) -> tuple[Value, ...]:
     """Eight codes as two registers. `prmt` looks up four bytes by as many nibbles."""
 
     def look_up(low: int, high: int, nibbles: Value) -> Value:

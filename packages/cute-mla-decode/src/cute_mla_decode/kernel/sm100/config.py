@@ -1,6 +1,6 @@
 """Tiles, roles, pipes and tensor memory of the Blackwell kernel; `kernel` draws the map."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,8 @@ CHUNK_BYTES = KEYS * ROW_BYTES
 WIDEST = 256
 #: Shared memory for the softmax threads' exchange: two floats each.
 EXCHANGE_BYTES = 2 * 4 * 2 * ROWS
+#: And, in a pair that `splits_channels`, for half of each thread's partial scores.
+PARTIAL_SCORES_BYTES = 4 * ROWS * KEYS
 
 _PART_BYTES = 512
 _TMEM_COLUMNS = 512
@@ -33,6 +35,16 @@ _STAGES = {
     (2, 512, 1): (3, 2, 4),
     (2, 256, 2): (3, 2, 3),
 }
+#: Latent channels -> the same, in a pair that `splits_channels`.
+_SPLIT_STAGES = {512: (5, 5, 0), 256: (8, 8, 0)}
+#: The same, over a quantised cache. Its keys wait in registers, so shared memory stays under
+#: 196 KiB, which leaves 60 to the L1 cache that they pass through.
+_DEQUANTISED_STAGES = 4, 2, 0
+#: CTAs -> the roles' registers there, if not an equal share. Four warps hold a CTA's whole block.
+_DEQUANTISED_REGISTERS = {
+    1: {"qk": 80, "pv": 80, "schedule": 80, "rotary": 80, "latent": 136, "queries": 32},
+    2: {"latent": 112, "queries": 64},
+}
 
 
 def chunks(size: int) -> int:
@@ -46,21 +58,41 @@ class MlaSm100(MlaConfig):
     def choose(
         cls, arch: str, dtype: str, row_class: int, gathers: bool, cache_format: CacheFormat
     ) -> "MlaSm100":
-        # A pair loads the values apart from the keys, which pays only if it has rows for both.
+        # A pair moves more for each key, which pays only if it has rows for both.
         has_pairs = (2, cache_format.latent, 1 if dtype == FP8 else 2) in _STAGES
         ctas = 2 if row_class > ROWS and has_pairs else 1
-        keys = KEYS * ctas
-        return cls(
+        config = cls(
             arch,
             dtype,
             tile_m=ROWS * ctas,
-            tile_n=keys,
+            tile_n=KEYS,
             gathers=gathers,
             overhead=2,
             ctas=ctas,
-            segment_blocks=_SEGMENT_KEYS // keys,
             cache_format=cache_format,
         )
+        return config._with_blocks()
+
+    def sparse_form(self, extra_format: CacheFormat | None) -> "MlaSm100":
+        return replace(self, sparse=True, extra_format=extra_format)._with_blocks()
+
+    def _with_blocks(self) -> "MlaSm100":
+        keys = 2 * KEYS if self.splits_keys else KEYS
+        overhead = 4 if self.splits_channels else 2
+        return replace(self, tile_n=keys, overhead=overhead, segment_blocks=_SEGMENT_KEYS // keys)
+
+    @property
+    def splits_channels(self) -> bool:
+        """Whether it is a pair whose CTAs each hold half of every key's channels, for K and V.
+
+        A key is then gathered and dequantised once, but each half gives only a partial score.
+        """
+        return self.pair_holds_q and not self.fp8
+
+    @property
+    def splits_keys(self) -> bool:
+        """Whether it is a pair whose CTAs each hold half of the keys, and load V apart."""
+        return self.ctas > 1 and not self.splits_channels
 
     @property
     def latent_bytes(self) -> int:
@@ -71,61 +103,100 @@ class MlaSm100(MlaConfig):
         return self.rotary * self.element_bytes
 
     @property
+    def pair_holds_q(self) -> bool:
+        """Whether it is a pair with all of Q in tensor memory. That takes four `queries` warps."""
+        return self.ctas > 1 and self.sends_slots
+
+    @property
+    def rotary_swizzle(self) -> int:
+        """TMA would fill up wider rows with zeros."""
+        return self.rotary_bytes if self.rotary and not self.gathers else ROW_BYTES
+
+    @property
+    def copies_rotary(self) -> bool:
+        """Whether the `rotary` warp has work."""
+        return self.rotary > 0 and not self.dequantises
+
+    def own(self, size: int) -> int:
+        """A CTA's share of so many of a key's bytes or channels."""
+        return size // 2 if self.splits_channels else size
+
+    @property
     def part_bytes(self) -> int:
         """The bytes of each key in a latent stage: a *part*. 512 channels of 16 bits make two."""
-        return min(self.latent_bytes, _PART_BYTES)
+        return min(self.own(self.latent_bytes), _PART_BYTES)
 
     @property
     def parts(self) -> int:
-        return self.latent_bytes // self.part_bytes
+        return self.own(self.latent_bytes) // self.part_bytes
+
+    @property
+    def qk_columns(self) -> int:
+        """The N of QK: each CTA has a stage's keys."""
+        return KEYS * self.ctas
 
     @property
     def held_bytes(self) -> int:
-        """The bytes of a Q row in tensor memory: all that fit beside O and one S.
-
-        In a pair it takes four loading warps to put them there, one for each quarter of the lanes.
-        """
-        if self.ctas > 1 and (self.fp8 or not self.sends_slots):
-            return 0
-        return min(self.latent_bytes, 4 * (_TMEM_COLUMNS - (self.latent + self.tile_n) // 2))
+        """The bytes of Q in a lane of tensor memory. A single CTA's are all that fit."""
+        if self.ctas > 1:
+            return self.own(self.latent_bytes + self.rotary_bytes) * self.pair_holds_q
+        return min(self.latent_bytes, 4 * (_TMEM_COLUMNS - (self.latent + self.qk_columns) // 2))
 
     @property
-    def staged_bytes(self) -> int:
-        """Those that only pass through the latent stages, which leaves room for three blocks."""
-        return self.held_bytes if self.ctas == 1 else 0
+    def q_items(self) -> int:
+        """How many latent stages Q takes on its way to tensor memory."""
+        return self.latent_bytes // self.part_bytes if self.held_bytes else 0
 
     @property
     def score_stages(self) -> int:
         spare = _TMEM_COLUMNS - self.latent // 2 - self.held_bytes // 4
-        return min(self.ctas, spare // (self.tile_n // 2))
+        return min(self.ctas, spare // (self.qk_columns // 2))
 
     @property
-    def latent_warps(self) -> int:
-        """Eight warps dequantise: all of this role, or in a pair four here and four for values."""
-        return 2 if not self.sends_slots else 8 if self.dequantises and self.ctas == 1 else 4
+    def exchange_bytes(self) -> int:
+        return EXCHANGE_BYTES + PARTIAL_SCORES_BYTES * self.splits_channels
+
+    @property
+    def _stages(self) -> tuple[int, int, int]:
+        if self.dequantises:
+            return _DEQUANTISED_STAGES
+        if self.splits_channels:
+            return _SPLIT_STAGES[self.latent]
+        return _STAGES[self.ctas, self.latent, self.element_bytes]
+
+    def _roles(self) -> tuple[Role, ...]:
+        warps = {"softmax": 4, "qk": 1, "pv": 1, "schedule": 1, "rotary": 1}
+        loaders = 4 if self.sends_slots else 2
+        warps |= {"latent": 8 if self.dequantises else loaders, "queries": loaders}
+        roles = []
+        first = 0
+        share = 2048 // sum(warps.values()) // 8 * 8
+        traded = _DEQUANTISED_REGISTERS[self.ctas] if self.dequantises else {}
+        for name, count in warps.items():
+            groups = 2 if name == "latent" and self.dequantises else 1
+            roles.append(Role(name, range(first, first + count), traded.get(name, share), groups))
+            first += count
+        return tuple(roles)
 
     @cached_property
     def warp_layout(self) -> WarpLayout:
-        warps = {"softmax": 4, "qk": 1, "pv": 1, "schedule": 1, "rotary": 1}
-        warps |= {"latent": self.latent_warps, "queries": 4 if self.sends_slots else 2}
-        roles = []
-        first = 0
-        registers = 2048 // sum(warps.values()) // 8 * 8  # an equal share
-        for name, count in warps.items():
-            roles.append(Role(name, range(first, first + count), registers))
-            first += count
-        idle = () if self.rotary else ("rotary",)
-        followers = tuple(name for name in warps if name not in ("schedule", *idle))
+        roles = self._roles()
+        idle = () if self.copies_rotary else ("rotary",)
+        followers = tuple(role.name for role in roles if role.name not in ("schedule", *idle))
 
-        latent, rotary, values = _STAGES[self.ctas, self.latent, self.element_bytes]
-        q_chunks = chunks(self.latent_bytes - self.staged_bytes) + chunks(self.rotary_bytes)
+        latent, rotary, values = self._stages
+        q_chunks = chunks(self.latent_bytes - self.held_bytes) + chunks(self.rotary_bytes)
+        q_chunks *= not self.pair_holds_q
         value_chunks = chunks(self.latent_bytes // 2)
         p_chunks = chunks(self.tile_n * self.element_bytes)
         qk = ("qk",)
         pv = ("pv",)
         slot_readers = ("softmax",) * self.sparse + ("rotary",) * (not idle) + ("latent",)
+        slot_stages = 3 if values else 6 if self.dequantises else 5
+        key_slots = self.key_slots(slot_readers + ("queries",) * bool(values), slot_stages)
         last_reader = qk if values else pv  # the last to read a latent stage
         loaded: dict[str, Any] = {"lanes_write": True, "relayed": True}
+        in_turns: dict[str, Any] = {"alternating": self.dequantises}
         ahead = 4 - self.ctas if self.sends_slots else 4  # tiles in flight, as memory allows
         tiles = Pipe(
             "tiles",
@@ -146,21 +217,21 @@ class MlaSm100(MlaConfig):
                 last_reader,
                 stages=latent,
                 stage_bytes=chunks(self.part_bytes) * CHUNK_BYTES,
-                **loaded,
+                **loaded | in_turns,
             ),
-            *[Pipe("rotary", "rotary", qk, stages=rotary, stage_bytes=CHUNK_BYTES, **loaded)]
-            * (not idle),
             Pipe(
                 "scores", "qk", ("softmax",), stages=self.score_stages, stage_bytes=0, cta_pair=True
             ),
             Pipe("p", "softmax", pv, stages=1, stage_bytes=p_chunks * CHUNK_BYTES, cta_pair=True),
             Pipe("finished", "softmax", qk, stages=1, stage_bytes=0, broadcast=True),
-            *(
-                self.key_slots((*slot_readers, "queries"), 3)
-                if values
-                else self.key_slots(slot_readers, 5)
-            ),
+            *(pipe._replace(**in_turns) for pipe in key_slots),
         ]
+        if self.rotary:
+            loader = "latent" if self.dequantises else "rotary"
+            size = KEYS * self.rotary_swizzle
+            pipes += [
+                Pipe("rotary", loader, qk, stages=rotary, stage_bytes=size, **loaded | in_turns)
+            ]
         if values:
             pipes += [
                 Pipe(
@@ -174,13 +245,13 @@ class MlaSm100(MlaConfig):
             ]
         tmem = (
             Columns("output", self.latent // 2),
-            Columns("scores", self.tile_n // 2, buffers=self.score_stages),
+            Columns("scores", self.qk_columns // 2, buffers=self.score_stages),
             Columns("queries", self.held_bytes // 4),
         )
-        spare = EXCHANGE_BYTES + 4  # and the address of the tensor memory
+        spare = self.exchange_bytes + 4  # and the address of the tensor memory
         return WarpLayout(
             self.arch,
-            (*roles,),
+            roles,
             (*pipes,),
             tmem,
             cluster=self.ctas,

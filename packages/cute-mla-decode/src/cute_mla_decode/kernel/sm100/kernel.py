@@ -9,34 +9,37 @@
     latent    8-9    latent free                     latent ready
     queries   10-11  q and values free               q and values ready
 
-    16 bits  Shared memory: 224 KiB of 227                      Tensor memory, columns
-    One CTA  Q 16 + latent 6 x 32 + rotary 8 + P 8              O 256 + S 32 + Q 224
-    A pair   Q 72 + latent and values 4 x 32 + rotary 8 + P 16  O 256 + S 2 x 64
+    16 bits      Shared memory: 224 KiB of 227                      Tensor memory, columns
+    One CTA      Q 16 + latent 6 x 32 + rotary 8 + P 8              O 256 + S 32 + Q 224
+    By keys      Q 72 + latent and values 4 x 32 + rotary 8 + P 16  O 256 + S 2 x 64
+    By channels  latent 5 x 32 + rotary 5 x 8 + P 8 + scores 16     O 256 + S 64 + Q 144
 
-In a single CTA the latent stages are also the values. In a pair, each CTA loads half of the keys,
-and half of the channels of all values; the first CTA issues the MMAs for both.
+A pair's first CTA issues the MMAs for both. If it splits a block by keys, each CTA loads half of
+the keys, and half of the channels of all values. Otherwise the latent stages are also the values.
 
 In a sparse kernel, and over a quantised cache, the scheduling warp also sends each key's slot. The
-last two roles then have four warps each, or `latent` eight if it dequantises in a single CTA. A
-16-bit pair then has O 256 + S 64 + Q 192 columns. All sizes are for keys of 512 + 64 channels.
+last two roles then have four warps each, and a pair holds Q in tensor memory; in 16 bits, it splits
+by channels. Over a quantised cache, `latent` has two groups of four warps, which load whole keys.
+All sizes are for keys of 512 + 64 channels.
 """
 
 from typing import Any
 
 from cutlass import const_expr, cute
 
-from cute_core.device.pipeline import shared_start
+from cute_core.device.pipeline import shared_start, take_registers
 from cute_core.device.sm100 import tmem
 from cute_core.device.tma import TokenTiles
 from cute_core.device.transfers import prefetch_map
-from cute_core.device.warp_layout import WarpLayout
+from cute_core.device.warp_layout import Role, WarpLayout
 from cute_core.ptx import Value, asm
 
 from ..invariant import InvariantSchedule
 from ..l2_prefetch import prefetch_tables
 from ..schedule import Schedule
 from ..sparse_schedule import SparseSchedule
-from .config import EXCHANGE_BYTES, MlaSm100
+from .config import MlaSm100
+from .dequantising_load import DequantisingLoader
 from .load import Loader
 from .pv import Pv
 from .qk import Qk
@@ -52,13 +55,14 @@ def run(config: MlaSm100, params: Any) -> None:
             prefetch_map(cache)
     asm("griddepcontrol.launch_dependents;")
     pipelines, start = tmem.open_with_tmem(
-        config.warp_layout, shared_start() + config.warp_layout.spare + EXCHANGE_BYTES
+        config.warp_layout, shared_start() + config.warp_layout.spare + config.exchange_bytes
     )
     absent: dict[str, Any] = {"values": pipelines["latent"], "rotary": None, "key_slots": None}
     pipelines = absent | pipelines
     dense = InvariantSchedule if config.invariant else Schedule
     scheduling = SparseSchedule if config.sparse else dense
-    loading = SlotLoader if config.sends_slots else Loader
+    by_slots = DequantisingLoader if config.dequantises else SlotLoader
+    loading = by_slots if config.sends_slots else Loader
     schedule = scheduling(
         config, params, pipelines["tiles"], pipelines["missing"], pipelines["key_slots"]
     )
@@ -66,6 +70,11 @@ def run(config: MlaSm100, params: Any) -> None:
         role(config, params, **pipelines, tmem=start) for role in (SoftmaxWarps, Qk, Pv, loading)
     )
     _run_role(config.warp_layout, cute.arch.warp_idx(), schedule, *roles)
+
+
+def _trade_registers(warp_layout: WarpLayout, role: Role) -> None:
+    if role.registers != warp_layout.launch_registers:
+        take_registers(warp_layout, role)
 
 
 @cute.jit
@@ -80,17 +89,20 @@ def _run_role(
 ) -> None:
     if warp < warp_layout.role("softmax").warps.stop:
         softmax.run()
-    elif warp < warp_layout.role("qk").warps.stop:
-        qk.run()
-        tmem.free(warp_layout, qk.tmem, qk.finished)
-    elif warp < warp_layout.role("pv").warps.stop:
-        pv.run()
-    elif warp < warp_layout.role("schedule").warps.stop:
-        schedule.run()
     elif warp < warp_layout.role("rotary").warps.stop:
-        if const_expr(loader.config.rotary):
+        _trade_registers(warp_layout, warp_layout.role("qk"))
+        if warp < warp_layout.role("qk").warps.stop:
+            qk.run()
+            tmem.free(warp_layout, qk.tmem, qk.finished)
+        elif warp < warp_layout.role("pv").warps.stop:
+            pv.run()
+        elif warp < warp_layout.role("schedule").warps.stop:
+            schedule.run()
+        elif const_expr(loader.config.copies_rotary):
             loader.load_rotary()
     elif warp < warp_layout.role("latent").warps.stop:
+        _trade_registers(warp_layout, warp_layout.role("latent"))
         loader.load_latent()
     else:
+        _trade_registers(warp_layout, warp_layout.role("queries"))
         loader.load_queries_and_values()

@@ -60,36 +60,47 @@ class StageLoader(Record):
     @cute.jit
     def prefetch_runs(self, corners: tuple[Value, ...], skipped: Value) -> None:
         for first in cutlass.range(0, KEYS, self.tiles.tokens, unroll=1):
-            self._prefetch_run(_corner(corners, first), skipped)
+            self._prefetch_run(self._corner(corners, first), skipped)
 
     @cute.jit
     def load_runs(self, corners: tuple[Value, ...], item: Value, skipped: Value) -> None:
         self.pipeline.acquire(item)
         for first in cutlass.range(0, KEYS, self.tiles.tokens, unroll=1):
-            self._load_run(_corner(corners, first), first, item, skipped)
+            self._load_run(self._corner(corners, first), first, item, skipped)
         self.pipeline.publish(item)
 
-    def _prefetch_run(self, corner: list[Value], skipped: Value) -> None:
+    @cute.jit
+    def _corner(self, corners: tuple[Value, ...], key: Value) -> tuple[Value, ...]:
+        """That of the run which starts at `key`. If there is only one, every lane has it."""
+        if self.tiles.tokens < KEYS:
+            corners = _from_lane(corners, key >> 1)
+        return corners
+
+    def _prefetch_run(self, corner: tuple[Value, ...], skipped: Value) -> None:
         text = f"cp.async.bulk.prefetch.tensor.5d.L2.global.tile {_BOX};"
         with cute.arch.elect_one():
             for _, channel in self.own_chunks(skipped):
                 asm(text, self.tiles.map, channel, *corner)
 
-    def _load_run(self, corner: list[Value], first: Value, item: Value, skipped: Value) -> None:
+    def _load_run(
+        self, corner: tuple[Value, ...], first: Value, item: Value, skipped: Value
+    ) -> None:
         own = self.own_chunks(skipped)
         ready = self.pipeline.ready(item)
         text = "cp.async.bulk.tensor.5d.shared::cta.global.tile.mbarrier::complete_tx::bytes"
         text += f".L2::cache_hint [$5], {_BOX}, [$6], $7;"
         with cute.arch.elect_one():
-            size = self.tiles.tokens * (len(own) * ROW_BYTES)
+            size = self.tiles.tokens * (len(own) * self.tiles.swizzle)
             asm("mbarrier.expect_tx.shared::cta.b64 [$0], $1;", ready, size)
             for chunk, channel in own:
-                target = self.pipeline.buffer(item) + chunk * CHUNK_BYTES + first * ROW_BYTES
+                target = (
+                    self.pipeline.buffer(item) + chunk * CHUNK_BYTES + first * self.tiles.swizzle
+                )
                 asm(text, self.tiles.map, channel, *corner, target, ready, streaming())
 
 
-def _corner(corners: tuple[Value, ...], key: Value) -> list[Value]:
-    return [cute.arch.shuffle_sync(x, key >> 1) for x in corners]
+def _from_lane(values: tuple[Value, ...], lane: Value) -> tuple[Value, ...]:
+    return tuple(cute.arch.shuffle_sync(x, lane) for x in values)
 
 
 class Loader(TensorWorker):
@@ -106,7 +117,7 @@ class Loader(TensorWorker):
         tile = self.receive(tile_idx)
         while tile.active:
             self.tiles.done(tile_idx)
-            if const_expr(config.staged_bytes):
+            if const_expr(config.q_items):
                 addresses = [self._query(params.q_latent, tile)]
                 for part in range_constexpr(config.parts):
                     loader.gather(addresses, self.latent_item(tile_idx, step, part), starts[part])
@@ -171,8 +182,8 @@ class Loader(TensorWorker):
         latent, *rotary = (self._query(rows, tile) for rows in params.q_parts)
         target = self.q.buffer(0) + (cute.arch.warp_idx() & 1) * (WARP_SIZE * ROW_BYTES)
         self.q.acquire(tile_idx)
-        if rest := config.latent_bytes - config.staged_bytes:
-            gather(latent, range(rest), config.staged_bytes, target, CHUNK_BYTES)
+        if rest := config.latent_bytes - config.held_bytes:
+            gather(latent, range(rest), config.held_bytes, target, CHUNK_BYTES)
         target += chunks(rest) * CHUNK_BYTES
         for address in rotary:
             gather(address, range(config.rotary_bytes), 0, target, CHUNK_BYTES)
@@ -193,7 +204,7 @@ class Loader(TensorWorker):
                 loader.gather(addresses, item + i, start)
             return
         # TMA loads a run of keys from one page at a time. Each lane looks up its own key's run.
-        key = group * KEYS + 2 * cute.arch.lane_idx()
+        key = group * KEYS + (2 * cute.arch.lane_idx() & -loader.cache.tokens)
         page = find_page(self.params, tile, key)
         token, exists = find_token(self.params, tile, key, page)
         count = select(exists, clamp(tile.key_count - key, 0, loader.cache.tokens), 0)

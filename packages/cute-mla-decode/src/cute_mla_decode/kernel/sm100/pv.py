@@ -24,20 +24,21 @@ class Pv(TensorWorker):
             self.tiles.done(tile_idx)
             for block in cutlass.range(tile.last, tile.first - 1, -1, unroll=1):
                 accumulate = block != tile.last  # a tile's first PV overwrites O
-                if const_expr(self.config.ctas == 1):
-                    self.issue_pv_single(tile_idx, step, accumulate)
-                elif self.rank() == 0:
-                    self.issue_pv_pair(step, accumulate)
-                else:
+                if self.rank() == 0:
+                    if const_expr(self.config.splits_keys):
+                        self.issue_pv_from_values(step, accumulate)
+                    else:
+                        self.issue_pv_from_latent(tile_idx, step, accumulate)
+                elif const_expr(self.config.splits_keys):
                     self.relay(step)
                 step += 1
             tile_idx += 1
             tile = self.receive(tile_idx)
 
-    def issue_pv_single(self, tile_idx: Value, step: Value, accumulate: Value) -> None:
-        """PV in a single CTA: `WIDEST` channels at a time, from the stages that QK read."""
+    def issue_pv_from_latent(self, tile_idx: Value, step: Value, accumulate: Value) -> None:
+        """`WIDEST` channels at a time, from the stages that QK read."""
         self.wait_for_p(step)
-        size = WIDEST * self.config.element_bytes
+        size = self.config.own(WIDEST * self.config.element_bytes)
         for half in range(self.config.latent // WIDEST):
             part, start = divmod(half * size, self.config.part_bytes)
             item = self.latent_item(tile_idx + 1, step, part)
@@ -47,8 +48,8 @@ class Pv(TensorWorker):
                 self.cores().commit(self.values.free(item))
         self.cores().commit(self.p.free(step))
 
-    def issue_pv_pair(self, step: Value, accumulate: Value) -> None:
-        """PV in a pair: half of the keys at a time. Each CTA's stage has half of the channels."""
+    def issue_pv_from_values(self, step: Value, accumulate: Value) -> None:
+        """Half of the keys at a time. Each CTA's stage has half of the channels."""
         self.wait_for_p(step)
         for i in range(self.config.ctas):
             item = step * self.config.ctas + i

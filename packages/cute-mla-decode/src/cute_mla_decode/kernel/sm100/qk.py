@@ -26,10 +26,7 @@ class Qk(TensorWorker):
         tile = self.receive(tile_idx)
         while tile.active:
             self.tiles.done(tile_idx)
-            if const_expr(self.config.staged_bytes):
-                self.copy_q_to_tmem(tile_idx, step)
-            # Queries are always gathered. If the keys are too, their fence serves for both.
-            self.wait_loaded(self.q, tile_idx, not self.config.gathers, relays)
+            self.wait_for_q(tile_idx, step, relays)
             for block in cutlass.range(tile.last, tile.first - 1, -1, unroll=1):
                 if const_expr(relays):
                     self.relay(tile_idx, step)
@@ -42,6 +39,21 @@ class Qk(TensorWorker):
                 step += 1
             tile_idx += 1
             tile = self.receive(tile_idx)
+
+    def wait_for_q(self, tile_idx: Value, step: Value, relays: bool) -> None:
+        config = self.config
+        if not config.pair_holds_q:
+            if config.q_items:
+                self.copy_q_to_tmem(tile_idx, step)
+            # Queries are always gathered. If the keys are too, their fence serves for both.
+            return self.wait_loaded(self.q, tile_idx, not config.gathers, relays)
+        # The `queries` warps copy it from the latent stages, which are free once both CTAs' have.
+        items = [self.latent_item(tile_idx, step, i) for i in range(config.q_items)]
+        for item in items if relays else ():
+            self.wait_loaded(self.latent, item, gathered=False, relays=True)
+        self.wait_loaded(self.q, tile_idx, gathered=False, relays=relays)
+        for item in () if relays else items:
+            self.cores().commit(self.latent.free(item))
 
     def copy_q_to_tmem(self, tile_idx: Value, step: Value) -> None:
         cores = self.cores()
@@ -58,9 +70,8 @@ class Qk(TensorWorker):
 
     def relay(self, tile_idx: Value, step: Value) -> None:
         for part in range(self.config.parts):
-            self.wait_loaded(
-                self.latent, self.latent_item(tile_idx, step, part), self.config.gathers, True
-            )
+            item = self.latent_item(tile_idx + 1, step, part)
+            self.wait_loaded(self.latent, item, self.config.gathers, relays=True)
         if self.config.rotary:
             self.wait_loaded(self.rotary, step, self.config.gathers, relays=True)
 
@@ -74,19 +85,25 @@ class Qk(TensorWorker):
             item = self.latent_item(tile_idx + 1, step, part)
             self.wait_loaded(self.latent, item, config.gathers)
             self.issue_qk_part(result, self.latent.buffer(item), part, step)
-            if config.ctas > 1:
+            if config.splits_keys:
                 cores.commit(self.latent.free(item))
         if not config.rotary:
             return
         self.wait_loaded(self.rotary, step, config.gathers)
-        q = self._shared_queries(config.latent_bytes, step)
         keys = self.rotary.buffer(step)
-        cores.mma_ss_nt(result, q, keys, config.tile_n, config.rotary_bytes // 2, accumulate=True)
+        cores = cores.replace(b_swizzle=config.rotary_swizzle)
+        channels = config.own(config.rotary_bytes) // 2
+        if config.pair_holds_q:
+            q = self.column("queries") + config.part_bytes // 4
+            cores.mma_ts_nt(result, q, keys, config.qk_columns, channels, accumulate=True)
+        else:
+            q = self._shared_queries(config.latent_bytes, step)
+            cores.mma_ss_nt(result, q, keys, config.qk_columns, channels, accumulate=True)
         cores.commit(self.rotary.free(step))
 
     def issue_qk_part(self, result: Value, keys: Value, part: int, step: Value) -> None:
         cores = self.cores()
-        rows = self.config.tile_n
+        rows = self.config.qk_columns
         start = part * self.config.part_bytes
         held = self._held(part)
         if held:
@@ -103,7 +120,7 @@ class Qk(TensorWorker):
         return min(max(self.config.held_bytes - part * size, 0), size)
 
     def _shared_queries(self, byte: int, step: Value) -> Value:
-        start = self.q.buffer(0) + (byte - self.config.staged_bytes) // ROW_BYTES * CHUNK_BYTES
+        start = self.q.buffer(0) + (byte - self.config.held_bytes) // ROW_BYTES * CHUNK_BYTES
         # The assembler would keep every descriptor in registers, of which many loading
         # warps leave too few. It cannot know that this term is zero.
         return start + (step >> 31) if self.config.sends_slots else start

@@ -16,7 +16,7 @@ from cute_core.ptx import Value, asm, load_shared, pack_all, store_shared
 
 from ...params import Tile
 from ..rows import finish_row, score_scale
-from .config import EXCHANGE_BYTES, ROWS
+from .config import EXCHANGE_BYTES, KEYS, ROWS
 from .epilogue import COLUMNS_AT_ONCE, Epilogue
 
 
@@ -34,7 +34,9 @@ class SoftmaxWarps(Epilogue):
             last_whole = self.last_whole(tile, scale)
             while block >= tile.first:
                 valid = self.valid_keys(
-                    step, first=self.fold() * (self.config.tile_n // 2), words=self.config.ctas
+                    step,
+                    first=self.fold() * (self.config.tile_n // 2),
+                    words=self.config.tile_n // KEYS,
                 )
                 scores = self.read_scores(tile, step, block, scale)
                 if cutlass.const_expr(self.config.sparse):
@@ -67,10 +69,39 @@ class SoftmaxWarps(Epilogue):
         change = self.scorer(tile, [self.row_in_tile()], scale, block)
         self.scores.wait(step)
         fence_after_sync()
-        values = tmem.load(tmem.own_lanes(self.scores_at(step)), columns)
+        start = tmem.own_lanes(self.scores_at(step))
+        if self.config.splits_channels:
+            self.send_partial_scores(tmem.load(start + (self.fold() ^ 1) * columns, columns))
+            start += self.fold() * columns
+        values = tmem.load(start, columns)
         fence_before_sync()
         self.scores.done(step)
+        if self.config.splits_channels:
+            values = self.add_partial_scores(values)
         return change(ScoreTile((values,), self.fold() * columns, lanes_per_row=1))
+
+    def _partial_scores(self, thread: Value, column: int) -> Value:
+        start = shared_start() + self.config.warp_layout.spare + EXCHANGE_BYTES
+        return start + 16 * thread + column * (4 * 2 * ROWS)
+
+    def send_partial_scores(self, values: tuple[Value, ...]) -> None:
+        """A thread has its fold's channels' part of every score, and its twin wants half of them.
+
+        One buffer is enough, as the twins meet again to swap their maxima.
+        """
+        for i in range(0, len(values), 4):
+            store_shared(self._partial_scores(cute.arch.thread_idx()[0], i), values[i : i + 4])
+
+    def add_partial_scores(self, own: tuple[Value, ...]) -> tuple[Value, ...]:
+        self._meet_twin()
+        twin = cute.arch.thread_idx()[0] ^ ROWS
+        addresses = (self._partial_scores(twin, i) for i in range(0, len(own), 4))
+        sent = tuple(x for address in addresses for x in load_shared(address, [Float32] * 4))
+        pairs = (slice(i, i + 2) for i in range(0, len(own), 2))
+        return tuple(x for at in pairs for x in cute.arch.add_packed_f32x2(own[at], sent[at]))
+
+    def _meet_twin(self) -> None:
+        asm(f"bar.sync $0, {ROWS};", 1 + (cute.arch.warp_idx() & 1))
 
     def masked(self, scores: ScoreTile, tile: Tile, block: Value, last_whole: Value) -> ScoreTile:
         token = self.params.heads.divide(tile.row + self.row_in_tile())[0]
@@ -82,7 +113,7 @@ class SoftmaxWarps(Epilogue):
         thread = cute.arch.thread_idx()[0]
         buffer = shared_start() + self.config.warp_layout.spare + (turn & 1) * (EXCHANGE_BYTES // 2)
         store_shared(buffer + 4 * thread, [value])
-        asm(f"bar.sync $0, {ROWS};", 1 + (cute.arch.warp_idx() & 1))
+        self._meet_twin()
         return load_shared(buffer + 4 * (thread ^ ROWS), [Float32])[0]
 
     def write_p(self, words: list[Value]) -> None:

@@ -16,8 +16,8 @@ from .config import ROWS, MlaSm100
 class TensorWorker(Worker):
     """`tile_idx` counts the CTA's tiles, and `step` its key blocks.
 
-    `q` counts tiles; `rotary`, `scores` and `p` count steps. A pair's `values` count halves of a
-    block, and a single CTA's are `latent` again.
+    `q` counts tiles; `rotary`, `scores` and `p` count steps. `values` count halves of a block in a
+    pair that `splits_keys`, and are otherwise `latent` again.
     """
 
     config: Static[MlaSm100]
@@ -34,11 +34,11 @@ class TensorWorker(Worker):
         return cute.arch.block_idx()[0] & 1 if self.config.ctas > 1 else 0
 
     def latent_item(self, tiles: Value, step: Value, part: int) -> Value:
-        """A part's item in `latent`. A single CTA's Q takes a block's stages too.
+        """A part's item in `latent`. A Q that goes to tensor memory takes stages too.
 
         `tiles` is how many such Q came before.
         """
-        return (step + tiles if self.config.staged_bytes else step) * self.config.parts + part
+        return step * self.config.parts + tiles * self.config.q_items + part
 
     def cores(self) -> TensorCores:
         return TensorCores(self.config.dtype, self.config.ctas, ROWS)
