@@ -33,8 +33,6 @@ class Heuristics(NamedTuple):
     static_rounds: int
     #: A call with at most so many keys a request, and that many tiles per CTA, is mostly start-up.
     short_keys: int
-    #: A causal prompt gets tiles of fewer rows, if no CTA then has more than so many.
-    low_tile_rounds: int
     #: Split-KV is not worth a second launch for so few keys a request.
     few_keys: int
     #: A varlen batch with this many keys for each query is taken to hold decode steps.
@@ -61,7 +59,6 @@ _H100 = Heuristics(
     l2_share=0.32,
     static_rounds=2,
     short_keys=1024,
-    low_tile_rounds=2,
     few_keys=512,
     keys_per_query=8,
     large_tile_cost=0.9,
@@ -161,18 +158,11 @@ def wants_counter(config: ForwardConfig, call: Attention, pack: int, tile_m: int
 
 
 def rows_per_tile(config: ForwardConfig, call: Attention, pack: int, sm_count: int) -> int:
-    """Fewer than `tile_m`, if that still leaves an SM for each tile.
-
-    A causal prompt's longest tile has twice the mean work. So there it also pays to give each SM a
-    long low tile and a short one, although a warp group alone leaves the tensor cores a third idle.
-    """
+    """Fewer than `tile_m`, if that still leaves an SM for each tile."""
     rows = config.row_step
     if config.split_kv or config.block_sparse or rows == config.tile_m or pack > rows:
         return config.tile_m
-    is_causal = Mask.of(call.causal, call.window) == Mask.of(True, None)
-    is_prompt = is_causal and 4 * _all_keys(call) <= 5 * math.prod(call.q.shape[:-2])
-    rounds = HEURISTICS[config.arch].low_tile_rounds if is_prompt else 1
-    return rows if _tiles(config, call, pack, rows) <= rounds * sm_count else config.tile_m
+    return rows if _tiles(config, call, pack, rows) <= sm_count else config.tile_m
 
 
 def _most_keys(call: Attention) -> int:
