@@ -100,7 +100,7 @@ def _simulate(spec, grid, arguments, gpu, **options):
 
 @contextmanager
 def stand_in(arch=None, sms=2, **options):
-    """The interpreter runs the kernels meanwhile; or with an `arch`, the PTX simulator.
+    """The interpreter runs the kernels meanwhile; or for Gluon or an `arch`, the PTX simulator.
 
     Yields a list that gets an entry for each launch: the simulator's report. The `options` are
     `ptxsim.simulate`'s.
@@ -108,7 +108,7 @@ def stand_in(arch=None, sms=2, **options):
     gpu, reports = _launch.Gpu(capability_of(arch or "sm_90a"), sms), []
 
     def run(spec, grid, arguments):
-        if arch:
+        if arch or spec.kernel.is_gluon():
             reports.append(
                 _simulate(spec, grid, arguments, gpu, **{"seed": len(reports)} | options)
             )

@@ -48,8 +48,15 @@ STAGES = {
     128: [(4, 8, 4), (2, 8, 4), (4, 8, 2), (4, 4, 4)],
     256: [(2, 8, 2), (2, 4, 2), (4, 4, 2)],
 }
-#: Warps, loads in flight and programs an SM.
-TOPK = [(16, 32, 2), (16, 32, 1), (16, 16, 2), (32, 32, 1), (32, 16, 1), (8, 32, 2), (8, 64, 2)]
+#: The longest row without parts, the fewest parts, and the columns to prefetch.
+TOPK = [
+    (32768, 4, 65536, 16384),
+    (131072, 4, 65536, 16384),
+    (65536, 2, 65536, 16384),
+    (65536, 8, 65536, 16384),
+    (65536, 4, 16384, 0),
+    (65536, 4, 131072, 65536),
+]
 
 
 class Entry(NamedTuple):
@@ -92,10 +99,11 @@ def blackwell_entries(capability: int) -> list[Entry]:
 
 def entries(capability: int) -> list[Entry]:
     found = blackwell_entries(capability) if _tiles.has_tmem(capability) else hopper_entries()
-    key, spec = 100 if _tiles.has_tmem(capability) else 90, partial(_topk.topk_spec, capability)
-    cases: list[Any] = [partial(top_k, *x) for x in ((48, 30000), (4, 130000), (1500, 12000))]
+    key, spec = 100 if _tiles.has_tmem(capability) else 90, partial(_topk.topk_spec, TOP_K)
+    shapes = (48, 30000), (8, 50000), (4, 130000), (24, 100000), (50, 100000), (300, 24000)
+    cases: list[Any] = [partial(top_k, *x) for x in shapes]
     topk = list(starmap(TopkTile, TOPK))
-    return [*found, Entry("TOPK", _tiles.TOPK, key, topk, partial(spec, TOP_K), cases)]
+    return [*found, Entry("TOPK", _tiles.TOPK, key, topk, spec, cases)]
 
 
 def compile_all(chosen: list[Entry], capability: int) -> None:

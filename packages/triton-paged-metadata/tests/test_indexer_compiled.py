@@ -70,12 +70,32 @@ def test_ragged_loop(tmp_path, heads, types):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, rare(torch.bfloat16)], ids=str)
-@pytest.mark.parametrize("capability", [90, 100])
+@pytest.mark.parametrize("capability", [90, rare(100)])
 def test_topk_keeps_its_loads_in_flight(tmp_path, capability, dtype):
-    code = machine_code(_topk.topk_spec(capability, 2048, dtype), capability, tmp_path)
+    spec = _topk.topk_spec(2048, dtype)
+    code = machine_code(spec, capability, tmp_path)
+    opcodes = Counter(x.opcode for x in code)
+    assert not sass.count(opcodes, "LDL", "STL")
+    # Only this form of atomic takes the lanes of one bin together.
+    assert sass.count(opcodes, "ATOMS") == opcodes["ATOMS.POPC.INC.32"] > 0
     loops = [Counter(code[i].opcode for i in loop) for loop in sass.loops(code)]
-    passes = [loop for loop in loops if sass.count(loop, "LDG") == _tiles.TOPK[capability].loads]
-    assert len(passes) == 2 and not any(sass.count(loop, "LDL", "STL") for loop in passes)
+    listing = next(loop for loop in loops if loop["SHFL.BFLY"] == 5)  # it transposes 32 x 32 bits
+    assert sass.count(listing, "LDG") == 32 and sass.count(listing, "BAR") == 1
+    assert _topk.RESIDENT * (spec.compile(capability).metadata.shared + 1024) <= SHARED_BYTES
+
+
+def test_topk_waits_for_the_last_kernel_before_it_loads():
+    kernel = _topk.topk_spec(2048).compile(90)
+    before, _ = kernel.asm["ptx"].split("griddepcontrol.wait")
+    assert kernel.metadata.launch_pdl and not re.search(
+        r"(ld|st)\.global|launch_dependents", before
+    )
+
+
+@pytest.mark.full
+def test_the_largest_k_fits_every_gpu():
+    """Those of compute capability 12 give a program 99 KiB."""
+    assert _topk.topk_spec(_topk.MOST_K).compile(120).metadata.shared <= 99 << 10
 
 
 @pytest.mark.parametrize("capability", [90, 100])

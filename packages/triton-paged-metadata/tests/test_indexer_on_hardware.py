@@ -138,6 +138,25 @@ def test_a_million_keys():
     assert torch.equal(indexer.topk_indices(*arguments), reference.topk_indices(*arguments))
 
 
+@pytest.mark.parametrize("rows", [1, 5, 30])
+def test_a_graph_cuts_rows_into_parts_by_their_lengths(rows):
+    """Each launch must wait for the one before it, which writes the logits or reads the lists."""
+    noise, lengths = torch.randn(3, rows, 300_000, device="cuda"), int32([0] * rows, "cuda")
+    logits = torch.empty_like(noise[0])
+
+    def layers():
+        return [indexer.topk_indices(torch.neg(x, out=logits), lengths, 2048) for x in noise]
+
+    layers()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = layers()
+    for longest in (300_000, 3000, 100_001, 20_000):
+        lengths.copy_(torch.linspace(longest, 9, rows))
+        graph.replay()
+        for x, chosen in zip(noise, results, strict=True):
+            assert torch.equal(chosen, reference.topk_indices(-x, lengths, 2048))
+
+
 def test_many_requests():
     """Copies of a few requests, as the reference is slow."""
     q, cache, weights, lengths, table, _, n = inputs = paged_inputs(

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from support.indexer import int32, padded, rare
-from triton_paged_metadata import MISSING_INDEX, reference, topk_indices
+from triton_paged_metadata import MISSING_INDEX, _launch, _tiles, _topk, reference, topk_indices
 
 MOST, INF, NAN = 2**31 - 1, math.inf, math.nan
+TILE = 8192  # a longer row is sampled
 
 
 def check(logits, lengths, k, **options):
@@ -27,8 +28,8 @@ def test_order_of_values(device):
 
 @pytest.mark.parametrize("k", [rare(1), rare(100), rare(512), 2048, rare(3000), rare(8192)])
 def test_lengths(device, k):
-    room = max(1024, 2 << (k - 1).bit_length())
-    lengths = [0, -3, k - 1, k, k + 1, room - 1, room, room + 1, 33000, 40001]
+    room = max(TILE, 2 << (k - 1).bit_length())
+    lengths = [0, -3, k - 1, k, k + 1, room - 1, room, room + 1, 32768, 40001]
     logits = torch.randn(len(lengths), 40003, device=device)
     logits[torch.arange(40003, device=device) >= int32(lengths, device)[:, None]] = NAN
     chosen = check(logits, lengths, k)[-1].long()
@@ -50,6 +51,8 @@ ROWS = {
     "mostly masked": lambda x: x.where(x > 2.5, -INF),
     "all masked": lambda x: torch.full_like(x, -INF),
     "some NaN": lambda x: x.where(x.abs() < 3, x.sign() * NAN),
+    "infinite": lambda x: (x * INF).where(x < 2, NAN),
+    "offset": lambda x: x + 1000,
     "mostly NaN": lambda x: x.where(x > 1, NAN),
     "all bits": lambda x: torch.randint_like(x, -MOST, MOST, dtype=torch.int32).view(torch.float32),
     "subnormal": lambda x: x * 1e-42,
@@ -58,19 +61,58 @@ ROWS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["negative", "few values", "some NaN", "subnormal", "all bits"])
+@pytest.mark.parametrize(
+    "kind",
+    ["few values", "some NaN", *map(rare, ["negative", "subnormal", "all bits", "infinite"])],
+)
 def test_bf16(device, kind):
-    """Their ties send some rows through each of the three searches."""
-    logits = ROWS[kind](torch.randn(3, 5000, device=device)).bfloat16()
-    chosen = check(padded(logits, 1), [5000, 1000, 70], 500)
-    assert torch.equal(
-        chosen, reference.topk_indices(logits.float(), int32([5000, 1000, 70], device), 500)
-    )
+    logits, lengths = ROWS[kind](torch.randn(3, 9000, device=device)).bfloat16(), [9000, 1000, 70]
+    chosen = check(padded(logits, 1), lengths, 500)
+    assert torch.equal(chosen, reference.topk_indices(logits.float(), int32(lengths, device), 500))
 
 
-@pytest.mark.parametrize("kind", ROWS)
+USUAL = "equal", "rising", "some ties", "mostly zero", "mostly masked", "some NaN", "all bits"
+
+
+@pytest.mark.parametrize("kind", [x if x in USUAL else rare(x) for x in ROWS])
 def test_kinds_of_row(device, kind):
-    check(ROWS[kind](torch.randn(2, 5000, device=device)), [5000, 1000], 500)
+    """Those with heavy ties overflow the list."""
+    check(ROWS[kind](torch.randn(2, 9000, device=device)), [9000, 1000], 500)
+
+
+@pytest.mark.parametrize("shift", [9, -9], ids=["too few", "too many"])
+def test_a_misleading_sample(device, shift):
+    """It is 128 runs of 16 columns, from one end of the row to the other."""
+    column = torch.arange(16 + 127 * 100, device=device)
+    logits = torch.randn(1, len(column), device=device) + shift * (column % 100 < 16)
+    check(logits, [len(column)], 2048)
+
+
+@pytest.fixture
+def in_parts(device, monkeypatch):
+    """Two rows have five parts each, if they are longer than a tile."""
+    tile = _tiles.TOPK[90]._replace(longest_whole=TILE)
+    monkeypatch.setattr(_tiles, "TOPK", dict.fromkeys(_tiles.TOPK, tile))
+    real = _launch.gpu_of(torch.device(device))
+    monkeypatch.setattr(_topk, "gpu_of", lambda _: real._replace(sms=10))
+    monkeypatch.setattr(_launch, "_plans", {})
+
+
+@pytest.mark.usefixtures("in_parts")
+@pytest.mark.parametrize("kind", ["rising", *map(rare, ["equal", "some NaN", "some ties"])])
+@pytest.mark.parametrize(
+    "lengths", [[16389, 700], rare([11000, MOST]), rare([30000, 8193])], ids=str
+)
+def test_rows_in_parts(device, kind, lengths):
+    """The last part may be shorter than a window, or empty. One part may have every winner."""
+    logits, starts = ROWS[kind](torch.randn(2, 30003, device=device)), int32([3, 1], device)
+    assert len(_topk._plan(logits, starts, 600, starts, None, None, None).launches) == 2
+    check(logits, lengths, 600, starts=starts)
+
+
+@pytest.mark.full
+def test_a_row_whose_sample_has_layers(device):
+    check(torch.randn(1, 2**20 + 77, device=device), [2**20 + 77], 2048)
 
 
 def test_starts(device):
@@ -102,10 +144,10 @@ def test_positions_without_a_slot(device):
     assert (check(logits, [12], 10, page_table=table[:, :0], page_size=2) == MISSING_INDEX).all()
 
 
-@pytest.mark.parametrize("length", [40, 900, 3000])
+@pytest.mark.parametrize("length", [40, 900, 9000])
 def test_a_nan_never_becomes_a_slot(device, length):
     """In a row that is kept whole, one that fits the registers, and a longer one."""
-    logits, table = torch.randn(2, 3000, device=device), int32([range(50)], device)
+    logits, table = torch.randn(2, 9000, device=device), int32([range(150)], device)
     logits[0, 33] = NAN
     slots = check(logits, [length] * 2, 64, page_table=table, page_size=64)
     assert (slots == MISSING_INDEX).sum(1).tolist() == [1, 0] and 33 not in slots[0]

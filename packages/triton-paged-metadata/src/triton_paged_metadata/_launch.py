@@ -59,6 +59,7 @@ class Spec(NamedTuple):
     aligned: tuple[str, ...] = ()  # the addresses and strides that are multiples of 16
     registers: int | None = None  # a thread's most
     unused: tuple[str, ...] = ()  # the parameters that this variant compiles out, as None
+    starts_early: bool = False  # by programmatic dependent launch; it must wait for its inputs
 
     def compile(self, capability: int) -> Any:
         _check_target(capability)
@@ -72,6 +73,7 @@ class Spec(NamedTuple):
         hints = {(names.index(name),): [["tt.divisibility", ALIGN_BYTES]] for name in self.aligned}
         source = _source_type(self.kernel)(self.kernel, types, constants, hints)
         options = {"num_warps": self.warps, "maxnreg": self.registers, "enable_fp_fusion": True}
+        options["launch_pdl"] = self.starts_early
         return compile_or_repair(source, GPUTarget("cuda", capability, 32), options)
 
 

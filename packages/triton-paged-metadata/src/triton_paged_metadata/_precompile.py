@@ -66,7 +66,7 @@ def precompile(
     types = Types(ue8m0=scale_format == "ue8m0", weights=logits_dtype, out=logits_dtype)
     specs: list[Spec] = [_schedule.SPEC, _csr.SPEC, *_logits.clean_specs(logits_dtype)]
     specs += [planner.paged_spec(tokens, heads, dim, page_size, types) for tokens in (1, 2, 4)]
-    specs += [planner.ragged_spec(heads, dim, types), _topk.topk_spec(capability, k, logits_dtype)]
+    specs += [planner.ragged_spec(heads, dim, types), _topk.topk_spec(k, logits_dtype)]
     for dtype in dtypes:
         expect(dtype in SOURCES, "dtypes", f"be among {SOURCES}", dtype, TypeError)
         plain = torch.bfloat16 if dtype == torch.float32 else dtype

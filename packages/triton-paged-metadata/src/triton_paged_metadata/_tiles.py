@@ -13,9 +13,10 @@ class LogitsTile(NamedTuple):
 
 
 class TopkTile(NamedTuple):
-    warps: int
-    loads: int  # that a thread has in flight
-    resident: int
+    longest_whole: int  # of a row that is not cut into parts: their launch costs 1.2 µs
+    fewest_parts: int  # with fewer SMs for each row, it is never cut
+    ahead: int  # the columns that come into L2 during the sample, if each row has an SM
+    crowded_ahead: int  # and otherwise
 
 
 class Stages(NamedTuple):
@@ -47,7 +48,7 @@ SM100_TILE_KEYS = 128  # the MMA's rows: all the lanes of tensor memory
 #: Prefill's sums keep more tokens' rows in registers, and decode's loaders more addresses.
 SM100_PAGED_REGISTERS = Registers(sums=224, loaders=56)
 SM100_RAGGED_REGISTERS = Registers(sums=232, loaders=40)
-TOPK = {90: TopkTile(16, 32, 2), 100: TopkTile(16, 32, 2)}
+TOPK = dict.fromkeys((90, 100), TopkTile(65536, 4, 65536, 16384))
 
 
 def has_tmem(capability: int) -> bool:

@@ -1,5 +1,6 @@
-"""`topk_indices`: its kernel's limits, plan and launch."""
+"""`topk_indices`: its kernel's limits, plan and launches."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,24 +13,29 @@ from ._checks import expect, strides
 from ._formats import MOST
 from ._launch import Launch, Spec, gpu_of, output, planned, runs_kernel
 from ._topk_kernel import topk
+from ._topk_list import COUNT_WORDS
+from ._topk_search import OWN
 
 MOST_K = 8192
-_SMALLEST_ROOM, _WORDS = 1024, 1024
+_WARPS, RESIDENT = 16, 2  # of a program; programs an SM
+_TILE = 32 * _WARPS * OWN.value
 
 
 class _Plan(NamedTuple):
     shape: tuple[int, int]
     scratch: int
-    launch: Launch
+    launches: list[Launch]
 
 
-def topk_spec(capability: int, k: int, dtype: torch.dtype = torch.float32) -> Spec:
+def _room(k: int) -> int:
+    """How many columns the list holds."""
+    return max(2 * next_power_of_2(k), _TILE)
+
+
+def topk_spec(k: int, dtype: torch.dtype = torch.float32) -> Spec:
     expect(k <= MOST_K, "k", f"be at most {MOST_K}", k, NotImplementedError)
-    tile, room = _tiles.choose(_tiles.TOPK, capability), max(2 * next_power_of_2(k), _SMALLEST_ROOM)
-    constants = room, tile.loads, 32 * tile.warps, _WORDS
-    registers = _tiles.registers(tile.warps, tile.resident if room <= 4096 else 1)
-    pointers = dtype, *(torch.int32,) * 5
-    return Spec(topk, pointers, constants, tile.warps, (), registers)
+    pointers, registers = (dtype, *(torch.int32,) * 5), _tiles.registers(_WARPS, RESIDENT)
+    return Spec(topk, pointers, (_room(k),), _WARPS, registers=registers, starts_early=True)
 
 
 @planned
@@ -39,18 +45,26 @@ def _plan(*arguments: Any) -> _Plan:
     wanted = "be torch.float32 or torch.bfloat16"
     expect(logits.dtype != torch.float64, "logits", wanted, logits.dtype, TypeError)
     (rows, columns), gpu = logits.shape, gpu_of(logits.device)
-    spec = topk_spec(gpu.capability, int(k), logits.dtype)
-    programs = min(rows, _tiles.choose(_tiles.TOPK, gpu.capability).resident * gpu.sms) if k else 0
+    launch = partial(Launch, topk_spec(int(k), logits.dtype), logits.device)
+    tile, is_crowded = _tiles.choose(_tiles.TOPK, gpu.capability), rows > gpu.sms
+    early = 0 if is_crowded or starts is not None or columns <= k else min(columns, _TILE)
     lengths, paging = lengths[:, None] if lengths.dim() == 1 else lengths, (1, 0, 0, 0)
     if table is not None and rows:
         width = min(table.shape[1], MOST)
         paging = rows // len(table), strides("page_table", table)[0], width, page_size
-    launch = Launch(
-        spec, logits.device, programs, rows, columns, k, *strides("logits", logits),
+    scalars = (
+        tile.crowded_ahead if is_crowded else tile.ahead, columns, k,
+        *strides("logits", logits),
         lengths.shape[1], *lengths.stride(), *((0, 0) if starts is None else (1, starts.stride(0))),
         *paging, k if out is None else strides("out", out)[0],
     )  # fmt: skip
-    return _Plan(shape, programs * (spec.constants[0] + _WORDS), launch)
+    parts, room = min(gpu.sms // max(rows, 1), _WARPS), _room(int(k))  # a warp joins each part
+    longest_whole = max(tile.longest_whole, room)
+    if not k or parts < tile.fewest_parts or columns <= longest_whole:
+        return _Plan(shape, 0, [launch(rows if k else 0, False, 1, MOST, early, *scalars)])
+    listing = launch(rows * parts, True, parts, longest_whole, 0, *scalars)
+    choosing = launch(rows, False, parts, longest_whole, early, *scalars)
+    return _Plan(shape, rows * parts * (room + COUNT_WORDS.value), [listing, choosing])
 
 
 def topk_indices(
@@ -98,6 +112,9 @@ def topk_indices(
         )
     plan = _plan(*arguments)
     out = output(out, plan.shape, torch.int32, logits)
-    optional = (lengths if x is None else x for x in (starts, page_table))  # absent: never read
-    plan.launch(logits, lengths, *optional, lengths.new_empty(plan.scratch), out)
+    scratch = lengths.new_empty(plan.scratch) if plan.scratch else None
+    # An absent tensor is never read.
+    optional = [lengths if x is None else x for x in (starts, page_table, scratch)]
+    for launch in plan.launches:
+        launch(logits, lengths, *optional, out)
     return out

@@ -110,7 +110,7 @@ class TopK(NamedTuple):
         return []
 
     def verdict(self, device: str, tokens: int = 70_000) -> str:
-        """Rows of every length, of which some are full of ties."""
+        """Rows of every length, of which some are full of ties. A few alone are cut into parts."""
         torch.manual_seed(0)
         logits = torch.randn(tokens // 200 + 4, tokens, device=device).to(self.dtype)
         logits[::3] = logits[::3].round()
@@ -118,7 +118,9 @@ class TopK(NamedTuple):
         table = torch.randperm(tokens, device=device).int()[None]
         options: dict[str, Any] = {"page_table": table, "page_size": 16}
         ours = indexer.topk_indices(logits, lengths, self.k, **options)
-        return _judge_bits((ours, reference.topk_indices(logits, lengths, self.k, **options)))
+        few = indexer.topk_indices(logits[:3], lengths[:3], self.k, **options)
+        exact = reference.topk_indices(logits, lengths, self.k, **options)
+        return _judge_bits((ours, exact), (few, exact[:3]))
 
 
 class Appends(NamedTuple):
