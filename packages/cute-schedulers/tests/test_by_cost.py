@@ -10,7 +10,7 @@ from cutlass import Int32, Int64, cute
 from cute_core import Address, Record, Sequences
 from cute_core.ptx import store_global
 from cute_core.runtime.spec import Block, Pointer, Spec
-from cute_schedulers.by_cost import CLASSES, JOB_WORDS, SortParams, by_cost
+from cute_schedulers.by_cost import CLASSES, JOB_WORDS, ONE_CLASS, SortParams, by_cost
 from cute_schedulers.disjoint import disjoint
 from cute_schedulers.job_sort_spec import SortJobs
 from cute_schedulers.tiles import START
@@ -56,24 +56,24 @@ def tiles_of(target, spec, order, **arrays):
     return [tuple(x) for x in tiles.numpy().tolist() if x[0] >= 0]
 
 
-def sort(target, costs, keeps_order=False):
+def sort(target, costs, least_cost=0):
     """Job `i` is block `i` of request 7, for the second group of heads."""
     jobs = np.zeros((len(costs), JOB_WORDS), np.int32)
     jobs[:, 0], jobs[:, 1], jobs[:, 2], jobs[:, 3] = costs, 7, range(len(costs)), 1
     arrays = {"sorted_jobs": np.zeros_like(jobs), "class_ends": np.zeros(CLASSES, np.int32)}
     arrays = {name: target.array(x) for name, x in arrays.items()}
-    params = SortParams(len(costs), keeps_order)
+    params = SortParams(len(costs), least_cost)
     target.launch(SortJobs(target.arch), CLASSES, params, jobs=target.array(jobs), **arrays)
     return arrays
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keeps_order", [False, True])
-def test_the_sort_is_stable_and_drops_what_is_no_job(target, keeps_order):
+@pytest.mark.parametrize("least_cost", [0, 8, ONE_CLASS])
+def test_the_sort_is_stable_and_drops_what_is_no_job(target, least_cost):
     costs = np.random.default_rng(0).choice([-1, 0, 1, 2, 3, 9, 15, 16, 2**31 - 1], 700).tolist()
-    found = sort(target, costs, keeps_order)
+    found = sort(target, costs, least_cost)
     exact = [i for i, cost in enumerate(costs) if cost >= 0]
-    exact.sort(key=lambda i: 0 if keeps_order else -costs[i].bit_length())
+    exact.sort(key=lambda i: -max(costs[i], least_cost).bit_length())
     assert found["class_ends"].numpy()[-1] == len(exact)
     assert found["sorted_jobs"].numpy()[: len(exact), 2].tolist() == exact
 

@@ -19,6 +19,8 @@ from .tiles import Cursor, WorkTile
 #: One for each number of leading zeros that a cost can have.
 CLASSES = WARP_SIZE
 SORTING_WARPS = 16
+#: As `least_cost`, this keeps the jobs' order, for tiles that wait for earlier ones.
+ONE_CLASS = 1 << 30
 
 
 class Job(Record):
@@ -93,7 +95,7 @@ def job_tensors(jobs: int) -> dict[str, TensorInfo]:
 
 class SortParams(Record):
     size: int
-    keeps_order: bool  # put all jobs into one class, for tiles that wait for earlier ones
+    least_cost: int  # cheaper jobs join this cost's class
     jobs: Address = JOBS
     sorted_jobs: Address = SORTED_JOBS
     ends: Address = CLASS_ENDS

@@ -5,7 +5,7 @@ from cutlass import Int32, Int64, cute, range_constexpr
 
 from cute_core import Address
 from cute_core.device.pipeline import shared_start
-from cute_core.fast_math import WARP_SIZE, ceil_div, count_leading_zeros, minimum, select, warp_sum
+from cute_core.fast_math import WARP_SIZE, ceil_div, count_leading_zeros, maximum, select, warp_sum
 from cute_core.ptx import Value, load_global, load_shared, store_global, store_shared
 from cute_core.record import leaves
 
@@ -26,8 +26,7 @@ def write_job(jobs: Address, index: Value, job: Job) -> None:
 def _class_of(params: SortParams, index: Value) -> Value:
     """0 is the costliest, and -1 stands for no job."""
     (cost,) = load_global(_address(params.jobs, index), [Int32(-1)], index < params.size)
-    rank = count_leading_zeros(cost) - 1
-    return select(params.keeps_order, minimum(rank, 0), rank)
+    return count_leading_zeros(select(cost < 0, cost, maximum(cost, params.least_cost))) - 1
 
 
 @cute.jit

@@ -18,7 +18,7 @@ class SortJobs(Spec):
     block = Block(SORTING_WARPS * WARP_SIZE, shared_bytes=8 * SORTING_WARPS)
 
     def example(self) -> Record:
-        return SortParams(size=0, keeps_order=False)
+        return SortParams(size=0, least_cost=0)
 
     def trace(self, params: Any) -> None:
         from .job_sort import run

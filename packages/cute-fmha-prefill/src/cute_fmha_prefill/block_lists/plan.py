@@ -9,7 +9,7 @@ from cute_core.fast_math import ceil_div
 from cute_core.runtime.launch import Plan
 from cute_core.runtime.spec import Launch, Spec
 from cute_core.runtime.tensors import TensorInfo
-from cute_schedulers.by_cost import CLASSES, SortParams, job_tensors
+from cute_schedulers.by_cost import CLASSES, ONE_CLASS, SortParams, job_tensors
 from cute_schedulers.job_sort_spec import SortJobs
 
 from ..workspace import lay_out
@@ -17,13 +17,17 @@ from .params import WARPS
 from .params_builder import Listing, step_tensors
 from .spec import ClassifyBlocks, ListKeyBlocks, ListSteps, classify_params
 
+#: Lists of fewer keys or queries are sorted as if they had so many. They matter little for the
+#: balance, and each further class would fetch their neighbours' tensors from memory again.
+_SHORT_LIST = 512
+
 
 def _launch(spec: Spec, params: Any) -> Launch:
     return Launch(spec, max(ceil_div(params.order.size, WARPS), 1), params, {})
 
 
-def _sort(arch: str, jobs: int, keeps_order: bool = False) -> Launch:
-    return Launch(SortJobs(arch), CLASSES, SortParams(jobs, keeps_order), {})
+def _sort(arch: str, jobs: int, least_cost: int) -> Launch:
+    return Launch(SortJobs(arch), CLASSES, SortParams(jobs, least_cost), {})
 
 
 def _before(plan: Plan, launches: list[Launch], parts: Mapping[str, TensorInfo]) -> Plan:
@@ -42,11 +46,12 @@ def _before(plan: Plan, launches: list[Launch], parts: Mapping[str, TensorInfo])
 
 def with_key_lists(plan: Plan, listing: Listing, sorts: bool) -> Plan:
     """For a forward kernel, which takes its tiles `by_cost` if it `sorts`."""
-    arch, is_ragged = plan.launches[0].spec.arch, sorts and listing.call.cu_seqlens_q is not None
+    arch = plan.launches[0].spec.arch
+    is_ragged = sorts and listing.call.cu_seqlens_q is not None
     params = listing.key_params(is_ragged, writes_jobs=sorts)
     launches, parts = [_launch(ListKeyBlocks(arch, is_ragged), params)], listing.key_tensors
     if sorts:
-        launches.append(_sort(arch, params.order.size))
+        launches.append(_sort(arch, params.order.size, _SHORT_LIST // listing.tile_n))
         parts |= job_tensors(params.order.size)
     return _before(plan, launches, parts)
 
@@ -59,7 +64,7 @@ def with_step_lists(plan: Plan, listing: Listing, tile_m: int) -> Plan:
     launches = [
         _launch(ListKeyBlocks(arch, False), listing.key_params(False, writes_jobs=False)),
         _launch(ListSteps(arch, is_ragged), steps),
-        _sort(arch, steps.order.size, keeps_order=call.deterministic),
+        _sort(arch, steps.order.size, ONE_CLASS if call.deterministic else _SHORT_LIST // tile_m),
     ]
     parts = listing.key_tensors | step_tensors(steps) | job_tensors(steps.order.size)
     return _before(plan, launches, parts)
