@@ -9,8 +9,9 @@ import torch
 
 from cute_core import Variant, where
 from cute_fmha_prefill.backward import choose_config
+from support import dlpack
 from support.attention import int32, make_qkv, offsets
-from support.gradients import check_gradients, run_kernels, upstream
+from support.gradients import LIMITS, assert_gradient_close, check_gradients, run_kernels, upstream
 from support.variants import make_case
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -160,6 +161,22 @@ def test_any_offsets_stay_in_bounds_and_end(target, starts):
         assert (grad_v.isnan() | (grad_v == 0)).all()
 
 
+@pytest.mark.parametrize("dims", [(128, 128), pytest.param((64, 64), marks=full)], ids=str)
+def test_queries_that_two_requests_share_get_the_sum(target, dims):
+    """Blocks of the second then have some rows that are written already, and some that are not."""
+    q, k, v = make_qkv(target, (130,), (60,), (1, 1), dims)
+    tensors = {"out": torch.zeros_like(q), "lse": torch.full_like(q[..., 0], 5).float()}
+    tensors |= {"grad_out": upstream(q, v)[0], "cu_seqlens_k": offsets([30, 0, 30], q)}
+
+    def grad_q(*starts):
+        found = dlpack.attention_backward(q, k, v, cu_seqlens_q=int32(starts, q), **tensors)
+        return found["q"].double()
+
+    apart = grad_q(0, 70, 0, 0) + grad_q(0, 0, 37, 125)
+    assert apart[:125].any(-1).all()
+    assert_gradient_close("q", grad_q(0, 70, 37, 125), apart, LIMITS[q.dtype])
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "heads"),
     [((1, 0), (1, 9), 2), ((1, 9), (1, 0), 2), ((0, 9), (0, 9), 2), ((1, 9), (1, 9), 0)],
@@ -208,7 +225,7 @@ def test_the_simulator_reorders_runs_that_are_not_deterministic(target):
     """Without that, the test above would show nothing."""
     if target.torch_device != "cpu":
         pytest.skip("a GPU need not change the order")
-    assert distinct_runs(target, 3, deterministic=False) > 1
+    assert distinct_runs(target, 6, deterministic=False) > 1
 
 
 class Custom(Variant):

@@ -44,7 +44,11 @@ SHAPES = {
     "12k GQA, same bits": Shape(1, 12000, (32, 8), deterministic=True),
 }
 #: Values to try for the heuristics.
-ORDERS = [("l2_share", (0.2, 0.4, 1.0, 2.0)), ("packs_in_l2", (0, 1, 1000))]
+ORDERS = [
+    ("l2_share", (0.2, 0.4, 1.0, 2.0)),
+    ("packs_in_l2", (0, 1, 1000)),
+    ("keys_without_clearing", (0, 1 << 20)),
+]
 LIMIT = 1e-2
 
 

@@ -33,6 +33,12 @@ class BackwardConfig(ABC):
 
     ctas: ClassVar[int]  # that share a tile
     dq_in_strips: ClassVar[bool]  # the layout of the dQ accumulator; see `Scratch`
+    has_marks: ClassVar[bool] = False  # whether this chip's kernels know `Scratch.marks`
+
+    @property
+    def can_skip_clearing(self) -> bool:
+        """Whether the kernel can take a dQ accumulator that holds anything."""
+        return False
 
     @property
     def replaces_softmax(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from cute_core.attention.mask import Mask
 from cute_core.attention.variants.program import parse
 from cute_core.runtime.architectures import by_family, row_for
 from cute_core.runtime.gpus import Device
@@ -24,9 +25,13 @@ class Heuristics(NamedTuple):
     packs_in_l2: int
     #: and so many fall to each SM.
     rounds: int
+    #: The dQ accumulator is not cleared if a query sees at most so many keys.
+    keys_without_clearing: int
 
 
-_H100 = Heuristics(choices=sm90.choices, l2_share=0.65, packs_in_l2=4, rounds=4)
+_H100 = Heuristics(
+    choices=sm90.choices, l2_share=0.65, packs_in_l2=4, rounds=4, keys_without_clearing=4096
+)
 #: Blackwell has not been measured, so it starts from the H100's numbers.
 HEURISTICS = by_family(sm90=_H100, sm100=_H100._replace(choices=sm100.choices))
 
@@ -60,13 +65,32 @@ def streamed_bytes(call: AttentionBackward) -> int:
     return 6 * call.q.shape[-1] + 2 * call.v.shape[-1]
 
 
+def _reach(call: AttentionBackward) -> int:
+    """The most keys that the window lets a query see, and the most queries that see a key."""
+    mask = Mask.of(call.causal, call.window)
+    return int(mask.left + mask.right + 1)
+
+
+def skips_clearing(config: BackwardConfig, call: AttentionBackward) -> bool:
+    """Whether the first tile to reach a row of the dQ accumulator stores it, and the others wait.
+
+    That saves a pass over it. But in long requests many tiles reach each row at the same time.
+    """
+    if call.deterministic or not config.can_skip_clearing:
+        return False
+    most = HEURISTICS[config.arch].keys_without_clearing
+    batch, tokens = call.k.with_rank(4).shape[:2]
+    return _reach(call) <= most or bool(batch * tokens <= most * call.batch)
+
+
 def heads_per_tile(config: BackwardConfig, call: AttentionBackward, device: Device) -> int:
     """GQA: how many of a key head's query heads a tile goes through. Postprocess sums the tiles."""
     tuned, q, k = HEURISTICS[config.arch], call.q.with_rank(4), call.k.with_rank(4)
     group, requests = int(q.shape[2] // k.shape[2]), max(call.batch, 1)
     if config.block_sparse:
         group = heads_alike(call)
-    head_bytes = q.shape[0] * q.shape[1] // requests * streamed_bytes(call)
+    queries = min(q.shape[0] * q.shape[1] // requests, _reach(call) + config.tile_n)
+    head_bytes = queries * streamed_bytes(call)
     blocks = max(k.shape[0] * -(-k.shape[1] // config.tile_n), requests)
 
     def suits(pack: int) -> bool:

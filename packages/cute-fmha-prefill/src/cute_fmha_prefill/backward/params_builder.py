@@ -21,11 +21,11 @@ from cute_schedulers.by_cost import by_cost
 
 from ..block_lists.params_builder import Listing
 from .config import BackwardConfig
-from .heuristics import HEURISTICS, heads_per_tile, streamed_bytes
+from .heuristics import HEURISTICS, heads_per_tile, skips_clearing, streamed_bytes
 from .operation import AttentionBackward
 from .params import Params, Target
 from .row_params import PostprocessParams, PreprocessParams, Section, Total
-from .scratch import DQ_REDUCERS, Scratch
+from .scratch import DQ_REDUCERS, MARK_ROWS, MARK_WORDS, Marks, Scratch
 
 
 class AllParams(NamedTuple):
@@ -37,7 +37,7 @@ class AllParams(NamedTuple):
 
 
 def _workspace(
-    call: AttentionBackward, launches: int, semaphores: int, packs: int
+    call: AttentionBackward, launches: int, semaphores: int, marks: int, packs: int
 ) -> dict[str, TensorInfo]:
     """If several tiles share a key head, each leaves a partial dK and dV, in 16 bits."""
     batch, tokens, heads, dim = call.q.shape
@@ -46,7 +46,7 @@ def _workspace(
         copies = packs if packs > 1 else 0
         return TensorInfo.contiguous((*x.shape[:2], x.shape[2] * copies, x.shape[3]), x.dtype)
 
-    chunks, counters = -(-dim // CHUNK), 1 + heads * semaphores * DQ_REDUCERS
+    chunks, counters = -(-dim // CHUNK), 1 + heads * (semaphores * DQ_REDUCERS + marks)
     return {
         "counters": TensorInfo.contiguous((launches, counters), "int32"),
         "statistics": TensorInfo.contiguous((heads, 2, batch * tokens, 2), "float32"),
@@ -104,7 +104,9 @@ def make_params(config: BackwardConfig, given: AttentionBackward, device: Device
     pack, rows = heads_per_tile(config, given, device), outer * tokens
     packs = max(heads // call.k.shape[2] // pack, 1)
     semaphores = rows // config.tile_m + batch + 1 if call.deterministic else 0
-    workspace = _workspace(call, config.qk_dim // config.dk_dim, semaphores, packs)
+    mark_words = (rows // MARK_ROWS + 1) * MARK_WORDS if skips_clearing(config, given) else 0
+    marks = Marks(start=1 + heads * semaphores * DQ_REDUCERS, words=mark_words)
+    workspace = _workspace(call, config.qk_dim // config.dk_dim, semaphores, mark_words, packs)
     tensors = call.given() | workspace
 
     def rows_of(name: str) -> Rows:
@@ -155,6 +157,7 @@ def make_params(config: BackwardConfig, given: AttentionBackward, device: Device
             chunks=workspace["dq_accum"].shape[1],
             semaphores=semaphores,
             dq_in_strips=config.dq_in_strips,
+            marks=marks if config.has_marks else None,
         ),
         variant=Arguments.of(call.variant._replace(program=with_slope(call.variant.program))),
         first_channel=0 if config.is_sliced else None,

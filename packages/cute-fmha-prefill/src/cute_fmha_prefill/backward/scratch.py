@@ -4,6 +4,7 @@ from typing import Any
 
 from cute_core import Address, Record, Static
 from cute_core.device.tma import CHUNK
+from cute_core.fast_math import divide
 from cute_core.record import Long
 
 STATISTICS_BYTES = 8  # a row's LSE, in log2 units, and its delta
@@ -16,12 +17,22 @@ RUN = 16
 DQ_REDUCERS = 2  # on Hopper, the warps of a CTA that add to the dQ accumulator
 STRIP = CHUNK // 2  # channels
 STRIP_BYTES = 4 * STRIP
+MARK_ROWS = 32  # in a word of marks
+CLAIMED, WRITTEN = 0, 4  # the bytes at which a reducer's two words for the same rows start
+MARK_WORDS = 2 * DQ_REDUCERS  # for those rows
+
+
+class Marks(Record):
+    """Bits among the counters, which say what Hopper's kernel has written of the dQ accumulator."""
+
+    start: Long  # in words
+    words: Long  # of a head; 0 if the preprocess clears the accumulator instead
 
 
 class Scratch(Record):
     """Requests are not padded, so a block of rows may start anywhere."""
 
-    counters: Address  # the next tile's; for a deterministic call, then those of `semaphore_at`
+    counters: Address  # the next tile's; then those of `semaphore_at`, or the `marks`
     statistics: Address  # for each head: by row, and then the large LSEs by row
     dq_accum: Address  # float32, by head, chunk or strip of channels, and row
     rows: Long
@@ -29,6 +40,12 @@ class Scratch(Record):
     semaphores: Long  # of a head, for its blocks of queries; 0 unless the call is deterministic
     #: The order within either suits the accumulators of one chip, and shared memory's banks.
     dq_in_strips: Static[bool]
+    marks: Marks | None
+
+    @property
+    def is_cleared(self) -> Any:
+        """Whether the preprocess fills the dQ accumulator with zeros."""
+        return self.marks is None or self.marks.words == 0
 
     def statistics_at(self, head: Any, row: Any) -> Any:
         return self.statistics + (2 * self.rows * head + row) * STATISTICS_BYTES
@@ -45,6 +62,11 @@ class Scratch(Record):
     def semaphore_at(self, head: Any, block: Any, reducer: Any) -> Any:
         """It counts the warps that have added to a block of queries."""
         return self.counters + ((self.semaphores * head + block) * DQ_REDUCERS + reducer + 1) * 4
+
+    def marks_at(self, head: Any, row: Any, reducer: Any) -> Any:
+        marks: Any = self.marks
+        word = marks.words * head + divide(row, MARK_ROWS)[0] * MARK_WORDS + 2 * reducer
+        return self.counters + (marks.start + word) * 4
 
 
 def offset_in_dq_accum(row: Any, channel: Any) -> Any:

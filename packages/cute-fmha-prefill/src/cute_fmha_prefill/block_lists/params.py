@@ -115,6 +115,7 @@ class StepListParams(Record):
     source: KeyLists
     tile_m: Divisor
     steps_per_row: int
+    least_cost: int  # in steps
     target: Lists  # a slot for each index of the order
     jobs: Address
 

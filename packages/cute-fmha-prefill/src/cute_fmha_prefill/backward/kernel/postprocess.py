@@ -14,7 +14,16 @@ from cute_core.fast_math import LOG2_E, WARP_SIZE, exp2, select, warp_sum
 from cute_core.ptx import Value, load_global, load_shared, pack_all, store_global, store_shared
 
 from ..row_params import LANES, THREADS, PostprocessParams, Total
-from ..scratch import LARGE_MARK, RUN, STRIP, Scratch, offset_in_dq_accum, offset_in_strip
+from ..scratch import (
+    LARGE_MARK,
+    MARK_ROWS,
+    RUN,
+    STRIP,
+    WRITTEN,
+    Scratch,
+    offset_in_dq_accum,
+    offset_in_strip,
+)
 from .preprocess import VECTOR, load_vector
 
 
@@ -38,16 +47,26 @@ def _load_run(
     return values[::2] + values[1::2]
 
 
+def _is_written(scratch: Scratch, head: Value, row: Value, when: Value) -> Value:
+    """Unless it was cleared, a row of the dQ accumulator that no tile reached holds anything."""
+    if scratch.marks is None:
+        return True
+    address = scratch.marks_at(head, row, reducer=0) + WRITTEN
+    (word,) = load_global(address, [Int32(-1)], when & ~scratch.is_cleared)
+    return word >> (row & MARK_ROWS - 1) & 1 != 0
+
+
 @cute.jit
 def _round_dq(dtype: str, params: PostprocessParams, cta: Value, thread: Value) -> None:
     row, exists, at = params.queries.locate(cta, thread)
     target = params.grad_q.address(*at)
     first = (thread & (LANES - 1)) * RUN
+    is_written = _is_written(params.scratch, at[2], row, exists)
     for chunk in cutlass.range(params.scratch.chunks, unroll=1):
         values = _load_run(params.scratch, at[2], chunk, row, first, exists)
         for i in cutlass.range_constexpr(0, RUN, VECTOR):
             channel = chunk * CHUNK + first + i
-            scaled = [x * params.scale for x in values[i : i + VECTOR]]
+            scaled = [select(is_written, x * params.scale, 0.0) for x in values[i : i + VECTOR]]
             wanted = exists & (channel < params.queries.channels)
             _store_vector(target, channel, scaled, wanted, dtype)
 

@@ -1,5 +1,6 @@
-"""The backward preprocess: writes each row's LSE and delta; clears dQ's accumulator and counters.
+"""The backward preprocess: writes each row's LSE and delta; clears the counters.
 
+It clears dQ's accumulator too, unless the main kernel marks the rows that it has written.
 A row's *delta* is `out . grad_out - grad_lse`, as in `dS = P * (dP - delta)`.
 """
 
@@ -74,7 +75,7 @@ def run(dtype: str, params: PreprocessParams) -> None:
     for first in cutlass.range(0, channels, CHUNK, unroll=1):
         dot += _chunk_dot(dtype, rows, first + lane * VECTOR, channels, exists)
     _write_statistics(params, at, row, warp_sum(dot, LANES), exists & (lane == 0))
-    for chunk in cutlass.range(scratch.chunks, unroll=1):
+    for chunk in cutlass.range(select(scratch.is_cleared, scratch.chunks, 0), unroll=1):
         _clear(scratch.dq_accum_at(at[2], chunk, row), lane, exists)
     counter = Int64(cta) * THREADS + thread
     while counter < params.counters:

@@ -13,10 +13,11 @@ from cute_core.device.warp_layout import WARP_GROUP
 from cute_core.fast_math import WARP_SIZE, select
 from cute_core.ptx import Value, asm, load_shared, pin, store_shared
 
+from ....block_lists.params import Entry
 from ...params import Step, Tile
 from ...scratch import DQ_ACCUM_BYTES, offset_in_dq_accum
 from ..worker import DELTA, Position
-from .config import GROUP_KEYS, GROUPS, SCORE_STAGES
+from .config import GROUP_KEYS, GROUPS, SCORE_STAGES, DqSlice
 from .worker import WorkerSm90
 
 Registers = tuple[Value, ...]
@@ -30,6 +31,7 @@ class Compute(WorkerSm90):
     @cute.jit
     def run(self) -> None:
         config = self.config
+        walk = self.params.replace(step_lists=None)  # through a list's places; see `listed`
         tile_idx = Int32(0)
         step_idx = Int32(0)
         tile = self.receive(tile_idx)
@@ -37,11 +39,11 @@ class Compute(WorkerSm90):
             grad_k, grad_v = self.zeros(config.dk_dim), self.zeros(config.dv_dim)
             self.k.wait(tile_idx)
             self.v.wait(tile_idx)
-            step = self.params.first_step(tile)
+            step = walk.first_step(tile)
             while step.head < tile.end_head:
                 p, ds = self.p_and_ds(tile_idx, step, step_idx)
                 grad_k, grad_v = self.accumulate(tile_idx, step_idx, p, ds, grad_k, grad_v)
-                step = self.params.step_after(tile, step)
+                step = walk.step_after(tile, step)
                 step_idx += 1
             self.v.release(tile_idx)
             self.k.release(tile_idx)
@@ -49,12 +51,23 @@ class Compute(WorkerSm90):
             tile_idx += 1
             tile = self.receive(tile_idx)
 
+    def listed(self, step: Step, step_idx: Value) -> Step:
+        """With a block mask, the step at this place in the list. It comes with the statistics.
+
+        From global memory, its load would stand between two steps, with no MMA in flight.
+        """
+        if not self.config.block_sparse:
+            return step
+        entry = Entry(*load_shared(self.entry_at(step_idx), [Int32]))
+        return Step(step.head, entry.block, place=step.block, entry=entry)
+
     def p_and_ds(self, tile_idx: Value, step: Step, step_idx: Value) -> tuple[Registers, Registers]:
         """`S = K @ Q.T` and `dP = V @ dO.T`; returns P and dS as A operands. exp runs under dP."""
         config = self.config
         self.q.wait(step_idx)
         scores = self.issue_s_or_dp(self.k.buffer(tile_idx), self.q.buffer(step_idx), config.qk_dim)
         self.statistics.wait(step_idx)
+        step = self.listed(step, step_idx)
         has_large_lse = self.has_large_lse(step_idx)  # so early that the assembler cannot delay it
         self.grad_out.wait(step_idx)
         dp = self.issue_s_or_dp(
@@ -91,12 +104,12 @@ class Compute(WorkerSm90):
         grad_v = wgmma.mma_rs_nn(grad_v, p, grad_out, config.dtype)
         shared_ds = self.exchange_ds(ds, step_idx)
         first, *others = config.dq_slices(self.group())
-        dq_slice = self.issue_dq(tile_idx, shared_ds, *first)
+        dq_slice = self.issue_dq(tile_idx, shared_ds, first)
         grad_v = wgmma.wait(grad_v, pending=1)
         self.grad_out.release(step_idx)
-        for i, at in enumerate(others):
+        for i, part in enumerate(others):
             earlier = dq_slice
-            dq_slice = self.issue_dq(tile_idx, shared_ds, *at)
+            dq_slice = self.issue_dq(tile_idx, shared_ds, part)
             self.stage(tile_idx, step_idx, i, wgmma.wait(earlier, pending=1))
         q = self.q.buffer(step_idx) + self.own_channels(config.dk_dim)
         grad_k = wgmma.mma_rs_nn(grad_k, ds, q, config.dtype)
@@ -153,13 +166,13 @@ class Compute(WorkerSm90):
         asm(f"bar.sync 1, {GROUPS * WARP_GROUP * WARP_SIZE};")
         return tile
 
-    def issue_dq(self, tile_idx: Value, shared_ds: Value, chunk: Value, query: Value) -> Registers:
+    def issue_dq(self, tile_idx: Value, shared_ds: Value, part: DqSlice) -> Registers:
         """Start a slice of `dQ.T = K.T @ dS`: a chunk of channels, by a multiple of 8 queries."""
         config = self.config
-        ds = shared_ds + query * ROW_BYTES
-        k = self.k.buffer(tile_idx) + chunk * tile_bytes(config.tile_n, CHUNK)
+        ds = shared_ds + part.query * ROW_BYTES
+        k = self.k.buffer(tile_idx) + part.chunk * tile_bytes(config.tile_n, CHUNK)
         k += self.first_channel * (config.tile_n * ELEMENT_BYTES)
-        sizes = config.tile_m, config.dtype, config.dq_slice_rows
+        sizes = config.tile_m, config.dtype, part.rows
         return wgmma.mma_ss_tt(k, config.tile_n, ds, *sizes)
 
     def stage(self, tile_idx: Value, step_idx: Value, index: int, dq_slice: Registers) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from cute_core.device.tma import CHUNK, tile_bytes
 from cute_core.device.warp_layout import WARP_GROUP, Pipe, Role, WarpLayout
@@ -13,7 +13,16 @@ from ...scratch import DQ_ACCUM_BYTES, DQ_REDUCERS
 GROUPS, GROUP_KEYS = DQ_REDUCERS, 64
 SCORE_STAGES = 2
 _TILE_ALIGN = 1024
+_ENTRY_BYTES = 16  # a word, padded to the alignment of the statistics
 _REGISTERS = 24, 240  # of a loading thread, and of a computing one
+
+
+class DqSlice(NamedTuple):
+    """A part of a step's dQ, which one MMA gives and one bulk copy takes."""
+
+    chunk: Any  # of channels
+    query: Any  # its first
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class BackwardSm90(BackwardConfig):
 
     ctas = 1
     dq_in_strips = False
+    has_marks = True
 
     @property
     def chunks(self) -> int:
@@ -32,20 +42,19 @@ class BackwardSm90(BackwardConfig):
         """How many warp groups have the same keys, and a part of dK's and dV's channels each."""
         return GROUPS * GROUP_KEYS // self.tile_n
 
-    @property
-    def halves_queries(self) -> bool:
-        """Whether a dQ reducer has half of a step's queries, not every other chunk of channels."""
-        return self.chunks % GROUPS != 0
+    def dq_slices(self, reducer: Any) -> list[DqSlice]:
+        """A reducer has every other chunk, and half the queries of one that is left over.
+
+        A half reads as much of K from shared memory as a whole does.
+        """
+        paired, half = self.chunks - self.chunks % DQ_REDUCERS, self.tile_m // DQ_REDUCERS
+        whole = [DqSlice(i + reducer, 0, self.tile_m) for i in range(0, paired, DQ_REDUCERS)]
+        return whole + [DqSlice(i, reducer * half, half) for i in range(paired, self.chunks)]
 
     @property
-    def dq_slice_rows(self) -> int:
-        return self.tile_m // DQ_REDUCERS if self.halves_queries else self.tile_m
-
-    def dq_slices(self, reducer: Any) -> list[tuple[Any, Any]]:
-        """A reducer's slices of a step's dQ, each as (chunk, first query)."""
-        if self.halves_queries:
-            return [(chunk, reducer * self.dq_slice_rows) for chunk in range(self.chunks)]
-        return [(chunk + reducer, 0) for chunk in range(0, self.chunks, DQ_REDUCERS)]
+    def can_skip_clearing(self) -> bool:
+        """The steps of wider heads are too short to hide the wait for a row's first store."""
+        return len(self.dq_slices(0)) == 1
 
     @property
     def score_bytes(self) -> int:
@@ -71,19 +80,21 @@ class BackwardSm90(BackwardConfig):
             ),
         )
         queries, keys, users = self.tile_m, self.tile_n, ("compute",)
+        entry_bytes = _ENTRY_BYTES if self.block_sparse else 0
+        statistics = self.statistics_pipe("compute", self.q_stages)
         pipes = (
             self.tiles_pipe(followers=("keys", "reduce", "compute")),
             Pipe("k", "keys", users, self.kv_stages, tile_bytes(keys, self.qk_dim)),
             Pipe("v", "keys", users, self.kv_stages, tile_bytes(keys, self.v_dim)),
             Pipe("q", "queries", users, self.q_stages, tile_bytes(queries, self.qk_dim)),
             Pipe("grad_out", "queries", users, self.q_stages, tile_bytes(queries, self.v_dim)),
-            self.statistics_pipe("compute", self.q_stages),
+            statistics._replace(stage_bytes=statistics.stage_bytes + entry_bytes),
             Pipe(
                 "dq_accum",
                 "compute",
                 ("reduce",),
                 DQ_REDUCERS * self.dq_stages,
-                self.dq_slice_rows * DQ_ACCUM_BYTES,
+                self.dq_slices(0)[0].rows * DQ_ACCUM_BYTES,
                 alternating=True,
             ),
         )
@@ -100,7 +111,7 @@ def choices(arch: str, dtype: str, has_variant: bool) -> list[BackwardConfig]:
         config(qk_dim=64, v_dim=64, tile_n=128, tile_m=96 if has_variant else 128, kv_stages=2),
         config(qk_dim=96, v_dim=96, tile_n=128, tile_m=64 if has_variant else 80),
         config(qk_dim=128, v_dim=128, tile_n=128, tile_m=64 if has_variant else 80),
-        config(qk_dim=192, v_dim=128, tile_n=128, tile_m=32 if has_variant else 48, dq_stages=3),
+        config(qk_dim=192, v_dim=128, tile_n=128, tile_m=32 if has_variant else 48, dq_stages=2),
         config(qk_dim=256, v_dim=256, tile_n=64, tile_m=48, dq_stages=2),
         config(qk_dim=512, v_dim=512, tile_n=64, tile_m=32, q_stages=1),
     ]

@@ -1,15 +1,20 @@
 """The dQ reduce warps: they add each step's dQ to the dQ accumulator in global memory."""
 
-from cutlass import Int32, cute, range_constexpr
+import cutlass
+from cutlass import Boolean, Int32, const_expr, cute, range_constexpr
 
 from cute_core.device.tma import CHUNK
-from cute_core.fast_math import divide, minimum
-from cute_core.ptx import Value, asm
+from cute_core.fast_math import WARP_SIZE, divide, minimum
+from cute_core.ptx import Value, asm, store_global
 
 from ...params import Step, Tile
-from ...scratch import DQ_ACCUM_BYTES
+from ...scratch import DQ_ACCUM_BYTES, MARK_ROWS
 from ..semaphore import end_turn, wait_for_turn
+from .config import DqSlice
+from .row_marks import RowMarks
 from .worker import WorkerSm90
+
+_TO_GLOBAL = "global.shared::cta.bulk_group"
 
 
 class DqReducer(WorkerSm90):
@@ -41,24 +46,70 @@ class DqReducer(WorkerSm90):
         semaphore = scratch.semaphore_at(step.head, tile.semaphore + step.block, self.reducer)
         if deterministic:
             wait_for_turn(semaphore, self.params.semaphore_value(tile, step, query, config.tile_n))
+        rows = minimum(tile.queries.length - query, config.tile_m)
+        marks = RowMarks.of(scratch, step.head, tile.row + query, rows, self.reducer)
+        is_first = Boolean(False)
+        if const_expr(config.can_skip_clearing):
+            is_first = self.claim(marks, step.head, tile.row + query, step_idx)
         for i in range_constexpr(len(dq_slices)):
             item = self.dq_item(step_idx, i, self.reducer)
-            chunk = divide(self.first_channel, CHUNK)[0] + dq_slices[i][0]
-            self.add_slice(tile, step.head, chunk, query + dq_slices[i][1], item)
+            self.add_slice(tile, step.head, query, dq_slices[i], item, is_first)
+        if is_first:
+            marks.publish(marks.bits)
         if deterministic:
             end_turn(semaphore)
 
     @cute.jit
-    def add_slice(self, tile: Tile, head: Value, chunk: Value, query: Value, item: Value) -> None:
+    def claim(self, marks: RowMarks, head: Value, row: Value, step_idx: Value) -> Value:
+        """Whether this warp must store the step's rows. If not, they are ready to be added to."""
+        is_first = Boolean(False)
+        is_ready = Boolean(self.params.scratch.is_cleared)
+        if ~is_ready:
+            is_ready = marks.are_written()
+        if ~is_ready:
+            # Until its dQ is here, this step may depend on the other reducer, and so on other CTAs.
+            self.dq_accum.wait(self.dq_item(step_idx, 0, self.reducer))
+            claimed = marks.claim()
+            is_first = marks.cover(claimed)
+            if ~is_first:
+                if cute.arch.vote_any_sync(claimed != 0):
+                    self.clear(head, row, claimed)
+                    marks.publish(claimed)
+                marks.wait()
+        return is_first
+
+    @cute.jit
+    def clear(self, head: Value, first: Value, claimed: Value) -> None:
+        """Zero the `claimed` rows of a step whose other rows another warp has.
+
+        That is rare: both must claim at the same time, or their requests overlap.
+        """
         scratch = self.params.scratch
-        rows = tile.queries.length - query
-        target = scratch.dq_accum_at(head, chunk, tile.row + query)
-        size = minimum(rows, self.config.dq_slice_rows) * DQ_ACCUM_BYTES
+        (part,) = self.config.dq_slices(self.reducer)
+        lane_bytes = cute.arch.lane_idx() * (DQ_ACCUM_BYTES // WARP_SIZE)
+        for row in cutlass.range(first + part.query, first + part.query + part.rows, unroll=1):
+            lane, bit = divide(row - (first & -MARK_ROWS), MARK_ROWS)
+            is_own = cute.arch.shuffle_sync(claimed, lane) >> bit & 1 != 0
+            target = scratch.dq_accum_at(head, part.chunk, row) + lane_bytes
+            store_global(target, [Int32(0)] * 2, is_own & (part.chunk < scratch.chunks))
+
+    @cute.jit
+    def add_slice(
+        self, tile: Tile, head: Value, query: Value, part: DqSlice, item: Value, is_first: Value
+    ) -> None:
+        scratch = self.params.scratch
+        chunk = divide(self.first_channel, CHUNK)[0] + part.chunk
+        rows = tile.queries.length - (query + part.query)
+        target = scratch.dq_accum_at(head, chunk, tile.row + query + part.query)
+        size = minimum(rows, part.rows) * DQ_ACCUM_BYTES
         self.dq_accum.wait(item)
         if (rows > 0) & (chunk < scratch.chunks):
             with cute.arch.elect_one():
-                text = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;"
-                asm(text, target, self.dq_accum.buffer(item), size)
+                operands = target, self.dq_accum.buffer(item), size
+                if is_first:
+                    asm(f"cp.async.bulk.{_TO_GLOBAL} [$0], [$1], $2;", *operands)
+                else:
+                    asm(f"cp.reduce.async.bulk.{_TO_GLOBAL}.add.f32 [$0], [$1], $2;", *operands)
                 cute.arch.cp_async_bulk_commit_group()
                 cute.arch.cp_async_bulk_wait_group(0, read=True)
         self.dq_accum.done(item)

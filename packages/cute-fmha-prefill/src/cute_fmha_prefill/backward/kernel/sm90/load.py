@@ -4,8 +4,9 @@ from cutlass import cute
 
 from cute_core.device import transfers
 from cute_core.fast_math import clamp, minimum, select
-from cute_core.ptx import Value
+from cute_core.ptx import Value, asm
 
+from ....block_lists.params import STEP_WORDS
 from ...params import Step, Tile
 from ..load import Loader
 from .worker import WorkerSm90
@@ -29,7 +30,11 @@ class LoaderSm90(WorkerSm90, Loader):
         used = minimum(queries.length - first, config.tile_m)
         at = queries.batch, queries.offset + first, used, step.head
         transfers.load(params.q, params.q.corner(*at), config.qk_dim, self.q, step_idx)
-        # A stage of the statistics is free when that of q is.
+        # A stage of the statistics is free when that of q is. Their barrier covers the entry too.
+        if params.step_lists is not None and step.place is not None:
+            source = params.step_lists.address(tile.step_list, step.place * STEP_WORDS)
+            text = "cp.async.ca.shared.global [$0], [$1], 4;"
+            asm(text, self.entry_at(step_idx), source, when=cute.arch.lane_idx() == 0)
         self.load_statistics(step.head, tile.row + first, used, step_idx)
         corner = params.grad_out.corner(*at)
         transfers.load(params.grad_out, corner, config.v_dim, self.grad_out, step_idx)

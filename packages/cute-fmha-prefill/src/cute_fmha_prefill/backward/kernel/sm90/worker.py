@@ -4,7 +4,7 @@ from cute_core import Static
 from cute_core.device.pipeline import Pipeline
 from cute_core.ptx import Value
 
-from ...scratch import DQ_REDUCERS
+from ...scratch import DQ_REDUCERS, STATISTICS_BYTES
 from ..worker import Worker
 from .config import BackwardSm90
 
@@ -14,6 +14,10 @@ class WorkerSm90(Worker):
     q: Pipeline
     grad_out: Pipeline
     dq_accum: Pipeline
+
+    def entry_at(self, step_idx: Value) -> Value:
+        """With a block mask, a step's entry follows its statistics in shared memory."""
+        return self.statistics.buffer(step_idx) + self.config.tile_m * STATISTICS_BYTES
 
     def dq_item(self, step_idx: Value, index: int, reducer: Value) -> Value:
         """The item of the `dq_accum` pipeline that carries one slice of a step's dQ."""
