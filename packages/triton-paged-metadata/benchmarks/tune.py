@@ -40,7 +40,7 @@ PAGED = {
 }
 RAGGED = {
     128: [(64, 4, 4, 3), (64, 4, 3, 3), (64, 4, 6, 3), (64, 4, 4, 2), (128, 4, 3, 2)],
-    256: [(64, 4, 4, 2), (64, 4, 3, 2), (64, 4, 6, 2), (128, 8, 4, 1)],
+    256: [(64, 4, 4, 2), (64, 4, 3, 2), (64, 4, 6, 2)],
 }
 #: Blackwell's stages of Q, of K and of the scores.
 STAGES = {
@@ -77,7 +77,7 @@ def hopper_entries() -> list[Entry]:
         found.append(Entry(f"SM90_PAGED, {columns}", table, columns, tiles, spec, cases))
     for columns in (table := _tiles.SM90_RAGGED):
         heads, tiles = columns // 4, list(starmap(LogitsTile, RAGGED[columns]))
-        spec = partial(_logits_sm90.ragged_spec, heads, DIM)
+        spec = partial(_logits.planner(90).ragged_spec, heads, DIM)
         cases = [partial(ragged_logits, *shape, heads) for shape in PROMPTS]
         found.append(Entry(f"SM90_RAGGED, {columns}", table, columns, tiles, spec, cases))
     return found

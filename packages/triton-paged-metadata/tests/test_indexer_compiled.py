@@ -63,10 +63,28 @@ def test_paged_loop(tmp_path, tokens, heads, page, types):
 
 
 @pytest.mark.parametrize("types", [Types(), rare(MX_TYPES)], ids=["float32", "mx"])
-@pytest.mark.parametrize("heads", [rare(8), rare(32), 64])
+@pytest.mark.parametrize("heads", [rare(8), 32])
 def test_ragged_loop(tmp_path, heads, types):
     tile = _logits_sm90.fit(_tiles.SM90_RAGGED, 4, heads)[0]
     check_main_loop(_logits_sm90.ragged_spec(heads, 128, types), tile, tmp_path)
+
+
+@pytest.mark.parametrize("types", [Types(), rare(MX_TYPES)], ids=["float32", "mx"])
+@pytest.mark.parametrize("heads", [64, rare(128)])
+def test_wide_ragged_products_overlap_their_sums(tmp_path, heads, types):
+    """An assembler that doubts the order waits after each of the eight MMAs."""
+    spec = _logits.planner(90).ragged_spec(heads, 128, types)
+    code = machine_code(spec, 90, tmp_path)
+    loops = (Counter(code[i].opcode for i in loop) for loop in sass.loops(code))
+    opcodes = next(loop for loop in loops if sass.count(loop, "QGMMA"))
+    assert sass.count(opcodes, "QGMMA") == 8 and sass.count(opcodes, "WARPGROUP.DEPBAR") == 2
+    assert not sass.count(opcodes, "LDL", "STL", "MEMBAR")
+    assert 2 * (spec.compile(90).metadata.shared + 1024) <= SHARED_BYTES
+
+
+@pytest.mark.full
+def test_a_gpu_without_wgmma_has_wide_ragged_logits():
+    assert "mma.sync" in _logits.planner(120).ragged_spec(64, 128).compile(120).asm["ptx"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, rare(torch.bfloat16)], ids=str)
@@ -187,6 +205,7 @@ def test_another_process_finds_what_was_precompiled(tmp_path, monkeypatch, arch)
 def test_cache_keys_do_not_depend_on_the_order_of_use():
     script = """
 import sys, triton, triton_paged_metadata as indexer, triton_paged_metadata._sm100.plan
+import triton_paged_metadata._wide_ragged
 modules = [x for name, x in sorted(sys.modules.items()) if name.startswith(indexer.__name__)]
 found = [x for m in modules for x in vars(m).values() if isinstance(x, triton.JITFunction)]
 kernels = [x for x in found if not x.__name__.startswith("_")]
@@ -194,6 +213,14 @@ print(*sorted(x.cache_key for x in kernels[:: int(sys.argv[1])]))
 """
     keys = [subprocess.check_output([sys.executable, "-c", script, x]) for x in ("1", "-1")]
     assert keys[0] == keys[1] and len(keys[0].split()) >= 9
+
+
+@pytest.mark.slow
+def test_it_imports_with_tritons_interpreter_on(monkeypatch):
+    """As in engines that run on a CPU."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    script = "import triton_paged_metadata as x; x._logits.planner(90).ragged_spec(64, 128)"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_precompile_has_the_appends_of_other_formats(monkeypatch):

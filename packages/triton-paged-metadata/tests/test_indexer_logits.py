@@ -139,7 +139,8 @@ def test_empty_calls(device):
 
 
 @pytest.mark.parametrize(
-    ("heads", "dim"), [(64, 128), rare(32, 64), rare(8, 32), (20, 64), rare(128, 128)]
+    ("heads", "dim"),
+    [(64, 128), rare(32, 64), rare(8, 32), (20, 64), rare(128, 128), rare(40, 32), rare(70, 64)],
 )
 @pytest.mark.parametrize("max_keys", [None, 330])
 def test_ragged(device, heads, dim, max_keys):
@@ -150,9 +151,10 @@ def test_ragged(device, heads, dim, max_keys):
 
 
 @pytest.mark.parametrize("max_keys", [None, 100, 5000])
-def test_ragged_values_out_of_range(device, max_keys):
+@pytest.mark.parametrize("heads", [32, 64])
+def test_ragged_values_out_of_range(device, heads, max_keys):
     starts, ends = [-5, -MOST - 1, 250, MOST, 20, 0], [50, MOST, 999, MOST, -MOST - 1, 300]
-    inputs = ragged_inputs(starts, ends, 300, device=device)
+    inputs = ragged_inputs(starts, ends, 300, heads, device=device)
     check_logits(mqa_logits, *inputs, max_keys=max_keys, clean=True)
 
 
@@ -166,8 +168,19 @@ def test_a_range_that_leaves_the_keys_is_nan(device, max_keys):
         assert logits.isfinite().sum(1).tolist() == [0, 50, 0, 0, 0]
 
 
-def test_ragged_strides(device):
-    q, k, scales, weights, *spans = ragged_inputs([0, 5, 70], [100, 90, 200], 200, device=device)
+@pytest.mark.parametrize("keys", [0, 1, 3000])
+def test_wide_ragged_products(device, keys):
+    """Their keys come by a tensor map. The most go round a program's stages several times."""
+    starts, ends = [0] * 5, [keys] * 4 + [4]
+    q, k, *rest = ragged_inputs(starts, ends, keys, heads=64, device=device)
+    check_logits(mqa_logits, q, k, *rest, max_keys=max(keys, 3), clean=True)
+    assert mqa_logits(*ragged_inputs([], [], keys, heads=64, device=device)).shape == (0, keys)
+
+
+@pytest.mark.parametrize("heads", [32, 64])
+def test_ragged_strides(device, heads):
+    inputs = ragged_inputs([0, 5, 70], [100, 90, 200], 200, heads, device=device)
+    q, k, scales, weights, *spans = inputs
     spans = torch.stack(spans, dim=1).unbind(1)
     rest = padded(k), padded(scales[:, None], 2), padded(weights, 1), *spans
     out = padded(torch.empty(3, 200, device=device), 1)

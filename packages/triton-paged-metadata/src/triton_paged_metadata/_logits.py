@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, knobs
 
 from . import _logits_kernels as kernels
 from . import _logits_sm90, _tiles, _validate, reference
@@ -29,6 +29,11 @@ class _Plan(NamedTuple):
 
 def planner(capability: int) -> ModuleType:
     """It has `paged_spec`, `ragged_spec`, `plan_paged` and `plan_ragged`."""
+    # These imports are late because with TRITON_INTERPRET, Gluon cannot call Triton's functions.
+    if capability == 90 and not knobs.runtime.interpret:
+        from . import _wide_ragged
+
+        return _wide_ragged
     if not _tiles.has_tmem(capability):
         return _logits_sm90
     from ._sm100 import plan

@@ -234,7 +234,7 @@ def _fill_nan(row: tl.tensor, begin: tl.tensor, end: tl.tensor) -> None:
 
 
 @triton.jit
-def _checked_range(
+def checked_range(
     ranges: tl.tuple, row: tl.tensor, exists: tl.tensor, UE8M0: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """`key_range`, which is also refused if its first scale is misnamed: that spares the loop."""
@@ -285,11 +285,11 @@ def ragged_logits(
     first_row = (program // splits * TOKENS).to(tl.int64)
     row = first_row + tl.arange(0, TOKENS)
     ranges = starts, ends, starts_stride, ends_stride, keys, k_scale, scale_stride
-    start, end, outside = _checked_range(ranges, row, row < tokens, UE8M0)
+    start, end, outside = checked_range(ranges, row, row < tokens, UE8M0)
     if tl.max(outside.to(tl.int32)) > 0:
         for i in range(program % splits, TOKENS, splits):
             own = first_row + i
-            span = _checked_range(ranges, own, own < tokens, UE8M0)
+            span = checked_range(ranges, own, own < tokens, UE8M0)
             if span[2]:
                 _fill_nan(
                     out + own * out_stride, *column_range(span[0], span[1], columns, from_start)

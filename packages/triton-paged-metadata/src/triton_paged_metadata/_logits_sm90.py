@@ -17,7 +17,7 @@ from .arguments import FP8
 I32 = torch.int32
 _FEWEST_HEADS = 16  # the narrowest product that Triton gives to the newer tensor cores
 _MOST_TOKENS = 4  # of a product: one for each lane that shares a row
-_WAVES = 16  # of ragged programs, so that the last one's idle SMs cost little
+_WAVES = 4  # of ragged programs, so that the last one's idle SMs cost little
 _FEWEST_TILES = 4  # of a ragged program, to pay for loading its queries
 _Q_SCALE = "q_scale", "has_q_scale", "q_scale_stride"
 
@@ -27,6 +27,10 @@ def fit(tiles: dict[int, LogitsTile], tokens: int, heads: int) -> tuple[LogitsTi
     heads = max(next_power_of_2(heads), _FEWEST_HEADS)
     tokens = min(next_power_of_2(max(tokens, 1)), max(tiles) // heads, _MOST_TOKENS)
     return tiles[min(columns for columns in tiles if columns >= tokens * heads)], tokens, heads
+
+
+def ragged_tile(heads: int) -> tuple[LogitsTile, int, int]:
+    return fit(_tiles.SM90_RAGGED, _MOST_TOKENS, heads)
 
 
 def paged_spec(tokens: int, heads: int, dim: int, page: int, types: Types = FLOAT32_TYPES) -> Spec:
@@ -43,7 +47,7 @@ def paged_spec(tokens: int, heads: int, dim: int, page: int, types: Types = FLOA
 
 
 def ragged_spec(heads: int, dim: int, types: Types = FLOAT32_TYPES) -> Spec:
-    tile, tokens, heads = fit(_tiles.SM90_RAGGED, _MOST_TOKENS, heads)
+    tile, tokens, heads = ragged_tile(heads)
     scales = I32 if types.ue8m0 else torch.float32
     return Spec(
         kernels.ragged_logits,
@@ -79,13 +83,18 @@ def plan_paged(call: PagedCall, sms: int) -> Callable[..., None]:
 
 
 def plan_ragged(call: RaggedCall, sms: int) -> Callable[..., None]:
-    tokens, heads, dim = call.q.shape
-    tile, grouped, _ = fit(_tiles.SM90_RAGGED, _MOST_TOKENS, heads)
+    _, heads, dim = call.q.shape
+    return ragged_launch(ragged_spec(heads, dim, call.types), call, sms)
+
+
+def ragged_launch(spec: Spec, call: RaggedCall, sms: int) -> Launch:
+    tokens, heads, _ = call.q.shape
+    tile, grouped, _ = ragged_tile(heads)
     groups = cdiv(tokens, grouped)
     wanted = cdiv(_WAVES * tile.resident * sms, max(groups, 1))
     splits = min(wanted, cdiv(call.most_keys, _FEWEST_TILES * tile.keys))
     return Launch(
-        ragged_spec(heads, dim, call.types), call.q.device, groups * splits, tokens, heads, splits,
+        spec, call.q.device, groups * splits, tokens, heads, splits,
         *strides("q", call.q, ALIGN_BYTES), *strides("k", call.k, ALIGN_BYTES),
         call.k_scale.stride(0), *weights_layout(call), *call.ranges_layout,
     )  # fmt: skip

@@ -202,7 +202,7 @@ def cases(
         *map(Appends, (False, True)),
         *map(LatentAppend, ["512+64_e4m3", "v4"] if quick else CACHE_FORMATS),
         *(PagedLogits(*case) for case in product(heads, (1, 2, 3), pages)),
-        *map(RaggedLogits, heads),
+        *map(RaggedLogits, sorted({32, *heads})),  # on Hopper, 32 and 64 have different kernels
         *(PagedLogits(count, tokens=3, page=64, mx=True) for count in heads),
         *(RaggedLogits(count, mx=True) for count in heads),
         *map(TopK, [2048] if quick else [512, 2048]),
