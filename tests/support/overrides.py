@@ -13,6 +13,7 @@ from cute_fmha_prefill.decode import heuristics as decode_heuristics
 from cute_fmha_prefill.decode import spec as decode_spec
 from cute_fmha_prefill.forward import invariant as prefill_invariant
 from cute_fmha_prefill.forward import plan as prefill_plan
+from cute_mla_decode import heuristics as mla_heuristics
 from cute_mla_decode.dense import invariant as mla_invariant
 from cute_mla_decode.dense import plan as mla_plan
 from cute_mla_decode.sparse import plan as sparse_plan
@@ -88,6 +89,14 @@ def shorten_segments(monkeypatch):
         _patch(monkeypatch, module, "segments_of", lambda *_: segments)
 
 
+def forbid_narrow_tiles(monkeypatch):
+    """Small latent calls then get the kernels of large ones."""
+    tuned = mla_heuristics.HEURISTICS
+    for arch in tuned:
+        monkeypatch.setitem(tuned, arch, tuned[arch]._replace(narrowings=()))
+    forget_plans()
+
+
 def change_config(monkeypatch, operation, **fields):
     """Replace these fields in whichever kernel the operation chooses."""
     usual = _PLANS[operation].kernel_spec
@@ -104,5 +113,5 @@ def record_attention_plans(monkeypatch):
     return _record_plans(monkeypatch, prefill_plan.ATTENTION)
 
 
-def record_latent_plans(monkeypatch):
-    return _record_plans(monkeypatch, mla_plan.MLA_DECODE)
+def record_latent_plans(monkeypatch, sparse=False):
+    return _record_plans(monkeypatch, sparse_plan.SPARSE_MLA if sparse else mla_plan.MLA_DECODE)

@@ -10,7 +10,7 @@ from cute_mla_decode.sizes import MISSING_INDEX
 from support.attention import FP8, int32, offsets
 from support.dlpack import mla_decode, sparse_mla
 from support.formats import check, make_dense_call, make_sparse_call
-from support.overrides import shorten_segments
+from support.overrides import change_config, shorten_segments
 
 BF16, FP16 = torch.bfloat16, torch.float16
 full, slow = pytest.mark.full, pytest.mark.slow
@@ -80,6 +80,36 @@ def test_descales_of_an_fp8_cache_under_a_16_bit_query(target, heads):
         check(mla_decode, **call, kv_descale=tuple(number(x, q) for x in pair))
 
 
+@pytest.mark.parametrize("heads", [pytest.param(5, marks=slow), pytest.param(61, marks=full)])
+def test_queries_beyond_the_range_of_float16(target, heads):
+    """Hopper multiplies plain FP8 rows in fp16. Rows of very different sizes share a tile."""
+    call = make_dense_call(target, "512+64_e4m3", heads, lengths=(130, 40))
+    q = call["q"]
+    for size in (2.0**-60, 2.0**60):
+        call["q"] = q * size
+        call["q"][:, :, 1], call["q"][:, :, 2] = 0, call["q"][:, :, 2] * 2.0**-50
+        right = check(mla_decode, **call, scale=0.05 / size)[0]
+    call["q"][:, :, 0, 7] = math.inf
+    out = mla_decode(call.pop("q"), **call, scale=0.05 / size)
+    assert out[:, :, 0].isnan().all() and torch.equal(out[:, :, 1:], right[:, :, 1:])
+
+
+@full
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize("lengths", [(1100,), (330,) * 3], ids=["split", "whole"])
+def test_long_rows_of_an_fp8_cache_are_summed_in_segments(target, monkeypatch, lengths):
+    change_config(monkeypatch, "mla_decode", segment_blocks=2)
+    call = make_dense_call(target, "512+64_e4m3", 30, lengths=lengths)
+    sink = torch.linspace(0, 12, 30, device=target.torch_device)
+    check(mla_decode, **call, sink=sink, out_scale=0.5)
+
+
+@full
+@pytest.mark.parametrize(("heads", "dtype"), [(13, BF16), (30, FP16)], ids=str)
+def test_an_fp8_cache_in_small_pages(target, heads, dtype):
+    check(mla_decode, **make_dense_call(target, "512+64_e4m3", heads, dtype, page=3))
+
+
 @full
 def test_a_quantised_cache_without_pages_and_with_missing_ones(target):
     call = make_dense_call(target, "512+64_e4m3", 5, page=80, lengths=(80, 80, 80))
@@ -95,7 +125,7 @@ def test_a_quantised_cache_without_pages_and_with_missing_ones(target):
 
 
 @full
-@pytest.mark.parametrize(("name", "heads"), [("v32", 8), ("256+64", 70)])
+@pytest.mark.parametrize(("name", "heads"), [("v32", 8), ("256+64", 70), ("512+64_e4m3", 70)])
 def test_batch_invariance(target, monkeypatch, name, heads):
     shorten_segments(monkeypatch)
     call = make_dense_call(target, name, heads) | {"batch_invariant": True}

@@ -28,13 +28,18 @@ class CacheFormat(NamedTuple):
 
     @property
     def is_quantised(self) -> bool:
-        """Whether kernels dequantise it to the query's 16 bits, in shared memory."""
+        """Whether kernels convert it to 16 bits."""
         return bool(self.codes)
 
     @property
     def is_packed(self) -> bool:
         """Whether it has scales of its own. If not, it may also be a (latent, rotary) pair."""
         return bool(self.scales)
+
+    @property
+    def is_plain_fp8(self) -> bool:
+        """Whether it is e4m3 rows and nothing else, under a 16-bit query."""
+        return self.is_quantised and not self.is_packed
 
     @property
     def code_bytes(self) -> int:

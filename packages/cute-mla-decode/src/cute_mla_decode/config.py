@@ -53,6 +53,7 @@ class MlaConfig(ABC):
 
     @property
     def dequantises(self) -> bool:
+        """Whether a block's keys are rewritten in shared memory, in the query's dtype."""
         return self.cache_format.is_quantised
 
     @property
@@ -68,8 +69,7 @@ class MlaConfig(ABC):
     @property
     def has_descales(self) -> bool:
         """Sparse kernels take them only over plain FP8 rows."""
-        is_plain_fp8 = self.fp8 or (self.dequantises and not self.cache_format.is_packed)
-        return is_plain_fp8 or not self.sparse
+        return self.fp8 or self.cache_format.is_plain_fp8 or not self.sparse
 
     def key_slots(self, readers: tuple[str, ...], stages: int) -> tuple[Pipe, ...]:
         """If it `sends_slots`, the pipe with the cache slot of each of a block's keys, or -1."""
@@ -83,6 +83,15 @@ class MlaConfig(ABC):
     @property
     def element_bytes(self) -> int:
         return 1 if self.fp8 else 2
+
+    @property
+    def key_element_bytes(self) -> int:
+        """In the tiles that the MMAs' warps read."""
+        return self.element_bytes
+
+    @property
+    def mma_dtype(self) -> str:
+        return self.dtype
 
     @property
     def out_dtype(self) -> str:

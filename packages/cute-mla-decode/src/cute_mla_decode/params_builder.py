@@ -49,7 +49,7 @@ def _descales(config: MlaConfig, call: Any) -> dict[str, Any]:
     if config.has_descales:
         descales["q_descale"] = Numbers.of(pointers.q_descale, call.q_descale)
         descales["kv_descale"] = Numbers.of(pointers.kv_descale, call.kv_descale)
-    if config.dequantises and not config.cache_format.is_packed:
+    if config.cache_format.is_plain_fp8:
         parts = Pointer("latent_descale"), pointers.rotary_descale
         descales["part_descales"] = tuple(Numbers.of(start, None) for start in parts)
     return descales

@@ -1,7 +1,7 @@
 """Latent attention over all of a request's keys. `__all__` is what bindings need."""
 
 from ..cache_formats import CACHE_FORMATS, CacheFormat, format_named
-from ..heuristics import ROW_CLASSES, row_class
+from ..heuristics import ROW_CLASSES, narrowings_of, row_class
 from ..sizes import WIDTHS
 from .operation import MlaDecode
 from .plan import MLA_DECODE
@@ -16,5 +16,6 @@ __all__ = [
     "MlaDecode",
     "format_named",
     "kernel_spec",
+    "narrowings_of",
     "row_class",
 ]

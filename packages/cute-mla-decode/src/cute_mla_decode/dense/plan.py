@@ -1,5 +1,6 @@
 """From a call of `mla_decode` to its launches."""
 
+from functools import partial
 from itertools import product
 
 from cute_core import Sequences
@@ -9,7 +10,15 @@ from cute_core.runtime.gpus import Device
 from cute_core.runtime.launch import Plan
 from cute_core.runtime.spec import Launch, Source
 
-from ..heuristics import ROW_CLASSES, choose_config, heuristics_of, row_class, sms_for
+from ..heuristics import (
+    ROW_CLASSES,
+    choose_config,
+    heuristics_of,
+    narrow_tile,
+    narrowings_of,
+    row_class,
+    sms_for,
+)
 from ..plan import attention_launch, kept_apart, split_kv_plan
 from ..sizes import DTYPES
 from .invariant import fold_workspace, plan_with_fold
@@ -49,6 +58,7 @@ def _plan_head(given: MlaDecode, device: Device) -> Plan:
     call = normalised(given, cache_format)
     _, tokens, heads, _ = call.q.shape
     usual_tokens = tokens
+    is_step = True
     choices = [tokens]  # the tokens to choose a kernel for: at this call's sizes, then at others
     if call.cu_seqlens_q:
         usual_tokens = round(tokens / max(call.batch, 1))
@@ -59,21 +69,26 @@ def _plan_head(given: MlaDecode, device: Device) -> Plan:
     if call.batch_invariant:  # nothing but the heads may choose the kernel
         choices = [1]
     gathers = call.page_table is not None and call.kv_cache.shape[1] % SHORTEST_RUN != 0
-    spec, *others = (
-        kernel_spec(
-            device.arch,
-            call.q.dtype,
-            rows,
-            gathers,
-            variant=call.variant.program,
-            invariant=call.batch_invariant,
-            cache_format=cache_format,
-        )
-        for rows in dict.fromkeys(row_class(max(n, 1) * heads) for n in choices)
+    spec_for = partial(
+        kernel_spec,
+        device.arch,
+        call.q.dtype,
+        gathers=gathers,
+        variant=call.variant.program,
+        invariant=call.batch_invariant,
+        cache_format=cache_format,
     )
+    specs = list(map(spec_for, dict.fromkeys(row_class(max(n, 1) * heads) for n in choices)))
     rows = max(usual_tokens, 1) * heads
     pages = call.batch * call.page_table.shape[1] if call.page_table else call.kv_cache.shape[0]
-    sms = sms_for(spec.config, rows, pages * call.kv_cache.shape[1], device.sm_count)
+    keys = pages * call.kv_cache.shape[1]
+    # Unless the requests are alike, some may have many more than the usual rows.
+    most_rows = rows if is_step else tokens * heads
+    narrow = narrow_tile(specs[0].config, most_rows, call.batch, keys, device.sm_count)
+    spec = spec_for(narrow) if narrow else specs[0]
+    specs += [spec_for(x.tile_m) for usual in specs for x in narrowings_of(usual.config)]
+    others = [x for x in dict.fromkeys(specs) if x != spec]
+    sms = sms_for(spec.config, rows, keys, device.sm_count)
     params = make_params(spec.config, call, rows, sms)
     workers = 0 if 0 in call.out.shape else params.scheduler.workers
     if call.batch_invariant:

@@ -11,6 +11,7 @@ from cute_core.runtime.tensors import TensorInfo
 
 from ..cache_formats import USUAL_FORMAT, CacheFormat, format_named
 from ..heuristics import ROW_CLASSES, choose_config
+from ..sizes import FP8
 from ..spec import MlaSpec
 from .operation import MlaDecode
 from .params_builder import make_params, normalised
@@ -20,7 +21,8 @@ class MlaDense(MlaSpec):
     def example(self) -> Record:
         config = self.config
         x = TensorInfo.contiguous((1, 1, 1, config.cache_format.key), config.dtype)
-        call = MlaDecode(q=x, kv_cache=x, out=x, variant=example(config.variant))
+        cache = x._replace(dtype=FP8) if config.key_element_bytes == 1 else x
+        call = MlaDecode(q=x, kv_cache=cache, out=x, variant=example(config.variant))
         return make_params(config, normalised(call, config.cache_format), usual_rows=1, sm_count=2)
 
 

@@ -48,5 +48,5 @@ def prefetch_keys(config: MlaConfig, params: Params, back: Value, when: Value) -
     for part, width in zip(params.cache_parts, (config.latent, config.rotary), strict=False):
         rows = Rows(part.start, part.batch_stride, part.token_stride, 0)
         address = key_address(params, rows, tile, maximum(key, 0), page)
-        text = f"cp.async.bulk.prefetch.L2.global [$0], {width * config.element_bytes};"
+        text = f"cp.async.bulk.prefetch.L2.global [$0], {width * config.key_element_bytes};"
         asm(text, address, when=when & (address != 0) & (key >= 0))

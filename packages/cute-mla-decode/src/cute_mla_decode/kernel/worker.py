@@ -43,7 +43,7 @@ class Worker(Record):
     ) -> Softmax:
         """A softmax before any key. `scale` is that of `Q @ K.T`, before the variant."""
         arithmetic = Arithmetic(**chip, unfused=self.config.invariant)
-        arithmetic = arithmetic.for_p_dtype(self.config.dtype, self.config.replaces_softmax)
+        arithmetic = arithmetic.for_p_dtype(self.config.mma_dtype, self.config.replaces_softmax)
         # The softmax needs a positive scale, and an all-zero input may have a descale of 0.
         size = cute.arch.fmax(cute.math.abs(scale), 1e-30, nan=True)
         return kind.empty(

@@ -100,13 +100,16 @@ class Format(NamedTuple):
 
     def specs(self, arch: str) -> list[Spec]:
         formats = [latent.CACHE_FORMATS[name] for name in (self.name, self.extra) if name]
-        kind = arch, dtype_name(self.dtype), self.heads
-        attend = (
-            sparse.kernel_spec(*kind, *formats)
-            if self.is_sparse
-            else latent.kernel_spec(*kind, gathers=False, cache_format=formats[0])
-        )
-        return [attend, attend.combine]
+
+        def spec_for(heads: int) -> Any:
+            kind = arch, dtype_name(self.dtype), heads
+            if self.is_sparse:
+                return sparse.kernel_spec(*kind, *formats)
+            return latent.kernel_spec(*kind, gathers=False, cache_format=formats[0])
+
+        attend = spec_for(self.heads)
+        narrower = [spec_for(x.tile_m) for x in latent.narrowings_of(attend.config)]
+        return [attend, attend.combine, *narrower]  # a call makes those ready too
 
     def _cache(self, name: str, count: int, device: str) -> torch.Tensor:
         """Pages of 64, with NaN after `count` keys. Quantised ones are exact in 16 bits."""
@@ -126,7 +129,8 @@ class Format(NamedTuple):
 
     def verdict(self, device: str, tokens: int = 1500) -> str:
         torch.manual_seed(0)
-        row, batch = latent.CACHE_FORMATS[self.name], tokens // 100 + 1
+        row = latent.CACHE_FORMATS[self.name]
+        batch = tokens // 21 + 1  # too many for narrower tiles
         q = torch.randn(batch, 1, self.heads, row.key, device=device).to(self.dtype)
         cache = self._cache(self.name, tokens, device)
         call: dict[str, Any] = {"kv_format": self.name, "return_lse": True}

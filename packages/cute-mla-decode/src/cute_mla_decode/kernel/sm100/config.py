@@ -66,7 +66,7 @@ class MlaSm100(MlaConfig):
             dtype,
             tile_m=ROWS * ctas,
             tile_n=KEYS,
-            gathers=gathers,
+            gathers=gathers or cache_format.is_quantised,
             overhead=2,
             ctas=ctas,
             cache_format=cache_format,

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from cute_core.device.tma import CHUNK, tile_bytes
-from cute_core.device.warp_layout import Pipe, Role, WarpLayout, flag_pipe
+from cute_core.device.warp_layout import WARP_GROUP, Pipe, Role, WarpLayout, flag_pipe
 
 from ...cache_formats import CacheFormat
 from ...config import MlaConfig
@@ -15,7 +15,6 @@ from ...sizes import FP8
 ROWS = KEYS = 64  # M and N of the QK MMA
 CHUNK_BYTES = tile_bytes(KEYS, CHUNK)
 ROW_OUTPUT_BYTES = 16  # a `rows.RowOutput`
-EXCHANGE_BYTES = 3 * 4 * 32 * 4  # block_max, row_sum and row_max, for four warps and 32 rows
 #: Up to here, the accumulator loses less than the rounding of fp16.
 _SEGMENT_BLOCKS = 1024
 _WIDEST_LATENT = 512
@@ -28,14 +27,39 @@ class MlaSm90(MlaConfig):
     own_channels: int = 0  # output channels that the QK group computes itself
     l2_prefetch_keys: int = 48  # keys that a CTA prefetches
     loaders: int = 3  # warps; one less than whole groups
+    upconverts: bool = False  # e4m3 keys become fp16 in registers; see `upconvert`
 
     @classmethod
     def choose(
         cls, arch: str, dtype: str, row_class: int, gathers: bool, cache_format: CacheFormat
     ) -> "MlaSm90":
-        config = replace(cls._for_rows(arch, dtype, row_class, gathers), cache_format=cache_format)
+        if cache_format.is_plain_fp8:
+            return cls._upconverting(arch, dtype, row_class, gathers, cache_format)
+        return cls._for_format(arch, dtype, row_class, gathers, cache_format)
+
+    @classmethod
+    def _upconverting(
+        cls, arch: str, dtype: str, row_class: int, gathers: bool, cache_format: CacheFormat
+    ) -> "MlaSm90":
+        config = cls._for_rows(arch, FP8, row_class, gathers)  # its stages are the same
+        config = replace(config, dtype=dtype, cache_format=cache_format, upconverts=True)
+        if config.latent < _WIDEST_LATENT:
+            config = replace(config, stages=config.stages + 2)
+        if config.tile_m < ROWS:
+            return replace(config, registers=(56, 120, 168), gathers=gathers or row_class == 16)
+        return replace(config, registers=(24, 136, 176), segment_blocks=_SEGMENT_BLOCKS)
+
+    @classmethod
+    def _for_format(
+        cls, arch: str, dtype: str, row_class: int, gathers: bool, cache_format: CacheFormat
+    ) -> "MlaSm90":
+        config = cls._for_rows(arch, dtype, row_class, gathers or cache_format.is_quantised)
+        config = replace(config, cache_format=cache_format)
         if config.latent < _WIDEST_LATENT:  # about as many bytes stay in flight
             config = replace(config, stages=config.stages + 2)
+        if config.latent < _WIDEST_LATENT and config.own_channels and not config.dequantises:
+            # One group can hold this O, which leaves the other more time for QK and the softmax.
+            config = replace(config, own_channels=0, registers=(56, 224, 224))
         if config.dequantises and config.swaps_qk:  # there are registers for more warps to do so
             registers = (48, 96, 120) if config.tile_m == 16 else (32, 96, 144)
             config = replace(config, loaders=11, registers=registers)
@@ -60,6 +84,9 @@ class MlaSm90(MlaConfig):
         return replace(three_stages, segment_blocks=_SEGMENT_BLOCKS)
 
     def sparse_form(self, extra_format: CacheFormat | None) -> MlaConfig:
+        if self.upconverts:  # its QK group has no registers left for `max_score`
+            choice = self.arch, self.dtype, self.tile_m, self.gathers, self.cache_format
+            return self._for_format(*choice).sparse_form(extra_format)
         config = super().sparse_form(extra_format)
         if extra_format and config.mixes_formats:
             raise NotImplementedError(
@@ -70,8 +97,36 @@ class MlaSm90(MlaConfig):
 
     @property
     def swaps_qk(self) -> bool:
-        """Whether QK is swap-AB, as PV is without `own_channels`."""
-        return self.tile_m < ROWS and not self.fp8
+        return self.upconverts or (self.tile_m < ROWS and not self.fp8)
+
+    @property
+    def swaps_pv(self) -> bool:
+        return self.swaps_qk or self.fp8
+
+    @property
+    def publishes_late(self) -> bool:
+        """Whether P is held back, so that PV runs under the next softmax and not beside QK.
+
+        That pays where the tensor cores are the limit. A PV group that dequantises cannot wait.
+        """
+        return self.tile_m == ROWS and not self.fp8 and not self.dequantises
+
+    @property
+    def dequantises(self) -> bool:
+        return super().dequantises and not self.upconverts
+
+    @property
+    def key_element_bytes(self) -> int:
+        return 1 if self.upconverts else self.element_bytes
+
+    @property
+    def mma_dtype(self) -> str:
+        return "float16" if self.upconverts else self.dtype
+
+    @property
+    def exchange_bytes(self) -> int:
+        """Of an `Exchange`: a float for each row and warp."""
+        return 4 * WARP_GROUP * self.tile_m
 
     @property
     def pv_dequantises(self) -> bool:
@@ -86,24 +141,24 @@ class MlaSm90(MlaConfig):
 
     @property
     def channels(self) -> int:
-        """The channels of a key, in units of 16 bits."""
+        """The channels of a query, in units of 16 bits."""
         return self.cache_format.key * self.element_bytes // 2
 
     @property
     def latent_bytes(self) -> int:
         """The latent bytes of a stage; a chunk follows, for the rotary channels and then P."""
-        return tile_bytes(KEYS, self.latent * self.element_bytes // 2)
+        return tile_bytes(KEYS, self.latent * self.key_element_bytes // 2)
 
     @property
     def held_channels(self) -> int:
         """The channels of Q that stay in registers, which makes room for a third stage of keys."""
-        return self.latent if self.own_channels else 0
+        return 0 if self.swaps_pv else self.latent
 
     @cached_property
     def warp_layout(self) -> WarpLayout:
         load_registers, qk_registers, pv_registers = self.registers
         first = 1 + self.loaders
-        pv_warps = 4 if self.own_channels else 8
+        pv_warps = 8 if self.swaps_pv else 4
         roles = (
             Role("schedule", range(0, 1), load_registers),
             Role("load", range(1, first), load_registers),
@@ -116,7 +171,7 @@ class MlaSm90(MlaConfig):
         pv_roles = ("qk", "pv") if self.own_channels else ("pv",)
         queries = 1, tile_bytes(ROWS, self.channels - self.held_channels)
         if self.swaps_qk:
-            queries = 2, tile_bytes(self.tile_m, self.channels)
+            queries = 2 if self.tile_m < ROWS else 1, tile_bytes(self.tile_m, self.channels)
         # Tiles in flight, as memory allows.
         ahead = 2 if self.pv_dequantises else 3 if self.sends_slots else 4
         tiles = Pipe(
@@ -152,4 +207,6 @@ class MlaSm90(MlaConfig):
                 ("load", "qk") if self.sparse else ("load",), 4 if self.swaps_qk else 3
             ),
         )
-        return WarpLayout(self.arch, roles, pipes, spare_bytes=EXCHANGE_BYTES * self.swaps_qk)
+        # For block_max, row_sum and row_max; and for the scales of Q's rows.
+        exchanges = 3 * self.swaps_qk + self.upconverts
+        return WarpLayout(self.arch, roles, pipes, spare_bytes=exchanges * self.exchange_bytes)

@@ -10,18 +10,19 @@
     16, 16 bits  QkSwapAB  PvSwapAB  56 104 176  2 x (keys 72 + queries 18) = 180
     64, 16 bits  Qk        Pv        24 256 224  3 x keys 72 + rotary queries 8 = 224
     64, FP8      Qk        PvSwapAB  24  72 208  3 x keys 40 + queries 40 = 160
+    64, e4m3 K   QkSwapAB  PvSwapAB  24 136 176  3 x keys 40 + queries 72 = 192
 
 A block of keys is loaded once. Its latent channels then serve as V, and its P takes the place of
 its rotary channels, or of a spare chunk. The table is for keys of 512 + 64 channels.
 
-In a sparse kernel, and over a quantised cache, the scheduling warp also sends each key's slot. For
+In a sparse kernel, and over a packed cache, the scheduling warp also sends each key's slot. For
 up to 32 rows 11 loading warps dequantise, and the later roles move up by eight. For more rows the
 PV group shares the dequantising: it waits for `landed`, and signals `dequantised`.
 """
 
 from typing import Any
 
-from cutlass import cute
+from cutlass import Int32, cute
 
 from cute_core.device.pipeline import open_pipelines, take_registers
 from cute_core.device.transfers import prefetch_map
@@ -47,6 +48,8 @@ _OPTIONAL: dict[str, Any] = dict.fromkeys(("key_slots", "landed", "dequantised")
 def run(config: MlaSm90, params: Any) -> None:
     if not config.sparse:
         prefetch_tables(params)
+        # As a constant, that drops the code for fixed splits from the way to the first load.
+        params = params.replace(scheduler=params.scheduler.replace(fixed_pieces=Int32(0)))
     for tiles in () if config.gathers else params.cache_parts:
         prefetch_map(tiles)
     asm("griddepcontrol.launch_dependents;")
@@ -67,7 +70,7 @@ def run(config: MlaSm90, params: Any) -> None:
     qk = (QkSwapAB if config.swaps_qk else Qk)(config, params, **pipelines)
     pv = Pv(config, params, **pipelines)
     pv_swap_ab = PvSwapAB(config, params, **pipelines, group=warp >> 2 & 1)
-    _run_role(warp_layout, warp, schedule, loader, qk, pv if config.own_channels else pv_swap_ab)
+    _run_role(warp_layout, warp, schedule, loader, qk, pv_swap_ab if config.swaps_pv else pv)
 
 
 @cute.jit

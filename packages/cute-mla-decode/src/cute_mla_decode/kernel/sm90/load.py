@@ -61,23 +61,25 @@ class Loader(GroupWorker):
         )
         row = self.own_rows(rows)[0] + cute.arch.lane_idx()
         addresses = [query_address(params, q, tile, row) for q in params.q_parts]
-        self.gather(addresses, rows, pipeline, item)
+        self.gather(addresses, rows, self.config.element_bytes, pipeline, item)
 
     def gather_keys(self, tile: Tile, key: Value, page: Value, item: Value) -> None:
         parts = self.params.cache_parts
         addresses = [key_address(self.params, part, tile, key, page) for part in parts]
-        self.gather(addresses, KEYS, self.keys, item)
+        self.gather(addresses, KEYS, self.config.key_element_bytes, self.keys, item)
 
     def gather(
         self,
         addresses: list[Value],
         rows: int,
+        size: int,
         pipeline: Pipeline,
         item: Value,
         policy: Value = None,
     ) -> None:
+        """Copy this warp's share of the `rows`, whose elements have `size` bytes."""
         first, count = self.own_rows(rows)
-        config, size = self.config, self.config.element_bytes
+        config = self.config
         target = pipeline.buffer(item) + first * ROW_BYTES
         latent = Part(addresses[0], range(config.latent * size), 0, target, policy=policy)
         target += tile_bytes(rows, config.latent * size // 2)

@@ -1,9 +1,9 @@
-"""Swap-AB PV, for few rows and for FP8: two warp groups, with half of the channels each.
+"""Swap-AB PV, for few rows and for FP8 values: two warp groups, with half of the channels each.
 
 They compute `O.T += V.T @ P.T`. That puts the query rows on the N axis, which can be as short as
 they are, and makes V the A operand, which for FP8 can be transposed in registers. Each block's
 result is then added to O by ordinary additions: the tensor cores' own truncate, and for FP8 keep
-only about 14 bits.
+only about 14 bits. Only 64 rows over upconverted values leave no registers for that.
 """
 
 import operator
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from cute_core.attention.invariant.fold import add_earlier
 from cute_core.attention.lse import rounded_product
@@ -22,6 +22,7 @@ from cute_core.ptx import Value, load_global, load_shared, pack_all, pin, store_
 
 from ...params import Tile
 from .config import CHUNK_BYTES, KEYS
+from .upconvert import value_operand
 from .worker import GroupWorker
 
 Registers = tuple[Value, ...]
@@ -54,6 +55,9 @@ class PvSwapAB(GroupWorker):
                     out = self.rescaled(out, own)
                 out = self.add_block(out, self.item(tile_idx, own))
             self.row_outputs.wait(tile_idx)
+            if const_expr(self.config.segment_blocks):  # noqa: SIM102 (the DSL needs both)
+                if tile.earlier >= 0:
+                    out = self.joined(out, tile, tile_idx)
             if tile.slot >= 0:
                 self.store(tile, out, tile_idx, "float32")
             else:
@@ -77,6 +81,8 @@ class PvSwapAB(GroupWorker):
         )
 
     def add_block(self, out: tuple[Registers, ...], item: Value) -> tuple[Registers, ...]:
+        if self.config.upconverts and self.config.tile_m > _MMA_ROWS:
+            return self.accumulate(out, item)
         old = sum(out, ())
         mmas = self.issue_mmas(item)
         sums: list[Value] = []
@@ -88,11 +94,33 @@ class PvSwapAB(GroupWorker):
             sums += pin(tuple(map(operator.add, old[len(sums) :], fresh)))
         return tuple(tuple(sums[i : i + len(out[0])]) for i in range(0, len(sums), len(out[0])))
 
+    def accumulate(self, out: tuple[Registers, ...], item: Value) -> tuple[Registers, ...]:
+        """`add_block` in the tensor cores, as no register is left for a fresh sum."""
+        sums = []
+        for part, total in enumerate(out):
+            held = self.upconverted_values(item, part)
+            total = wgmma.mma_rs_nt(
+                pin(total), held, self.p_at(item), self.config.tile_m, "float16"
+            )
+            sums.append(wgmma.wait(total))
+        self.keys.done(item)
+        return tuple(sums)
+
+    def values_at(self, item: Value) -> Value:
+        return self.keys.buffer(item) + self.group * (self.config.latent_bytes // 2)
+
+    def upconverted_values(self, item: Value, part: int) -> Registers:
+        return value_operand(self.values_at(item) + part // 2 * CHUNK_BYTES, part % 2, self.warp())
+
     def issue_mmas(self, item: Value) -> Iterator[Registers]:
         config = self.config
         rows = min(self.config.tile_m, _MMA_ROWS)
-        values = self.keys.buffer(item) + self.group * (config.latent_bytes // 2)
+        values = self.values_at(item)
         for part in range(self.channels // transposed.CHANNELS):
+            if config.upconverts:
+                p, held = self.p_at(item), self.upconverted_values(item, part)
+                yield wgmma.mma_nt(p, 0, p, rows, KEYS, "float16", held)
+                continue
             if not config.fp8:
                 chunk = values + part * CHUNK_BYTES
                 yield wgmma.mma_ss_tt(chunk, KEYS, self.p_at(item), rows, config.dtype)
@@ -111,13 +139,32 @@ class PvSwapAB(GroupWorker):
         earlier = load_global(start, [Float32(0.0)] * 2, factor != 0.0)
         return [add_earlier(own, old, factor) for own, old in zip(pair, earlier, strict=True)]
 
+    def joined(
+        self, out: tuple[Registers, ...], tile: Tile, tile_idx: Value
+    ) -> tuple[Registers, ...]:
+        """O over FP8 values, normalised and added to the tile's earlier segments."""
+        assert self.config.key_element_bytes == 1, "a thread must hold adjacent channels"
+        first = self.group * self.channels + transposed.first_channel(self.warp(), fp8=True)
+        parts = [list(part) for part in out]
+        for index, row in enumerate(transposed.rows(self.config.tile_m)):
+            own = self.read_row_output(tile_idx, row)
+            low, high = (i for i in range(len(out[0])) if transposed.row_of(i) == index)
+            for i, part in enumerate(parts):
+                pair = [select(own.factor == 0.0, 0.0, part[x] * own.factor) for x in (low, high)]
+                channel = first + i * transposed.CHANNELS
+                pair = self.with_earlier(pair, tile, row, channel, own.earlier_factor)
+                part[low], part[high] = pin(pair)
+        return tuple(map(tuple, parts))
+
     def store(self, tile: Tile, out: tuple[Registers, ...], tile_idx: Value, dtype: str) -> None:
         size = 4 if dtype == "float32" else 2
-        fp8 = self.config.fp8
+        fp8 = self.config.key_element_bytes == 1
         channel = self.group * self.channels + transposed.first_channel(self.warp(), fp8)
         for index, row in enumerate(transposed.rows(self.config.tile_m)):
             row_output = self.read_row_output(tile_idx, row)
             factor = row_output.factor
+            if self.config.segment_blocks:  # `joined` has applied it
+                factor = select(tile.earlier >= 0, 1.0, factor)
             address = row_output.address
             start = address + Int64(channel * size)
             for i, part in enumerate(out):
@@ -128,7 +175,6 @@ class PvSwapAB(GroupWorker):
                     words = self.with_earlier(words, tile, row, at, row_output.earlier_factor)
                 if dtype != "float32":
                     channels = channel + i * transposed.CHANNELS, (0, 1)
-                    words = pack_all(
-                        self.apply_output_hook(tile, row, words, channels, factor), dtype
-                    )
+                    words = self.apply_output_hook(tile, row, words, channels, row_output.factor)
+                    words = pack_all(words, dtype)
                 store_global(start + i * transposed.CHANNELS * size, words, address != 0)

@@ -62,16 +62,12 @@ class Qk(GroupWorker):
             tile = self.receive(tile_idx)
 
     def publish(self, step: Value, late: bool) -> None:
-        """Announce P, at once or `late`: after the next QK starts.
-
-        Late is better where the tensor cores are the limit: PV then runs under the next softmax,
-        and not beside QK. Over a quantised cache the PV group also dequantises, and cannot wait.
-        """
-        if late == bool(self.config.own_channels and not self.config.dequantises):
+        """Announce P, at once or `late`: after the next QK starts."""
+        if late == self.config.publishes_late:
             self.p.publish(step)
 
     def take_queries(self, item: Value) -> Registers:
-        """Move Q out of its stage of `keys`, and free that on behalf of both consumer groups."""
+        """Move Q out of its stage of `keys`, and free that on behalf of every consumer group."""
         stage = self.keys.buffer(item)
         warp = self.warp()
         first = self.config.held_channels // MMA_K
@@ -82,7 +78,7 @@ class Qk(GroupWorker):
         held = fragments.load_operand(stage, warp, range(first))
         fence_for_mma()
         sync_qk_group()
-        for _ in range(2):
+        for _ in range(2 if self.config.own_channels or self.config.swaps_pv else 1):
             self.keys.release(item)
         return held
 

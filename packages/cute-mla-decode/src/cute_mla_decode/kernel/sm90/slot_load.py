@@ -44,7 +44,7 @@ class SlotLoader(Loader):
         if not self.config.dequantises:
             parts = ("latent", "rotary") if self.config.rotary else ("latent",)
             starts = [slot_address(params, part, slot) for part in parts]
-            return self.gather(starts, KEYS, self.keys, item, policy)
+            return self.gather(starts, KEYS, self.config.element_bytes, self.keys, item, policy)
         addresses = key_addresses(params, self.config.cache_format, slot)
         rows = self.quantised_rows(item, first, count)
         self.keys.acquire(item)
