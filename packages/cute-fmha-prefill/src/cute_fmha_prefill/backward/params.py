@@ -11,7 +11,7 @@ from cute_core.device.tma import TokenTiles
 from cute_core.fast_math import Divisor, clamp, divide, maximum, select
 from cute_schedulers import Order, WorkTile
 
-from ..block_lists.params import STATE_BITS, STEP_WORDS, Entry, Lists
+from ..block_lists.params import STEP_WORDS, Entry, Lists
 from .scratch import Scratch
 
 
@@ -132,7 +132,7 @@ class Params(Record):
         position = key + seeing.length - keys.length
         blocks = self.transposed_mask.blocks(position, used, seeing.length, tile_m)
         if job is not None:
-            blocks = blocks.listed(job.flags >> STATE_BITS)
+            blocks = blocks.listed(job.cost)
         row = seeing.batch * self.queries.tokens + seeing.offset
         head = work.head * self.pack
         length = stored.length - clamp(padding, 0, stored.length)

@@ -115,7 +115,6 @@ class StepListParams(Record):
     source: KeyLists
     tile_m: Divisor
     steps_per_row: int
-    least_cost: int  # in steps
     target: Lists  # a slot for each index of the order
     jobs: Address
 

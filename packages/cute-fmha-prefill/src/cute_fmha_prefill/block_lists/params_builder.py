@@ -19,9 +19,6 @@ from ..block_mask import LISTS, lists_of
 from .params import STEP_WORDS, Given, KeyListParams, KeyLists, Lists, StepListParams
 
 _KEY_LISTS, _KEY_COUNTS, _STEP_LISTS = map(Pointer, ("key_lists", "key_counts", "step_lists"))
-#: Shorter step lists are sorted as if they had so many queries. They matter little for the balance,
-#: and each further class would fetch their neighbours' Q, dO and dQ from memory again.
-_LEAST_QUERIES = 512
 
 
 def mask_heads(call: Any) -> int:
@@ -123,7 +120,6 @@ class Listing(NamedTuple):
             source=self.key_lists,
             tile_m=Divisor.of(tile_m),
             steps_per_row=self.call.block_queries // tile_m,
-            least_cost=_LEAST_QUERIES // tile_m,
             target=self.step_lists(tile_m),
             jobs=JOBS,
         )

@@ -6,7 +6,7 @@ Its place in such a list is also how many earlier key blocks add to the same dQ.
 import cutlass
 from cutlass import Int32, cute
 
-from cute_core.fast_math import WARP_SIZE, clamp, maximum, minimum, select, warp_prefix_sum
+from cute_core.fast_math import WARP_SIZE, clamp, minimum, select, warp_prefix_sum
 from cute_core.ptx import Value, store_global
 from cute_schedulers.by_cost import Job
 from cute_schedulers.job_sort import write_job
@@ -43,9 +43,8 @@ def run(params: StepListParams) -> None:
             count = cute.arch.shuffle_sync(end, WARP_SIZE - 1)
             seen |= state
         seen = Int32(cute.arch.warp_redux_sync(seen, "or"))
-        cost = select(work.valid, maximum(count, params.least_cost), -1)
-        flags = count << STATE_BITS | seen  # the cost need not be the count
-        job = Job(cost, work.batch, work.block, work.head, cursor.covered, slot=index, flags=flags)
+        cost = select(work.valid, count, -1)
+        job = Job(cost, work.batch, work.block, work.head, cursor.covered, slot=index, flags=seen)
         write_job(params.jobs, index, job)
 
 
