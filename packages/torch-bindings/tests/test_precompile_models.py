@@ -16,9 +16,8 @@ from cute_attention._cli.main import main
 from cute_attention.integrations._spans import any_spans
 from cute_attention.integrations._tables import any_mask
 from cute_core.operation import forget_plans
-from cute_core.runtime.gpus import Device
-from cute_core.runtime.hook import hooked
 from cute_mla_decode.spec import MlaSpec
+from support.idle_gpu import idle_gpu
 
 LLAMA = {"hidden_size": 4096, "num_attention_heads": 32, "torch_dtype": "bfloat16"}
 GEMMA2 = LLAMA | {"head_dim": 256, "attn_logit_softcapping": 50.0, "torch_dtype": "float32"}
@@ -53,10 +52,10 @@ def indexers(monkeypatch):
 
 
 def launches_of(run, arch):
-    launched, device = set(), Device(-1, "recorder", arch, 2, 50 << 20)
-    with hooked(types.SimpleNamespace(device=device, run=lambda x, _: launched.add(x.spec))):
+    """With those that the calls load for other lengths."""
+    with idle_gpu(arch) as loaded:
         run()
-    return launched
+    return loaded
 
 
 def specs_for(asked, arch="sm_90a", **options):

@@ -1,8 +1,9 @@
 """Fills the kernel cache for a model's shapes."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -87,15 +88,19 @@ def merge_specs(arch: str, dtypes: list[str]) -> list[Spec]:
     return [Combine(arch, part, name) for name in dtypes for part in (name, "float32")]
 
 
-def row_classes(heads: int) -> list[int]:
-    """A request has at least `heads` rows, so the kernels for fewer are left out."""
-    return [size for size in dense.ROW_CLASSES if size >= dense.row_class(heads)]
+def _for_heads(spec_for: Callable[[int], Any], heads: int) -> list[Any]:
+    """A request has at least `heads` rows. Of the kernels for fewer, it can take narrowed tiles."""
+    usual = [spec_for(rows) for rows in dense.ROW_CLASSES if rows >= dense.row_class(heads)]
+    return usual + [spec_for(x.tile_m) for one in usual for x in dense.narrowings_of(one.config)]
 
 
 def latent_specs(arch: str, dtype: str, variant: Any, name: str, heads: int = 1) -> list[Spec]:
     cache_format = dense.format_named(name, "mla_formats")
-    choices = product(row_classes(heads), (False, True), programs_of(variant), (False, True))
-    reached = {dense.kernel_spec(arch, dtype, *x, cache_format=cache_format) for x in choices}
+    spec_for = partial(dense.kernel_spec, arch, dtype, cache_format=cache_format)
+    reached: set[Spec] = set()
+    for gathers, program, invariant in product((False, True), programs_of(variant), (False, True)):
+        fixed = partial(spec_for, gathers=gathers, variant=program, invariant=invariant)
+        reached.update(_for_heads(fixed, heads))
     every = cute_mla_decode.kernel_specs(arch, dtype=dtype, variant=variant, kv_format=name)
     return [spec for spec in every if spec in reached or isinstance(spec, Combine)]
 
@@ -106,7 +111,9 @@ def sparse_specs(arch: str, dtype: str, formats: Iterable[str], heads: int = 1) 
     for caches in map(parse_formats, formats):
         if dtype != _FP8 or not caches[0].is_quantised:
             with suppress(NotImplementedError):
-                own = [sparse.kernel_spec(arch, dtype, n, *caches) for n in row_classes(heads)]
+                names = "cache_format", "extra_format"
+                formats_by_name: dict[str, Any] = dict(zip(names, caches, strict=False))
+                own = _for_heads(partial(sparse.kernel_spec, arch, dtype, **formats_by_name), heads)
                 specs += [*own, own[0].combine]
     return list(dict.fromkeys(specs))
 

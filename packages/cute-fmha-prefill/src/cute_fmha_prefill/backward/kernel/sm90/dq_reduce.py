@@ -82,7 +82,8 @@ class DqReducer(WorkerSm90):
     def clear(self, head: Value, first: Value, claimed: Value) -> None:
         """Zero the `claimed` rows of a step whose other rows another warp has.
 
-        That is rare: both must claim at the same time, or their requests overlap.
+        That is rare: both must claim at the same time. Rows that bad offsets give to two requests
+        come here too, and their dQ is undefined.
         """
         scratch = self.params.scratch
         (part,) = self.config.dq_slices(self.reducer)
