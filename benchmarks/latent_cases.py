@@ -160,7 +160,8 @@ def deepseek_v4_decode(batch: int, heads: int) -> Case:
             attn_sink=sink,
             extra_k_cache=second,
             extra_indices_in_kvcache=chosen,
-            **lengths,
+            # vLLM's build has no kernel without them, and SGLang's raises with them.
+            **lengths if peer.__name__.startswith("vllm") else {},
         )
 
     keys, row_flops = V4_WINDOW + top_k, heads * 4 * LATENT

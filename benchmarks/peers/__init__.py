@@ -34,6 +34,7 @@ _SECOND_SETTINGS = {
 _HOPPER_ONLY = "vllm-fa3", "sglang-fa3", "fa3", "fi-fa3", "fi-mla"
 _BLACKWELL_ONLY = ("fi-trtllm",)
 _FLASHMLA_VALUES = 512
+_USUAL_LATENT_KEY = 576
 _MOST_GRAPH_TOKENS = 1024  # of a step that vLLM captures
 
 
@@ -48,7 +49,10 @@ def runs_here(name: str) -> bool:
 
 def _blackwell_peers(shape: Shape) -> Makers:
     if shape.is_latent:
-        return {"fi-trtllm": trtllm.paged_latent, "fa4": fa4.paged_latent}
+        is_usual = (
+            shape.qk_dim == _USUAL_LATENT_KEY and not shape.is_fp8
+        )  # these calls take no other
+        return {"fi-trtllm": trtllm.paged_latent, "fa4": fa4.paged_latent} if is_usual else {}
     peers: Makers = {"fi-trtllm": trtllm.paged, "fa4": fa4.paged}
     if shape.is_decode:
         peers["fa4-dense"] = partial(fa4.paged, dense=True)

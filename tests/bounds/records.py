@@ -39,6 +39,6 @@ def write_bounds(bounds: Bounds) -> None:
 
 def measured_microseconds(name: str) -> float:
     """Our time on an H100, from the published table that has this benchmark case."""
-    page = (DOCS / "performance.md").read_text()
+    page = (DOCS / "results.md").read_text()
     (time,) = re.findall(rf"^\| {re.escape(name)} \| ([\d.]+) \|", page, re.MULTILINE)
     return float(time)
