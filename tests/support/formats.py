@@ -122,7 +122,6 @@ def check(function, q, kv_format=None, **call):
     limits = (FP8_LIMIT, FP8_LSE_LIMIT) if is_fp8 else ()
     assert_close(*results[:2], exact[0] * factor, exact[1], *limits)
     if is_sparse:
-        # The FP8 accumulator truncates the largest score as it does the others, and so the LSE.
-        limit = FP8_LSE_LIMIT if is_fp8 else {"atol": 1e-3, "rtol": 1e-3}
-        torch.testing.assert_close(results[2].double(), exact[2], **limit, equal_nan=True)
+        largest = results[2].double()
+        torch.testing.assert_close(largest, exact[2], atol=1e-3, rtol=1e-3, equal_nan=True)
     return results
