@@ -85,7 +85,7 @@ def test_the_report_outlives_the_command(step, tmp_path, number):
     steps, out = [step("pass"), step("hang"), step("later")], tmp_path / "new" / "report.md"
     script = (
         f"import sys; from {command.__name__} import *; import {command.__name__} as command; "
-        f"command.steps = lambda full: {steps}; sys.exit(main() + ('torch' in sys.modules))"
+        f"command.steps = lambda full, jobs: {steps}; sys.exit(main() + ('torch' in sys.modules))"
     )
     process = subprocess.Popen([sys.executable, "-c", script, "--out", out], cwd=report.ROOT)
     wait_until(lambda: out.exists() and "child" in out.read_text())
@@ -106,7 +106,9 @@ def test_a_flood_of_output_keeps_both_ends(tmp_path):
     assert "line 0." in text and "[6000 lines are left out]" in text and "line 9999." in text
 
 
-@pytest.mark.parametrize("arguments", [["--minutes", "0"], ["--minutes", "nan"], ["--out", "."]])
+@pytest.mark.parametrize(
+    "arguments", [["--minutes", "0"], ["--minutes", "nan"], ["--jobs", "1"], ["--out", "."]]
+)
 def test_bad_options_are_refused_before_any_step(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         command.main(arguments)
@@ -115,7 +117,7 @@ def test_bad_options_are_refused_before_any_step(arguments, capsys):
 
 @pytest.mark.parametrize("full", [False, True])
 def test_the_steps_name_modules_and_options_that_exist(full):
-    called = [step.command[len(python("")) - 1 :] for step in command.steps(full)[1:]]
+    called = [step.command[len(python("")) - 1 :] for step in command.steps(full, 12)[1:]]
     assert all(find_spec(module) for module, *_ in called)
     assert _parser().parse_args(called[0][1:]).quick != full
     tuning = {f".{path.stem}" for path in report.ROOT.glob("packages/*/benchmarks/tune*.py")}
@@ -126,7 +128,7 @@ def test_the_steps_name_modules_and_options_that_exist(full):
 def test_the_cases_and_peers_exist(monkeypatch, blackwell):
     monkeypatch.setattr(gpu, "is_blackwell", lambda: blackwell)
     assert set(benchmark.CASES) <= CASES.keys()
-    _, *others = (name for team in benchmark._teams() for name in team)
+    _, *others = (name for team in benchmark._teams(12) for name in team)
     assert set(others) <= set(filter(peers.runs_here, peers.NAMES))
 
 
@@ -138,6 +140,8 @@ def answer(request):
         os._exit(5)
     if case == f"{{name}}/hang":
         time.sleep(60)
+    if case.startswith("alone/") and name != "ours":  # it raises if another peer is here
+        os.mkdir(os.environ["BUSY"]), time.sleep(0.05), os.rmdir(os.environ["BUSY"])
     own, theirs = {{"ours": (9, None), "fast": (10, 20), "slow": (11, 50)}}[name]
     us = ({{"ours": own}} if with_ours else {{}}) | ({{name: theirs}} if theirs else {{}})
     return {{"case": case, "flops": 1, "bytes": 1, "us": us, "absent": {{}}}}
@@ -146,8 +150,9 @@ runpy.run_path({supervised.__file__!r})["serve"](answer)
 TEAMS = {("ours",): 2, ("slow",): 1, ("fast",): 2}
 
 
-def run(teams, cases, seconds):
-    results = benchmark.run([sys.executable, "-c", WORKER], teams, cases, seconds)
+def run(teams, cases, seconds, jobs=12):
+    command = [sys.executable, "-c", WORKER]
+    results = benchmark.run(command, teams, cases, seconds=seconds, jobs=jobs)
     return {result.case: (result.us, result.absent) for result in results}
 
 
@@ -164,8 +169,16 @@ def test_a_crash_or_a_hang_costs_one_call_and_names_its_owner(monkeypatch):
     }
 
 
+def test_few_jobs_keep_every_peer_and_make_them_take_turns(monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu, "is_blackwell", lambda: True)
+    assert benchmark._teams(2) == dict.fromkeys(benchmark._teams(12), 1)
+    monkeypatch.setenv("BUSY", str(tmp_path / "busy"))
+    results = run(TEAMS, ["alone/a", "alone/b"], seconds=200, jobs=3)
+    assert list(results.values()) == [({"ours": 10, "slow": 50, "fast": 20}, {})] * 2
+
+
 def test_a_peer_that_never_answers_leaves_time_for_ours():
-    results = run({("ours",): 1, ("slow",): 1}, ["slow/hang", "a/later"], seconds=5)
+    results = run({("ours",): 1, ("slow",): 1}, ["slow/hang", "a/later"], seconds=5, jobs=2)
     assert [us for us, _ in results.values()] == [{"ours": 9}] * 2
     assert all(why["slow"].startswith("not reached in time") for _, why in results.values())
 

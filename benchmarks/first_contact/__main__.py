@@ -13,10 +13,11 @@ from pathlib import Path
 from .steps import DEADLINE, Step, python, run_all
 
 _MINUTES, _FULL_MINUTES = 10, 30
+_JOBS = 12
 _GPU_FIELDS = "name,compute_cap,driver_version,memory.total,memory.used,power.limit,clocks.max.sm"
 
 
-def steps(full: bool) -> list[Step]:
+def steps(full: bool, jobs: int) -> list[Step]:
     """The shares leave a hung step little of the others' time. Unused time goes to later steps."""
     selftest = "selftest", "--timeout=20", *([] if full else ["--quick"])
     tuning = {
@@ -27,7 +28,7 @@ def steps(full: bool) -> list[Step]:
     return [
         Step("GPU", ["nvidia-smi", f"--query-gpu={_GPU_FIELDS}", "--format=csv"], share=4),
         Step("selftest", python("cute_attention", *selftest), share=180 if full else 45),
-        Step("benchmark", python(f"{__package__}.benchmark", DEADLINE), share=36),
+        Step("benchmark", python(f"{__package__}.benchmark", DEADLINE, str(jobs)), share=36),
         *(
             Step(f"tuning, {name}", python(f"packages.{package}.benchmarks.{script}"), share)
             for name, (package, script, share) in tuning.items()
@@ -52,6 +53,14 @@ def main(arguments: list[str] | None = None) -> int:
         "--full", action="store_true", help="run selftest with every dtype and pair of head dims"
     )
     parser.add_argument(
+        "--jobs",
+        type=int,
+        choices=range(2, _JOBS + 1),
+        default=_JOBS,
+        metavar="N",
+        help="the benchmark's processes that work at once: from 2 to the default, %(default)s",
+    )
+    parser.add_argument(
         "--out", type=Path, default=Path("first-contact.md"), help="default: %(default)s"
     )
     options = parser.parse_args(arguments)
@@ -66,7 +75,7 @@ def main(arguments: list[str] | None = None) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     minutes = options.minutes or (_FULL_MINUTES if options.full else _MINUTES)
-    records = run_all(steps(options.full), 60 * minutes, options.out)
+    records = run_all(steps(options.full, options.jobs), 60 * minutes, options.out)
     print()
     for record in records:
         print(f"{record.name:20}{record.outcome}")

@@ -9,7 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -38,9 +38,9 @@ _CLOSING_SECONDS = 8  # for the summary, and for the workers to end
 _OUT_OF_TIME = "not reached in time"
 
 
-def _teams() -> dict[tuple[str, ...], int]:
+def _teams(jobs: int) -> dict[tuple[str, ...], int]:
     """How many workers each set of peers gets: several if it compiles a kernel for each shape."""
-    return {
+    most = {
         (OURS,): 3,
         ("fa4",): 4,
         ("fi-trtllm" if gpu.is_blackwell() else "fi-xqa",): 1,
@@ -48,25 +48,35 @@ def _teams() -> dict[tuple[str, ...], int]:
         ("cudnn-dsl", "cudnn-mla"): 2,
         ("flashmla", "deepgemm"): 1,
     }
+    return {peers: max(1, count * jobs // sum(most.values())) for peers, count in most.items()}
 
 
 class Lane:
-    """A worker, the peers that it calls, and its share of the cases."""
+    """A worker, the peers that it calls, and its share of the cases.
 
-    def __init__(self, command: Sequence[str], peers: tuple[str, ...], cases: Sequence[str]):
-        self.worker, self.peers, self.cases = Worker(command), peers, cases
+    Its calls wait in `turns` with other lanes', as each takes a core and the GPU's memory.
+    """
+
+    def __init__(
+        self, command: Sequence[str], peers: tuple[str, ...], cases: Sequence[str], turns: Executor
+    ):
+        self.worker, self.peers, self.cases, self.turns = Worker(command), peers, cases, turns
         self.trials: dict[str, Result] = {}
 
     def measure(self, case: str, end: float, *, limit: float, with_ours: bool) -> Result:
         """A worker that is lost is given as the reason for the lane's first name."""
-        left = end - time.monotonic()
-        why = _OUT_OF_TIME
-        if left > 0:
+
+        def ask() -> Result | None:
             request = {"case": case, "peers": self.peers, "with_ours": with_ours}
+            left = end - time.monotonic()
+            return Result(**self.worker.ask(request, min(limit, left))) if left > 0 else None
+
+        why = _OUT_OF_TIME
+        if (left := end - time.monotonic()) > 0:
             try:
                 self.worker.start(left)
-                left = end - time.monotonic()
-                return Result(**self.worker.ask(request, min(limit, left)))
+                if result := self.turns.submit(ask).result():
+                    return result
             except (WorkerLostError, WorkerStartError) as error:
                 if time.monotonic() < end:
                     why = f"failed ({error})"
@@ -111,17 +121,24 @@ def _timed(case: str, lanes: Sequence[Lane], end: float) -> Result:
 
 
 def run(
-    command: Sequence[str], teams: dict[tuple[str, ...], int], cases: Sequence[str], seconds: float
+    command: Sequence[str],
+    teams: dict[tuple[str, ...], int],
+    cases: Sequence[str],
+    *,
+    seconds: float,
+    jobs: int,
 ) -> list[Result]:
     """`command` starts a worker, and the first of the `teams` is ours."""
-    start = time.monotonic()
+    start, own_jobs = time.monotonic(), teams[(OURS,)]
+    # Ours never wait for a peer's compiler, as a peer is timed only beside a call of ours.
+    own_turns, turns = ThreadPoolExecutor(own_jobs), ThreadPoolExecutor(jobs - own_jobs)
     lanes = [
-        Lane(command, peers, cases[index::count])
+        Lane(command, peers, cases[index::count], own_turns if peers == (OURS,) else turns)
         for peers, count in teams.items()
         for index in range(count)
     ]
     results = []
-    with ExitStack() as stack:
+    with own_turns, turns, ExitStack() as stack:
         for lane in lanes:
             stack.enter_context(closing(lane.worker))
         print(f"Compiling and trying {len(cases)} cases in {len(lanes)} processes.", flush=True)
@@ -135,18 +152,19 @@ def run(
     return results
 
 
-def main(deadline: float) -> str | None:
+def main(deadline: float, jobs: int) -> str | None:
     """What went wrong, if anything."""
     if not torch.cuda.is_available():
         return "No GPU was found."
     # So that the workers share FlashAttention-4's kernels, and a new worker finds them.
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     command = [sys.executable, "-m", f"{__package__}.worker"]
-    results = run(command, _teams(), CASES, deadline - time.monotonic() - _CLOSING_SECONDS)
+    seconds = deadline - time.monotonic() - _CLOSING_SECONDS
+    results = run(command, _teams(jobs), CASES, seconds=seconds, jobs=jobs)
     if failed := [x.case for x in results if _why(x, OURS).startswith("failed")]:
         return f"Our own call failed in {', '.join(failed)}."
     return None if any(OURS in x.us for x in results) else "No case was reached in time."
 
 
 if __name__ == "__main__":
-    sys.exit(main(float(sys.argv[1])))
+    sys.exit(main(float(sys.argv[1]), int(sys.argv[2])))
