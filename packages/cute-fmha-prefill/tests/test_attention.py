@@ -218,6 +218,29 @@ def test_band_shifted_across_extra_blocks(target, layout, options):
     check(*make_qkv(target, (1, 530), (1, 530 + 191), heads=(1, 1), dims=layout), **options)
 
 
+@pytest.mark.arch("sm_100a")
+@pytest.mark.parametrize(
+    ("keys", "segment_keys", "items"),
+    [
+        (512, None, 3 + 7),
+        (513, None, 5 + 9),
+        (384, None, 2 + 5),
+        pytest.param(512, 128, 4 + 8, marks=pytest.mark.full),
+        pytest.param(512, 256, 3 + 7, marks=pytest.mark.full),
+    ],
+)
+def test_the_first_q_tile_skips_a_hidden_block(target, monkeypatch, keys, segment_keys, items):
+    """Unless that is a whole segment. Or all: with 384 keys, the first work tile has one block."""
+    if target.is_gpu:
+        pytest.skip("is about the simulator's counts")
+    if segment_keys:
+        change_config(monkeypatch, "attention", segment_keys=segment_keys)
+    split_keys(monkeypatch, False)
+    target.simulator.count_work = True
+    check(*make_qkv(target, (1, 512), (1, keys), heads=(1, 1), dims=(64, 64)), causal=True)
+    assert target.simulator.reports[0].work.tensor_flops.total() == items * 4 * 128 * 128 * 64
+
+
 def test_empty_tiles_between_full_ones(target, layout):
     """Among them tiles with no keys, and tiles whose rows all fall to one CTA of a pair."""
     q, k, v = make_qkv(target, (4, 520), (4, 140), heads=(1, 1), dims=layout)

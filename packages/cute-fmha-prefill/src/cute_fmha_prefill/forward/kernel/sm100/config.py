@@ -96,6 +96,11 @@ class ForwardSm100(ForwardConfig):
         is_slow = ARCHITECTURES[self.arch].exp2_per_cycle <= 16
         return frozenset(range(0, 96 if self.fp8 else 80, 8) if is_slow else ())
 
+    @property
+    def skips_hidden(self) -> bool:
+        """Whether the first Q tile leaves out a block on the diagonal that only the second sees."""
+        return self.q_tiles == 2 and not self.block_sparse
+
     def ends_segment(self, block: Any) -> Any:
         """Whether the block is a segment's last. Blocks go down, so `block - 1` starts the next."""
         if self.invariant:  # never, as each of its segments is a tile

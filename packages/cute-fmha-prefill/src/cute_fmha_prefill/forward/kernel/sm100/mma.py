@@ -25,9 +25,11 @@ class Mma(TensorWorker):
         while tile.active:
             self.tiles.done(tile_idx)
             if self.rank() == 0:
+                last_seen = self.last_block_of_first(tile)
                 for block in cutlass.range(tile.blocks.last, tile.blocks.first - 1, -1, unroll=1):
+                    is_seen = block <= last_seen if const_expr(self.config.skips_hidden) else True
                     self.wait_loaded(self.k, step)
-                    self.issue_qk(tile, tile_idx, block, step, 0)
+                    self.issue_qk(tile, tile_idx, block, step, 0, is_seen)
                     if step > 0:
                         self.issue_pv(step - 1, self.config.q_tiles - 1, accumulating)
                     # The first PV of a tile or segment overwrites O.
@@ -36,7 +38,8 @@ class Mma(TensorWorker):
                     )
                     for q_tile in range_constexpr(1, self.config.q_tiles):
                         self.issue_qk(tile, tile_idx, block, step, q_tile)
-                        self.issue_pv(step, q_tile - 1, accumulating)
+                        adds = accumulating & (block != last_seen)
+                        self.issue_pv(step, q_tile - 1, adds, is_seen)
                     step += 1
             if const_expr(self.k.place.relays):
                 relayed = self.relay(tile, relayed)
@@ -58,7 +61,15 @@ class Mma(TensorWorker):
         return step
 
     @cute.jit
-    def issue_qk(self, tile: Tile, tile_idx: Value, block: Value, step: Value, q_tile: int) -> None:
+    def issue_qk(
+        self,
+        tile: Tile,
+        tile_idx: Value,
+        block: Value,
+        step: Value,
+        q_tile: int,
+        is_seen: Value = True,
+    ) -> None:
         """`S = Q @ K.T`."""
         config = self.config
         cores = TensorCores(config.dtype, config.ctas)
@@ -67,15 +78,23 @@ class Mma(TensorWorker):
         if block == tile.blocks.last:
             self.q.wait(queries)
         q, k = self.q.buffer(queries), self.k.buffer(step)
-        cores.mma_ss_nt(self.scores_at(item), q, k, config.tile_n, config.channels(config.qk_dim))
+        if is_seen:
+            channels = config.channels(config.qk_dim)
+            cores.mma_ss_nt(self.scores_at(item), q, k, config.tile_n, channels)
         cores.commit(self.scores.ready(item))
         if const_expr(q_tile == self.config.q_tiles - 1):
             cores.commit(self.k.free(step))
         if block == tile.blocks.first:
             cores.commit(self.q.free(queries))
 
+    @cute.jit
     def issue_pv(
-        self, step: Value, q_tile: int, accumulating: Value, is_last: bool = False
+        self,
+        step: Value,
+        q_tile: cutlass.Constexpr[int],
+        accumulating: Value,
+        is_seen: Value = True,
+        is_last: cutlass.Constexpr[bool] = False,
     ) -> None:
         """`O += P @ V`, in two parts, so that it starts before the softmax has finished."""
         config = self.config
@@ -83,7 +102,7 @@ class Mma(TensorWorker):
         cores = TensorCores(
             config.dtype, config.ctas, a_dtype=config.p_dtype, b_swizzle=config.v_swizzle
         )
-        if q_tile == 0:
+        if const_expr(q_tile == 0):
             self.wait_loaded(self.v, step)
         self.output.acquire(item)
         operands = (
@@ -94,12 +113,13 @@ class Mma(TensorWorker):
             config.pv_columns,
         )
         self.early_p.wait(item)
-        fence_after_sync()
-        cores.mma_ts_nn(*operands, range(config.early_keys), accumulating)
-        self.late_p.wait(item)
-        fence_after_sync()
-        cores.mma_ts_nn(*operands, range(config.early_keys, config.tile_n), accumulate=True)
-        if q_tile == self.config.q_tiles - 1 and not is_last:
+        if is_seen:
+            fence_after_sync()
+            cores.mma_ts_nn(*operands, range(config.early_keys), accumulating)
+            self.late_p.wait(item)
+            fence_after_sync()
+            cores.mma_ts_nn(*operands, range(config.early_keys, config.tile_n), accumulate=True)
+        if const_expr(q_tile == self.config.q_tiles - 1 and not is_last):
             cores.commit(self.v.free(step))
         # Last, since this is the signal that both CTAs wait for before they exit.
         cores.commit(self.output.ready(item))

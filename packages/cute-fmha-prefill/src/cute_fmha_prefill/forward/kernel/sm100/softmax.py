@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Int32, const_expr, cute
 
 from cute_core.attention.softmax import Arithmetic, Shifted, Softmax
 from cute_core.device.pipeline import Pipeline
 from cute_core.device.score_tile import ScoreTile
 from cute_core.device.sm100 import tmem
 from cute_core.device.sm100.tcgen05 import fence_after_sync
+from cute_core.fast_math import select
 from cute_core.ptx import Value, asm, pack_all, pin
 
 from ...params import Tile
@@ -35,18 +36,33 @@ class SoftmaxWarps(TensorWorker):
                     Arithmetic(packed=True, by_polynomial=self.config.emulated_exp2)
                 ),
             )
-            block = tile.blocks.last
+            last, item = self.pass_hidden(tile, q_tile, item)
+            block = last
             while block >= tile.blocks.first:
                 scores = self.read_scores(own, block, item)
                 softmax, shifted, rescale = softmax.update_max(scores)
-                if block != tile.blocks.last:
-                    self.send_factor(item - q_tiles, rescale.factors[0])
+                if block != tile.blocks.last:  # a hidden item leaves nothing to rescale
+                    self.send_factor(item - q_tiles, select(block == last, 1.0, rescale.factors[0]))
                 softmax = self.write_p(softmax, shifted, item)
                 block -= 1
                 item += q_tiles
             self.finish(softmax, tile_idx, q_tile, item - q_tiles, kept)
             tile_idx += 1
             tile = self.receive(tile_idx)
+
+    @cute.jit
+    def pass_hidden(self, tile: Tile, q_tile: Value, item: Value) -> tuple[Value, Value]:
+        """Returns the first block that has scores, and its item."""
+        last = tile.blocks.last
+        if const_expr(not self.config.skips_hidden):
+            return last, item
+        if (q_tile == 0) & (self.last_block_of_first(tile) < last):
+            self.scores.wait(item)
+            self.late_p.publish(item)  # first, as the MMA warp waits only for the other
+            self.early_p.publish(item)
+            last -= 1
+            item += self.config.q_tiles
+        return last, item
 
     def read_scores(self, tile: Tile, block: Value, item: Value) -> ScoreTile:
         to_scores = self.score_function(tile, [self.row()], block)

@@ -4,8 +4,10 @@ from cutlass import cute
 
 from cute_core import Static
 from cute_core.device.pipeline import Pipeline
+from cute_core.fast_math import select
 from cute_core.ptx import Value
 
+from ...params import Tile
 from ..worker import Worker
 from .config import ROWS, ForwardSm100
 
@@ -33,6 +35,20 @@ class TensorWorker(Worker):
 
     def output_at(self, q_tile: Value) -> Value:
         return self.tmem + self.config.warp_layout.column("output", q_tile)
+
+    def last_block_of_first(self, tile: Tile) -> Value:
+        """The key block that the first Q tile starts on: the tile's last, unless that is hidden.
+
+        A hidden item still passes through every pipeline, but has no MMAs and no softmax. It cannot
+        be a whole segment or tile, as those need an O.
+        """
+        config, last = self.config, tile.blocks.last
+        if not config.skips_hidden:
+            return last
+        final = tile.position + (config.parts - 1) * self.params.q.tokens - 1
+        is_hidden = final < last * config.tile_n - self.params.keys.mask.right
+        skips = is_hidden & (last > tile.blocks.first) & ~config.ends_segment(last)
+        return select(skips, last - 1, last)
 
     def row(self) -> Value:
         """The row of a Q tile that a softmax or correction thread owns."""
