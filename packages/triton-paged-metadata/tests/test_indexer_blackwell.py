@@ -117,7 +117,7 @@ def check_machine_code(spec, columns, folder):
     print(sums.total(), sums)
     assert sums["FFMA2"] == sass.count(sums, "FMNMX") == columns // 2
     assert sums["FADD2"] == columns // 4 + sass.count(sums, "STG")
-    assert not sass.count(sums, "LDG")
+    assert not sass.count(sums, "LDG", "SHFL")
     return sums.total()
 
 

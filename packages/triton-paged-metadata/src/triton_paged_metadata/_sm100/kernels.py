@@ -26,6 +26,7 @@ def _start_roles(
     load: gl.constexpr,
     load_arguments: gl.tuple,
     GROUPS: gl.constexpr,
+    TOKENS: gl.constexpr,
     UE8M0: gl.constexpr,
     SUM_REGISTERS: gl.constexpr,
     LOADER_REGISTERS: gl.constexpr,
@@ -33,7 +34,7 @@ def _start_roles(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (sum_heads, (pipelines, logits, 0, GROUPS, UE8M0)),
+                (sum_heads, (pipelines, logits, 0, GROUPS, TOKENS, UE8M0)),
                 (multiply, pipelines),
                 (_call, (load, load_arguments)),
                 (_call, (walk, walk_arguments)),
@@ -44,8 +45,8 @@ def _start_roles(
     else:
         gl.warp_specialize(
             [
-                (sum_heads, (pipelines, logits, 0, GROUPS, UE8M0)),
-                (sum_heads, (pipelines, logits, 1, GROUPS, UE8M0)),
+                (sum_heads, (pipelines, logits, 0, GROUPS, TOKENS, UE8M0)),
+                (sum_heads, (pipelines, logits, 1, GROUPS, TOKENS, UE8M0)),
                 (multiply, pipelines),
                 (_call, (load, load_arguments)),
                 (_call, (walk, walk_arguments)),
@@ -126,7 +127,7 @@ def paged_logits(
         (tasks, k_pipeline, scores), logits,
         walk_requests, (tasks, queries, requests, splits),
         load_paged, (tasks, k_pipeline, source, PAGE),
-        GROUPS, UE8M0, SUM_REGISTERS, LOADER_REGISTERS,
+        GROUPS, q.block_shape[1], UE8M0, SUM_REGISTERS, LOADER_REGISTERS,
     )  # fmt: skip
 
 
@@ -171,7 +172,7 @@ def ragged_logits(
         (tasks, k_pipeline, scores), logits,
         walk_ranges, (tasks, queries, ranges, splits, out, out_stride),
         load_ragged, (tasks, k_pipeline, source),
-        GROUPS, UE8M0, SUM_REGISTERS, LOADER_REGISTERS,
+        GROUPS, q.block_shape[1], UE8M0, SUM_REGISTERS, LOADER_REGISTERS,
     )  # fmt: skip
 
 

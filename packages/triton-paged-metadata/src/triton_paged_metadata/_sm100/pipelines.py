@@ -32,12 +32,12 @@ class Task(NamedTuple):
 
 
 class TaskPipeline(NamedTuple):
-    task: gl.shared_memory_descriptor  # int32 (stages, 4)
-    starts: gl.shared_memory_descriptor  # int32 (stages, tokens): each token's first key
-    ends: gl.shared_memory_descriptor
+    """A warp loads a record at once. Its quarters hold a `Task`, the tokens' starts, their ends."""
+
+    record: gl.shared_memory_descriptor  # int32 (stages, 32 or more)
     q: gl.shared_memory_descriptor  # e4m3 (stages, tokens x heads, dim)
     weights: gl.shared_memory_descriptor  # float32 (stages, tokens x heads)
-    announced: gl.shared_memory_descriptor  # `task` is written, so keys need not wait for Q
+    announced: gl.shared_memory_descriptor  # `record` is written, so keys need not wait for Q
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -67,9 +67,9 @@ def operand_layout(dim: int, rank: int = 2) -> gl.NVMMASharedLayout:
 
 
 @gluon.constexpr_function
-def replicated(size: int, warps: int) -> gl.BlockedLayout:
-    """Every thread holds the whole vector."""
-    return gl.BlockedLayout([size], [32], [warps], [0])
+def _in_each_warp(warps: int) -> gl.SliceLayout:
+    """`LANES`, with a copy of the vector in every warp."""
+    return gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0]))
 
 
 @gluon.jit
@@ -95,9 +95,7 @@ def allocate(
     DIM: gl.constexpr = q.block_shape[3]
     OPERAND: gl.constexpr = operand_layout(DIM)
     tasks = TaskPipeline(
-        task=gl.allocate_shared_memory(gl.int32, [Q_STAGES, 4], _LINEAR),
-        starts=gl.allocate_shared_memory(gl.int32, [Q_STAGES, TOKENS], _LINEAR),
-        ends=gl.allocate_shared_memory(gl.int32, [Q_STAGES, TOKENS], _LINEAR),
+        record=gl.allocate_shared_memory(gl.int32, [Q_STAGES, max(4 * TOKENS, 32)], _LINEAR),
         q=gl.allocate_shared_memory(gl.float8e4nv, [Q_STAGES, COLUMNS, DIM], OPERAND),
         weights=gl.allocate_shared_memory(gl.float32, [Q_STAGES, COLUMNS], _LINEAR),
         announced=_barriers(Q_STAGES, 1),
@@ -145,25 +143,53 @@ def arrive(barriers: gl.shared_memory_descriptor, count: gl.tensor) -> None:
 
 @gluon.jit
 def element(vector: gl.tensor, index: gl.tensor) -> gl.tensor:
-    """Free if the vector is replicated and the index constant; across lanes, one `redux`."""
+    """Of a vector across the lanes, by one `redux`."""
     place = gl.arange(0, vector.shape[0], vector.type.layout)
     return gl.sum(gl.where(place == index, vector, 0), 0)
 
 
 @gluon.jit
-def write_task(tasks: TaskPipeline, count: gl.tensor, task: Task) -> None:
-    field = gl.arange(0, 4, replicated(4, 1))
-    words = gl.zeros_like(field)
+def record_tokens(tasks: TaskPipeline, TOKENS: gl.constexpr) -> gl.tensor:
+    """For each word of a record, the token whose range it can hold."""
+    return gl.arange(0, tasks.record.shape[1], LANES) % TOKENS
+
+
+@gluon.jit
+def write_task(
+    tasks: TaskPipeline, count: gl.tensor, task: Task, starts: gl.tensor, ends: gl.tensor
+) -> None:
+    """`starts` and `ends` are those of the `record_tokens`."""
+    WORDS: gl.constexpr = tasks.record.shape[1]
+    word = gl.arange(0, WORDS, LANES)
+    record = gl.where(word < WORDS // 2, starts, ends)
     for i in gl.static_range(4):
-        words = gl.where(field == i, task[i], words)
-    stage(tasks.task, count).store(words)
+        record = gl.where(word == i, task[i], record)
+    stage(tasks.record, count).store(record)
+
+
+@gluon.jit
+def read_record(
+    tasks: TaskPipeline, ready: gl.shared_memory_descriptor, count: gl.tensor
+) -> gl.tensor:
+    wait_full(ready, count)
+    return stage(tasks.record, count).load(_in_each_warp(gl.num_warps()))
+
+
+@gluon.jit
+def task_of(record: gl.tensor) -> Task:
+    return Task(element(record, 0), element(record, 1), element(record, 2), element(record, 3))
+
+
+@gluon.jit
+def range_of(record: gl.tensor, token: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The token's first key, and the one after its last."""
+    QUARTER: gl.constexpr = record.shape[0] // 4
+    return element(record, QUARTER + token), element(record, 2 * QUARTER + token)
 
 
 @gluon.jit
 def read_task(tasks: TaskPipeline, ready: gl.shared_memory_descriptor, count: gl.tensor) -> Task:
-    wait_full(ready, count)
-    words = stage(tasks.task, count).load(replicated(4, gl.num_warps()))
-    return Task(element(words, 0), element(words, 1), element(words, 2), element(words, 3))
+    return task_of(read_record(tasks, ready, count))
 
 
 hash_in_order(globals())

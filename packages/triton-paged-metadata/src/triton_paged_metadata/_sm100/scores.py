@@ -14,10 +14,11 @@ from .pipelines import (
     ScorePipeline,
     TaskPipeline,
     arrive,
-    element,
+    range_of,
+    read_record,
     read_task,
-    replicated,
     stage,
+    task_of,
     wait_empty,
     wait_full,
 )
@@ -155,32 +156,43 @@ def _read_weights(
 
 
 @gluon.jit
+def _find_own_lanes(s: blackwell.tensor_memory_descriptor, never: gl.tensor) -> None:
+    """A store that does not happen.
+
+    An access to tensor memory starts with a shuffle for the warp's number. Triton reuses an earlier
+    access's but lifts none out of a loop, where it would come between each wait and its first load.
+    """
+    s.slice(0, _SUMS).store(gl.zeros((TILE, _SUMS), gl.float32, _rows(_SUMS)), never)
+
+
+@gluon.jit
 def sum_heads(
     pipelines: gl.tuple,
     logits: Logits,
     GROUP: gl.constexpr,
     GROUPS: gl.constexpr,
+    ALL_TOKENS: gl.constexpr,
     UE8M0: gl.constexpr,
 ) -> None:
     """Warp group `GROUP` of `GROUPS` takes its share of every tile's tokens."""
     tasks, keys, scores = pipelines
-    ALL_TOKENS: gl.constexpr = tasks.ends.shape[1]
     TOKENS: gl.constexpr = ALL_TOKENS // GROUPS
     HEADS: gl.constexpr = scores.s.shape[2] // ALL_TOKENS
     CHUNK: gl.constexpr = min(HEADS, _CHUNK)
     CHUNKS: gl.constexpr = HEADS // CHUNK  # of a token
     FIRST: gl.constexpr = GROUP * TOKENS * HEADS
     done, count = 0, 0  # tasks and tiles
-    task = read_task(tasks, tasks.full, done)
+    record = read_record(tasks, tasks.full, done)
+    task = task_of(record)
+    _find_own_lanes(scores.s.index(0), never=task.first_key < 0)
     while task.first_key < task.end_key:
         weights = _read_weights(stage(tasks.weights, done), FIRST, TOKENS * HEADS, CHUNK)
-        starts = stage(tasks.starts, done).load(replicated(ALL_TOKENS, 4))
-        ends = stage(tasks.ends, done).load(replicated(ALL_TOKENS, 4))
         rows: gl.tuple = ()  # each token's first logit, first key and number of keys
         for token in gl.static_range(GROUP * TOKENS, (GROUP + 1) * TOKENS):
-            start, row = element(starts, token), (task.first_row + token).to(gl.int64)
+            start, end = range_of(record, token)
+            row = (task.first_row + token).to(gl.int64)
             origin = logits.out + row * logits.stride + (1 - logits.from_start) * start
-            rows += ((origin, start, (element(ends, token) - start).to(gl.uint32)),)
+            rows += ((origin, start, (end - start).to(gl.uint32)),)
 
         for first in range(task.first_key, task.end_key, TILE):
             wait_full(scores.full, count)
@@ -203,7 +215,8 @@ def sum_heads(
 
         arrive(tasks.empty, done)
         done += 1
-        task = read_task(tasks, tasks.full, done)
+        record = read_record(tasks, tasks.full, done)
+        task = task_of(record)
 
 
 hash_in_order(globals())

@@ -11,7 +11,17 @@ from triton.experimental.gluon.language.nvidia.blackwell import mbarrier, tma
 
 from .._cache import hash_in_order
 from .._logits_inputs import column_range, context_length, key_range, part_start, q_factors
-from .pipelines import LANES, TILE, Task, TaskPipeline, arrive, stage, wait_empty, write_task
+from .pipelines import (
+    LANES,
+    TILE,
+    Task,
+    TaskPipeline,
+    arrive,
+    record_tokens,
+    stage,
+    wait_empty,
+    write_task,
+)
 from .renamed import tma_load
 from .scores import scaled_for_sums
 
@@ -70,7 +80,7 @@ def _publish(
     HEADS: gl.constexpr = BOX[2]
     COLUMNS: gl.constexpr = BOX[1] * HEADS
     wait_empty(tasks.empty, count)
-    write_task(tasks, count, task)
+    write_task(tasks, count, task, starts, ends)
     arrive(tasks.announced, count)
     full = stage(tasks.full, count)
     mbarrier.expect(full, COLUMNS * BOX[3])
@@ -85,15 +95,13 @@ def _publish(
     if queries.has_scale != 0:
         weights *= q_factors(queries.scale + row * queries.scale_stride + head, exists)
     stage(tasks.weights, count).store(scaled_for_sums(weights, column))
-    stage(tasks.starts, count).store(starts)
-    stage(tasks.ends, count).store(ends)
     arrive(tasks.full, count)
 
 
 @gluon.jit
 def _stop(tasks: TaskPipeline, count: gl.tensor) -> None:
     wait_empty(tasks.empty, count)
-    write_task(tasks, count, Task(0, 0, 0, 0))
+    write_task(tasks, count, Task(0, 0, 0, 0), 0, 0)
     arrive(tasks.announced, count)
     mbarrier.arrive(stage(tasks.full, count), count=2)
 
@@ -154,12 +162,12 @@ def walk_requests(
     tasks: TaskPipeline, queries: Queries, requests: Requests, splits: gl.tensor
 ) -> None:
     """`splits` programs share a part of the schedule, each with a stretch of every request."""
-    TOKENS: gl.constexpr = tasks.ends.shape[1]
+    TOKENS: gl.constexpr = queries.q.block_shape[1]
     part, split = gl.program_id(0) // splits, gl.program_id(0) % splits
     schedule = requests.schedule_stride, requests.parts, requests.batch
     begin = part_start(requests.schedule, part, *schedule)
     end = part_start(requests.schedule, part + 1, *schedule)
-    by_row, slot = requests.has_owners != 0, gl.arange(0, TOKENS, LANES)
+    by_row, slot = requests.has_owners != 0, record_tokens(tasks, TOKENS)
     request, count = begin[0], 0
     while request < gl.minimum(end[0] + 1, requests.batch):
         first, members, busy = request, 1, False
@@ -228,13 +236,13 @@ def walk_ranges(
 
     Causal rows grow, so the last come first, and every other round runs backwards.
     """
-    TOKENS: gl.constexpr = tasks.ends.shape[1]
+    TOKENS: gl.constexpr = queries.q.block_shape[1]
     program, programs = gl.program_id(0), gl.num_programs(0)
     total = gl.cdiv(ranges.tokens, TOKENS) * splits
     index, turn, count = total - 1 - program, program, 0
     while index >= 0:
         first_row, split = index // splits * TOKENS, index % splits
-        starts, ends, outside = _range_of(ranges, first_row + gl.arange(0, TOKENS, LANES))
+        starts, ends, outside = _range_of(ranges, first_row + record_tokens(tasks, TOKENS))
         if gl.max(outside.to(gl.int32), 0) > 0:
             for token in range(split, TOKENS, splits):
                 _mark_if_outside(ranges, first_row + token, out, out_stride)
