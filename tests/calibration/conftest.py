@@ -71,6 +71,7 @@ def both_peers():
 @pytest.fixture(scope="session")
 def mixed_kernels(tmp_path_factory):
     """The folder with the PTX of the products of two FP8 types."""
+    _require("flash-attn-4", VERSION)
     folder = tmp_path_factory.mktemp("mixed")
     _run_script("mixed_cases.py", folder)
     return folder

@@ -150,13 +150,14 @@ def sinks(heads, q):
     ).bfloat16()
 
 
-def check_latent(target, name, dtype, heads, function=dlpack.mla_decode):
+def check_latent(target, name, dtype, heads, function=dlpack.mla_decode, cache_dtype=None):
+    cache_dtype = cache_dtype or dtype
     generator, tokens, device = torch.Generator().manual_seed(0), [2, 2, 2], target.torch_device
-    keys = [make_keys(n, generator).to(dtype).float() for n in (700, 2, 0)]
+    keys = [make_keys(n, generator).to(cache_dtype).float() for n in (700, 2, 0)]
     cache, table = (x.to(device) for x in paginate(keys, 64, generator))
     q = torch.randn(3, 2, heads, 576, generator=generator).to(device, dtype)
     case, keys = make_case(name, heads, device), [x[:, None].to(device) for x in keys]
-    arguments = q, cache.to(dtype), table, int32([700, 2, 0], q)
+    arguments = q, cache.to(cache_dtype), table, int32([700, 2, 0], q)
     (out, lse), sink = run(function, case, *arguments, sink=sinks(heads, q), out_scale=0.5)
     values = [0.5 * x[..., :512] for x in keys]
     exact = expected(case, q.flatten(0, 1).split(tokens), keys, values, 576**-0.5, sink=sink)

@@ -9,10 +9,11 @@ from cute_core.runtime.hook import hooked
 from ptxsim.hook import SimulatedGpu
 from support import formats, sparse
 from support.attention import int32, offsets
-from support.dlpack import sparse_mla
+from support.dlpack import mla_decode, sparse_mla
 from support.latent import FP8, check, make_keys, make_paged
-from support.overrides import change_config
+from support.overrides import change_config, shorten_segments
 from support.target import Target
+from support.variants import check_latent
 
 FULL = pytest.mark.full
 
@@ -59,6 +60,60 @@ def test_short_tiles_of_odd_and_even_length(target, name, heads):
     lengths = [9, 64, 1, 0, 30, 50, 64, 7, 65, 20, 190, 128, 3, 129, 64, 2]
     call = formats.make_sparse_call(target, name, heads, tokens=len(lengths), k=190)
     formats.check(sparse_mla, **call, topk_length=int32(lengths, call["q"]))
+
+
+@FULL
+@pytest.mark.arch("sm_100a")
+@pytest.mark.sms(2)
+@pytest.mark.parametrize(
+    ("name", "dtype", "page"),
+    [
+        ("512+64_e4m3", torch.bfloat16, 16),
+        ("512+64_e4m3", torch.float16, 3),
+        ("256+64_e4m3", torch.bfloat16, 3),
+    ],
+    ids=str,
+)
+def test_terms_in_many_tiles_and_segments(target, monkeypatch, name, dtype, page):
+    """Q is prepared a tile ahead, with a scale for each row."""
+    change_config(monkeypatch, "mla_decode", segment_blocks=2)
+    lengths = 9, 64, 1, 0, 450, 30, 65, 2
+    call = formats.make_dense_call(target, name, 8, dtype, page, lengths)
+    call["q"][::2, :, ::3] *= 2.0**-12
+    formats.check(mla_decode, **call, sink=torch.linspace(-3, 1, 8, device=target.torch_device))
+
+
+@FULL
+@pytest.mark.arch("sm_100a")
+def test_terms_keep_every_bit_of_float16(target):
+    """A key of one channel makes the LSE that channel of Q. The numbers are of all sizes."""
+    device = target.torch_device
+    numbers = torch.linspace(1, 0x77FF, 16 * 20).short().view(torch.float16)
+    numbers = (numbers * (-1) ** torch.arange(len(numbers))).view(-1, 1, 16).to(device)
+    q = numbers.new_zeros(*numbers.shape, 576)
+    q[..., 530], q[..., 0] = numbers, 1  # so that small rows are not scaled
+    cache = torch.zeros(len(q), 1, 576, device=device)
+    cache[..., 530] = 1
+    _, lse = mla_decode(q, cache.to(FP8), scale=1.0, return_lse=True)
+    torch.testing.assert_close(lse, numbers.float(), rtol=2e-6, atol=2.0**-26)
+
+
+@FULL
+@pytest.mark.arch("sm_100a")
+@pytest.mark.parametrize("name", ["everything", "signed"])
+def test_terms_with_variants(target, name):
+    check_latent(target, name, torch.bfloat16, 5, cache_dtype=FP8)
+
+
+@FULL
+@pytest.mark.arch("sm_100a")
+def test_terms_are_batch_invariant(target, monkeypatch):
+    shorten_segments(monkeypatch)
+    call = formats.make_dense_call(target, "512+64_e4m3", 11) | {"batch_invariant": True}
+    together = formats.check(mla_decode, **call)
+    call |= {"q": call["q"][:1, 1:], **{key: call[key][:1] for key in ("page_table", "seqlens")}}
+    alone = formats.check(mla_decode, **call)
+    assert all(torch.equal(a[0, 0], b[0, 1]) for a, b in zip(alone, together, strict=True))
 
 
 @pytest.mark.slow

@@ -40,5 +40,5 @@ def every_kernel():
 def test_no_spills(tmp_path, spec):
     (tmp_path / "kernel.cubin").write_bytes(build(spec).cubin)
     opcodes = Counter(x.opcode for x in sass.read(tmp_path / "kernel.cubin"))
-    assert sass.count(opcodes, "UTCQMMA" if spec.config.fp8 else "UTCHMMA") > 0
+    assert sass.count(opcodes, "UTCQMMA" if spec.config.key_element_bytes == 1 else "UTCHMMA") > 0
     assert sass.count(opcodes, "STL", "LDL") == 0

@@ -157,7 +157,8 @@ def _format_cases(quick: bool, arch: str) -> list[Format]:
         pairs += sparse.OTHER_EXTRA_FORMAT.items()
     found = [Format(name, BF16, n, True, extra) for (name, extra), n in product(pairs, tiles)]
     if quick:
-        dense = Format("256+64", BF16, 32, False), Format("512+64_e4m3", BF16, 64, False)
+        dense = [Format("256+64", BF16, 32, False)]
+        dense += [Format("512+64_e4m3", BF16, heads, False) for heads in (16, 64)]
         return [*found, Format("512+64", FP8, 64, True), *dense]
     for row, dtype, heads in product(latent.CACHE_FORMATS.values(), (BF16, FP8), tiles):
         if dtype == FP8 and row.is_quantised:

@@ -15,6 +15,8 @@ from ...sizes import FP8
 #: A CTA's query rows, and the keys of a stage.
 ROWS = KEYS = 64
 CHUNK_BYTES = KEYS * ROW_BYTES
+#: The MMA rows that a query row takes, in a kernel that works `in_terms`.
+TERMS = 4
 #: The output channels of the widest PV MMA.
 WIDEST = 256
 #: Shared memory for the softmax threads' exchange: two floats each.
@@ -37,6 +39,9 @@ _STAGES = {
 }
 #: Latent channels -> the same, in a pair that `splits_channels`.
 _SPLIT_STAGES = {512: (5, 5, 0), 256: (8, 8, 0)}
+#: (Latent channels, whether threads gather) -> the same `in_terms`, beside a stage for Q.
+_TERM_STAGES = {(512, False): (5, 4, 0), (512, True): (4, 4, 0)}
+_TERM_STAGES |= dict.fromkeys([(256, False), (256, True)], (8, 8, 0))
 #: The same, over a quantised cache. Its keys wait in registers, so shared memory stays under
 #: 196 KiB, which leaves 60 to the L1 cache that they pass through.
 _DEQUANTISED_STAGES = 4, 2, 0
@@ -54,32 +59,56 @@ def chunks(size: int) -> int:
 
 @dataclass(frozen=True)
 class MlaSm100(MlaConfig):
+    in_terms: bool = False  # e4m3 keys meet a 16-bit Q and P in FP8 MMAs; see `terms`
+
     @classmethod
     def choose(
         cls, arch: str, dtype: str, row_class: int, gathers: bool, cache_format: CacheFormat
     ) -> "MlaSm100":
+        in_terms = cache_format.is_plain_fp8 and row_class * TERMS <= ROWS
         # A pair moves more for each key, which pays only if it has rows for both.
         has_pairs = (2, cache_format.latent, 1 if dtype == FP8 else 2) in _STAGES
         ctas = 2 if row_class > ROWS and has_pairs else 1
         config = cls(
             arch,
             dtype,
-            tile_m=ROWS * ctas,
+            tile_m=ROWS // TERMS if in_terms else ROWS * ctas,
             tile_n=KEYS,
-            gathers=gathers or cache_format.is_quantised,
+            gathers=gathers or (cache_format.is_quantised and not in_terms),
             overhead=2,
             ctas=ctas,
             cache_format=cache_format,
+            in_terms=in_terms,
         )
         return config._with_blocks()
 
     def sparse_form(self, extra_format: CacheFormat | None) -> "MlaSm100":
+        if self.in_terms:  # only the dense kernel has that form
+            usual = self.choose(self.arch, self.dtype, ROWS, True, self.cache_format)
+            return replace(usual, variant=self.variant).sparse_form(extra_format)
         return replace(self, sparse=True, extra_format=extra_format)._with_blocks()
 
     def _with_blocks(self) -> "MlaSm100":
         keys = 2 * KEYS if self.splits_keys else KEYS
         overhead = 4 if self.splits_channels else 2
         return replace(self, tile_n=keys, overhead=overhead, segment_blocks=_SEGMENT_KEYS // keys)
+
+    @property
+    def dequantises(self) -> bool:
+        return super().dequantises and not self.in_terms
+
+    @property
+    def key_element_bytes(self) -> int:
+        return 1 if self.in_terms else self.element_bytes
+
+    @property
+    def mma_dtype(self) -> str:
+        return "float16" if self.in_terms else self.dtype
+
+    @property
+    def lanes_per_row(self) -> int:
+        """In a softmax warp."""
+        return TERMS if self.in_terms else 1
 
     @property
     def splits_channels(self) -> bool:
@@ -96,16 +125,21 @@ class MlaSm100(MlaConfig):
 
     @property
     def latent_bytes(self) -> int:
-        return self.latent * self.element_bytes
+        return self.latent * self.key_element_bytes
 
     @property
     def rotary_bytes(self) -> int:
-        return self.rotary * self.element_bytes
+        return self.rotary * self.key_element_bytes
 
     @property
     def pair_holds_q(self) -> bool:
         """Whether it is a pair with all of Q in tensor memory. That takes four `queries` warps."""
         return self.ctas > 1 and self.sends_slots
+
+    @property
+    def holds_all_q(self) -> bool:
+        """Whether Q's rotary channels are in tensor memory too."""
+        return self.pair_holds_q or self.in_terms
 
     @property
     def rotary_swizzle(self) -> int:
@@ -138,14 +172,17 @@ class MlaSm100(MlaConfig):
     @property
     def held_bytes(self) -> int:
         """The bytes of Q in a lane of tensor memory. A single CTA's are all that fit."""
+        if self.holds_all_q:
+            return self.own(self.latent_bytes + self.rotary_bytes)
         if self.ctas > 1:
-            return self.own(self.latent_bytes + self.rotary_bytes) * self.pair_holds_q
+            return 0
         return min(self.latent_bytes, 4 * (_TMEM_COLUMNS - (self.latent + self.qk_columns) // 2))
 
     @property
     def q_items(self) -> int:
         """How many latent stages Q takes on its way to tensor memory."""
-        return self.latent_bytes // self.part_bytes if self.held_bytes else 0
+        passes = self.held_bytes and not self.in_terms
+        return self.latent_bytes // self.part_bytes if passes else 0
 
     @property
     def score_stages(self) -> int:
@@ -160,6 +197,8 @@ class MlaSm100(MlaConfig):
     def _stages(self) -> tuple[int, int, int]:
         if self.dequantises:
             return _DEQUANTISED_STAGES
+        if self.in_terms:
+            return _TERM_STAGES[self.latent, self.gathers]
         if self.splits_channels:
             return _SPLIT_STAGES[self.latent]
         return _STAGES[self.ctas, self.latent, self.element_bytes]
@@ -185,10 +224,11 @@ class MlaSm100(MlaConfig):
         followers = tuple(role.name for role in roles if role.name not in ("schedule", *idle))
 
         latent, rotary, values = self._stages
-        q_chunks = chunks(self.latent_bytes - self.held_bytes) + chunks(self.rotary_bytes)
+        staged = self.latent_bytes - (0 if self.in_terms else self.held_bytes)
+        q_chunks = chunks(staged) + chunks(self.rotary_bytes)
         q_chunks *= not self.pair_holds_q
         value_chunks = chunks(self.latent_bytes // 2)
-        p_chunks = chunks(self.tile_n * self.element_bytes)
+        p_chunks = chunks(self.tile_n * self.key_element_bytes)
         qk = ("qk",)
         pv = ("pv",)
         slot_readers = ("softmax",) * self.sparse + ("rotary",) * (not idle) + ("latent",)
@@ -231,6 +271,11 @@ class MlaSm100(MlaConfig):
             size = KEYS * self.rotary_swizzle
             pipes += [
                 Pipe("rotary", loader, qk, stages=rotary, stage_bytes=size, **loaded | in_turns)
+            ]
+        if self.in_terms:
+            size = 4 * self.tile_m
+            pipes += [
+                Pipe("q_scales", "queries", ("softmax",), stages=2, stage_bytes=size, align=16)
             ]
         if values:
             pipes += [

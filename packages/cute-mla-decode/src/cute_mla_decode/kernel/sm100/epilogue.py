@@ -47,31 +47,33 @@ class Epilogue(TensorWorker):
     @cute.jit
     def store(self, tile: Tile, row_output: RowOutput) -> None:
         if cute.arch.vote_any_sync(row_output.address != 0):
-            targets = [
-                cute.arch.shuffle_sync(row_output.address, lane)
-                for lane in self._transposed_lanes()
-            ]
+            targets = self.targets(row_output)
             for column in cutlass.range(0, self.config.latent // 2, COLUMNS_AT_ONCE, unroll=1):
-                channel = self.channel(column)
-                address = tmem.own_lanes(self.column("output"))
-                values = self._cleared(
-                    tmem.load_scaled(address + column, COLUMNS_AT_ONCE, row_output.factor),
-                    row_output,
-                )
-                values = list(self.without_negative_zeros(values))
+                values, channel = self.load_output(column, row_output.factor)
+                values = list(self.without_negative_zeros(self._cleared(values, row_output)))
                 if tile.earlier >= 0:
                     values = self._with_earlier(values, tile, row_output, channel)
                 if tile.slot >= 0:
-                    self._write(values, targets, 4 * channel)
+                    self.write(values, targets, 4 * channel)
                 else:
                     values = self.apply_output_hook(
                         tile,
                         self.row_in_tile(),
                         values,
-                        (channel, range(COLUMNS_AT_ONCE)),
+                        (channel, range(len(values))),
                         row_output.factor,
                     )
-                    self._write(pack_all(values, self.config.out_dtype), targets, 2 * channel)
+                    self.write(pack_all(values, self.config.out_dtype), targets, 2 * channel)
+
+    def load_output(self, column: Value, factor: Value) -> tuple[list[Value], Value]:
+        """The thread's part of `COLUMNS_AT_ONCE` columns, times `factor`, and its first channel."""
+        address = tmem.own_lanes(self.column("output")) + column
+        return tmem.load_scaled(address, COLUMNS_AT_ONCE, factor), self.channel(column)
+
+    def targets(self, row_output: RowOutput) -> list[Value]:
+        """The addresses of the rows that this thread helps to write."""
+        lanes = self._transposed_lanes()
+        return [cute.arch.shuffle_sync(row_output.address, lane) for lane in lanes]
 
     def _cleared(self, values: list[Value], row_output: RowOutput) -> list[Value]:
         """Zeros for a factor of zero, as 0 * NaN is NaN."""
@@ -83,7 +85,7 @@ class Epilogue(TensorWorker):
         row = self.row_in_tile()
         start = self.params.partial.out.address(tile.earlier, row, 0) + 4 * channel
         earlier: list[Value] = []
-        for i in range(0, COLUMNS_AT_ONCE, 4):
+        for i in range(0, len(values), 4):
             earlier += load_global(start + 4 * i, [Float32(0.0)] * 4, row < tile.used)
         return [
             cute.math.fma(old, row_output.earlier_factor, value)
@@ -95,7 +97,7 @@ class Epilogue(TensorWorker):
         group = cute.arch.lane_idx() >> 2
         return [first + (group >> 1) + (group & 1) * 4 for first in range(0, WARP_SIZE, 8)]
 
-    def _write(self, words: list[Value], targets: list[Value], offset: Value) -> None:
+    def write(self, words: list[Value], targets: list[Value], offset: Value) -> None:
         first_row = self.row() & -WARP_SIZE
         first = self.fold() * _LANES
         index = cute.arch.lane_idx() & (_LANES - 1)

@@ -20,6 +20,7 @@ the keys, and half of the channels of all values. Otherwise the latent stages ar
 In a sparse kernel, and over a quantised cache, the scheduling warp also sends each key's slot. The
 last two roles then have four warps each, and a pair holds Q in tensor memory; in 16 bits, it splits
 by channels. Over a quantised cache, `latent` has two groups of four warps, which load whole keys.
+Up to 16 rows over plain e4m3 keys take the FP8 kernel's loads and MMAs instead; see `term_roles`.
 All sizes are for keys of 512 + 64 channels.
 """
 
@@ -45,6 +46,7 @@ from .pv import Pv
 from .qk import Qk
 from .slot_load import SlotLoader
 from .softmax import SoftmaxWarps
+from .term_roles import TermLoader, TermQk, TermSoftmax
 
 
 def run(config: MlaSm100, params: Any) -> None:
@@ -57,8 +59,8 @@ def run(config: MlaSm100, params: Any) -> None:
     pipelines, start = tmem.open_with_tmem(
         config.warp_layout, shared_start() + config.warp_layout.spare + config.exchange_bytes
     )
-    absent: dict[str, Any] = {"values": pipelines["latent"], "rotary": None, "key_slots": None}
-    pipelines = absent | pipelines
+    absent: dict[str, Any] = dict.fromkeys(("rotary", "key_slots", "q_scales"))
+    pipelines = absent | {"values": pipelines["latent"]} | pipelines
     dense = InvariantSchedule if config.invariant else Schedule
     scheduling = SparseSchedule if config.sparse else dense
     by_slots = DequantisingLoader if config.dequantises else SlotLoader
@@ -66,9 +68,9 @@ def run(config: MlaSm100, params: Any) -> None:
     schedule = scheduling(
         config, params, pipelines["tiles"], pipelines["missing"], pipelines["key_slots"]
     )
-    roles = (
-        role(config, params, **pipelines, tmem=start) for role in (SoftmaxWarps, Qk, Pv, loading)
-    )
+    usual, in_terms = (SoftmaxWarps, Qk, Pv, loading), (TermSoftmax, TermQk, Pv, TermLoader)
+    kinds = in_terms if config.in_terms else usual
+    roles = (role(config, params, **pipelines, tmem=start) for role in kinds)
     _run_role(config.warp_layout, cute.arch.warp_idx(), schedule, *roles)
 
 

@@ -38,7 +38,7 @@ class Pv(TensorWorker):
     def issue_pv_from_latent(self, tile_idx: Value, step: Value, accumulate: Value) -> None:
         """`WIDEST` channels at a time, from the stages that QK read."""
         self.wait_for_p(step)
-        size = self.config.own(WIDEST * self.config.element_bytes)
+        size = self.config.own(WIDEST * self.config.key_element_bytes)
         for half in range(self.config.latent // WIDEST):
             part, start = divmod(half * size, self.config.part_bytes)
             item = self.latent_item(tile_idx + 1, step, part)

@@ -33,7 +33,7 @@ class Qk(TensorWorker):
                 else:
                     self.issue_qk(tile_idx, step)
                     if block == tile.first:
-                        self.cores().commit(self.q.free(tile_idx))
+                        self.free_q(tile_idx)
                     # Last, since this is the signal that both CTAs wait for before they exit.
                     self.cores().commit(self.scores.ready(step))
                 step += 1
@@ -54,6 +54,9 @@ class Qk(TensorWorker):
         self.wait_loaded(self.q, tile_idx, gathered=False, relays=relays)
         for item in () if relays else items:
             self.cores().commit(self.latent.free(item))
+
+    def free_q(self, tile_idx: Value) -> None:
+        self.cores().commit(self.q.free(tile_idx))
 
     def copy_q_to_tmem(self, tile_idx: Value, step: Value) -> None:
         cores = self.cores()
@@ -93,7 +96,7 @@ class Qk(TensorWorker):
         keys = self.rotary.buffer(step)
         cores = cores.replace(b_swizzle=config.rotary_swizzle)
         channels = config.own(config.rotary_bytes) // 2
-        if config.pair_holds_q:
+        if config.holds_all_q:
             q = self.column("queries") + config.part_bytes // 4
             cores.mma_ts_nt(result, q, keys, config.qk_columns, channels, accumulate=True)
         else:

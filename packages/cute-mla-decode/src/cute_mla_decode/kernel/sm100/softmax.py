@@ -28,7 +28,10 @@ class SoftmaxWarps(Epilogue):
         tile = self.receive(tile_idx)
         while tile.active:
             scale = score_scale(self.params, tile)
-            softmax = self.empty_softmax(Softmax, rows=1, scale=scale, lanes_per_row=1, packed=True)
+            softmax = self.empty_softmax(
+                Softmax, rows=1, scale=scale, lanes_per_row=self.config.lanes_per_row, packed=True
+            )
+            reader = self.for_tile(tile_idx)
             block = tile.last
             max_scores = self.initial_max_scores(rows=1)
             last_whole = self.last_whole(tile, scale)
@@ -38,7 +41,7 @@ class SoftmaxWarps(Epilogue):
                     first=self.fold() * (self.config.tile_n // 2),
                     words=self.config.tile_n // KEYS,
                 )
-                scores = self.read_scores(tile, step, block, scale)
+                scores = reader.read_scores(tile, step, block, scale)
                 if cutlass.const_expr(self.config.sparse):
                     scores, max_scores = self.mask_topk(
                         scores, valid, softmax, max_scores, last_whole
@@ -49,7 +52,7 @@ class SoftmaxWarps(Epilogue):
                 block_max = cute.arch.fmax(block_max, self.from_twin(block_max, step + tile_idx))
                 softmax, shifted, rescale = softmax.update_max_to(scores, [block_max])
                 softmax, p = softmax.probabilities(shifted)
-                words = pack_all(p.values[0], self.config.dtype)
+                words = pack_all(p.values[0], self.config.mma_dtype)
                 self.p.acquire(step)  # so that O holds every earlier block
                 self.write_p(words)
                 if rescale.needed & (block != tile.last):
@@ -63,6 +66,10 @@ class SoftmaxWarps(Epilogue):
             tile_idx += 1
             tile = self.receive(tile_idx)
         self.finished.broadcast(0, self.config.ctas)
+
+    def for_tile(self, tile_idx: Value) -> "SoftmaxWarps":
+        """This role, with whatever else it needs to read a tile's scores."""
+        return self
 
     def read_scores(self, tile: Tile, step: Value, block: Value, scale: Value) -> ScoreTile:
         columns = self.config.tile_n // 2
@@ -78,7 +85,10 @@ class SoftmaxWarps(Epilogue):
         self.scores.done(step)
         if self.config.splits_channels:
             values = self.add_partial_scores(values)
-        return change(ScoreTile((values,), self.fold() * columns, lanes_per_row=1))
+        return change(self.score_tile(values))
+
+    def score_tile(self, values: tuple[Value, ...]) -> ScoreTile:
+        return ScoreTile((values,), self.fold() * len(values), lanes_per_row=1)
 
     def _partial_scores(self, thread: Value, column: int) -> Value:
         start = shared_start() + self.config.warp_layout.spare + EXCHANGE_BYTES
@@ -131,21 +141,28 @@ class SoftmaxWarps(Epilogue):
                 tmem.store(address, tmem.load_scaled(address, COLUMNS_AT_ONCE, factor))
             tmem.finish_stores()
 
+    def leads(self) -> Value:
+        """Whether this is the one of a row's threads that writes its LSE."""
+        return self.fold() == 0
+
+    def from_leader(self, value: Value, turn: Value) -> Value:
+        return select(self.fold() == 0, value, self.from_twin(value, turn))
+
+    def normaliser(self, inverse: Value) -> Value:
+        """The factor of O, from the inverse of its `row_sum`."""
+        return inverse
+
     def finish(self, softmax: Softmax, tile_idx: Value, step: Value, missing: Value) -> None:
         (own,) = softmax.row_sum
         turn = step + tile_idx
-        leads = self.fold() == 0
         (inverse,), (lse,) = softmax.replace(row_sum=(own + self.from_twin(own, turn),)).finish()
         tile = self.reread(tile_idx)
         self.tiles.done(tile_idx)
-        row_output = finish_row(self.params, tile, self.row_in_tile(), inverse, lse, leads, missing)
-        # The leading twin may have replaced the earlier segments' LSE before the other read it.
-        factor = select(leads, row_output.factor, self.from_twin(row_output.factor, turn + 1))
-        earlier_factor = select(
-            leads,
-            row_output.earlier_factor,
-            self.from_twin(row_output.earlier_factor, turn),
-        )
+        row, inverse = self.row_in_tile(), self.normaliser(inverse)
+        row_output = finish_row(self.params, tile, row, inverse, lse, self.leads(), missing)
+        # The leader may have replaced the earlier segments' LSE before the others read it.
+        factor = self.from_leader(row_output.factor, turn + 1)
+        earlier_factor = self.from_leader(row_output.earlier_factor, turn)
         self.p.acquire(step)
         fence_after_sync()
         self.store(tile, row_output.replace(factor=factor, earlier_factor=earlier_factor))

@@ -8,6 +8,7 @@ from cute_core import Static
 from cute_core.device.pipeline import Pipeline
 from cute_core.device.sm100.tcgen05 import TensorCores
 from cute_core.ptx import Value
+from cute_core.runtime.tensors import E4M3, E5M2
 
 from ..worker import Worker
 from .config import ROWS, MlaSm100
@@ -25,6 +26,7 @@ class TensorWorker(Worker):
     latent: Pipeline
     rotary: Any  # a `Pipeline`, if keys have such channels
     values: Pipeline
+    q_scales: Any  # a `Pipeline` that counts tiles, in a kernel that works `in_terms`
     scores: Pipeline
     p: Pipeline
     finished: Pipeline
@@ -41,6 +43,8 @@ class TensorWorker(Worker):
         return step * self.config.parts + tiles * self.config.q_items + part
 
     def cores(self) -> TensorCores:
+        if self.config.in_terms:
+            return TensorCores(E4M3, self.config.ctas, ROWS, a_dtype=E5M2)
         return TensorCores(self.config.dtype, self.config.ctas, ROWS)
 
     def column(self, name: str) -> Value:
