@@ -15,14 +15,7 @@ from ptxsim import Work
 from ptxsim.rates import B200
 
 #: The cases that miss the target, and the bound in microseconds that each may not exceed.
-LOSSES = {
-    "prefill/d128-2k": 147.3,
-    "mla/fp8-cache-h16": 69.6,
-    "sparse/fp8-h64": 70.2,
-    "sparse/v4-h64": 63.7,
-    "indexer/ragged-h64": 127.3,
-    "indexer/ragged-h32": 63.7,
-}
+LOSSES = {"sparse/fp8-h64": 70.2, "sparse/v4-h64": 63.7}
 #: What CI simulates.
 SLOW = "prefill/d128-4k-full", "mla/h128", "indexer/ragged-h64"
 

@@ -34,7 +34,7 @@ def write_bounds(bounds: Bounds) -> None:
         for name in BLACKWELL | HOPPER:
             for library, (units, terms) in bounds.get(name, {}).items():
                 text = ";".join(f"{term}={time:.1f}" for term, time in terms.items())
-                writer.writerow([name, library, *(f"{time:.1f}" for time in units), text])
+                writer.writerow([name, library, *(round(time, 2) for time in units), text])
 
 
 def measured_microseconds(name: str) -> float:
