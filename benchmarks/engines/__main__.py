@@ -9,6 +9,7 @@ import traceback
 from contextlib import ExitStack, closing
 from itertools import product
 from pathlib import Path
+from time import monotonic
 
 from . import report
 from .loads import LOADS
@@ -22,7 +23,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engines", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="the fewest turns of a case")
+    parser.add_argument(
+        "--seconds", type=float, default=10, help="a case has more turns until it has taken so long"
+    )
     parser.add_argument(
         "--at-once", type=int, default=1, help="models to start together; each takes up to 25 GB"
     )
@@ -34,8 +38,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def time_case(case: str, load: str, pair: list[Worker], repeats: int) -> report.Row:
-    turns = [[x.measure("whole_run", LOADS[load]) for x in pair] for _ in range(repeats)]
+def time_case(case: str, load: str, pair: list[Worker], options: argparse.Namespace) -> report.Row:
+    """Most runs are bound by the host, where a short one is easily disturbed."""
+    turns, end = list[list[report.Run]](), monotonic() + options.seconds
+    while len(turns) < options.repeats or monotonic() < end:
+        turns.append([x.measure("whole_run", LOADS[load]) for x in pair])
     seconds, firsts, gaps = zip(*(min(runs) for runs in zip(*turns, strict=True)), strict=True)
     return report.Row(case, *seconds, *(1e3 * x for x in (*firsts, *gaps)))
 
@@ -49,7 +56,7 @@ def time_models(names: list[str], options: argparse.Namespace, rows: list[report
 
     def time(name: str) -> None:
         for load in options.loads:
-            rows.append(time_case(f"{name}/{load}", load, pairs[name], options.repeats))
+            rows.append(time_case(f"{name}/{load}", load, pairs[name], options))
             report.write_csv(rows, options.out)
 
     def profile(name: str) -> None:

@@ -37,7 +37,7 @@ def test_it_reports_both_sides(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(command, "MODELS", {"broken": None, "tiny": Model(TINY, "auto", 1 << 20)})
     monkeypatch.setattr(command, "LOADS", {"two": [Request(9, 4), Request(3, 4)]})
     with engine(**options_for(TINY)) as llm:
-        assert command.main(["--repeats=1", f"--out={tmp_path}/runs.csv"]) == 1
+        assert command.main(["--repeats=1", "--seconds=0", f"--out={tmp_path}/runs.csv"]) == 1
     (row,) = csv.DictReader((tmp_path / "runs.csv").read_text().splitlines())
     assert started == [None, "CUTE"] * 2 and row.pop("case") == "tiny/two"
     figures = {name: float(x) for name, x in row.items()}
