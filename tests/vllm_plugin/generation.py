@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
@@ -68,6 +69,8 @@ def _engine(model, **options):
         cleanup_dist_env_and_memory()
         for name, function in stock.items():  # the next engine may be on the default backend
             indexer.rebind(name, function)
+        if layers := sys.modules.get("vllm.models.deepseek_v32.attention"):
+            layers.fused_q = sys.modules["vllm.models.deepseek_v32.common.kernels"].fused_q
 
 
 @contextmanager

@@ -3,6 +3,8 @@ and top-k. They have the names and the arguments of `vllm._custom_ops`."""
 
 import torch
 from triton.runtime.interpreter import InterpretedFunction
+from vllm.forward_context import get_forward_context
+from vllm.utils import deep_gemm
 
 from cute_attention import reference
 
@@ -32,6 +34,13 @@ def _places(page_size, block_table, offsets, starts=None):
 def reshape_and_cache_flash(key, value, k_cache, v_cache, slots, kv_cache_dtype, k_scale, v_scale):
     _store(k_cache, slots, key, kv_cache_dtype, k_scale)
     _store(v_cache, slots, value, kv_cache_dtype, v_scale)
+
+
+def write_gqa_cache(key, value, cache, slots, k_scale, v_scale):
+    """In place of our own kernel, which the interpreter would run token by token."""
+    name = next((name for name, dtype in FP8.items() if dtype == cache.dtype), "auto")
+    caches = cache.transpose(1, 2).tensor_split((key.shape[-1],), dim=-1)
+    reshape_and_cache_flash(key, value, *caches, slots, name, k_scale, v_scale)
 
 
 def concat_and_cache_mla(latent, rotary, cache, slots, kv_cache_dtype, scale, skip_scale=False):
@@ -108,6 +117,9 @@ def install():
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
     from vllm.model_executor.models import deepseek_v2
 
+    from cute_attention.integrations.vllm import cache_write
+
+    cache_write.write = write_gqa_cache
     for function in _STAND_INS:
         setattr(_custom_ops, function.__name__, function)
     deepseek_v2.per_token_group_quant_fp8 = _quantise_rows
@@ -117,3 +129,28 @@ def install():
     torch.cuda.get_device_capability = lambda device=None: (9, 0)  # vLLM's Triton backend asks
     InterpretedFunction.constexprs = ()  # vLLM counts them, to launch a compiled kernel again
     SparseAttnIndexer.forward_cpu = SparseAttnIndexer.forward_cuda
+
+
+def call_the_indexer_as_on_a_gpu(monkeypatch):
+    """There the layer writes the keys, then calls a function by its name."""
+    from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
+    from vllm.models.deepseek_v32 import attention
+
+    from cute_attention.integrations.vllm import sparse
+
+    def forward(self, hidden_states, q, k, weights):
+        name, cache = self.k_cache.prefix, self.k_cache.kv_cache
+        if (context := get_forward_context()).attn_metadata is not None:
+            slots = context.slot_mapping[name]
+            scales = "mxfp8" if deep_gemm.mqa_logits_use_mx_scales() else self.scale_fmt
+            indexer_k_quant_and_cache(k[: len(slots)], cache, slots, 128, scales)
+        return attention.sparse_attn_indexer(
+            hidden_states, name, cache, q, None, None, weights, self.quant_block_size,
+            self.scale_fmt, self.topk_tokens, self.head_dim, self.max_model_len,
+            self.max_total_seq_len, self.topk_indices_buffer, skip_k_cache_insert=True,
+            use_pcp=False, pcp_shard_decode_requests=False, logits_dtype=self.logits_dtype,
+            dense_mha_metadata_layer_name=self.dense_mha_metadata_layer_name,
+        )  # fmt: skip
+
+    monkeypatch.setattr(sparse, "_ROUTED_LAYER", "MLAAttention")
+    monkeypatch.setattr(SparseAttnIndexer, "forward", forward)

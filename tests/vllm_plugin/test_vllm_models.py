@@ -15,8 +15,9 @@ from vllm.utils import deep_gemm
 from vllm.v1.attention.backends.mla import indexer as vllm_indexer
 from vllm_environment import ON_GPU
 
+from cute_attention import mqa_logits
 from cute_attention.compat import deep_gemm as our_deep_gemm
-from cute_attention.integrations.vllm import indexer, mla, sparse
+from cute_attention.integrations.vllm import indexer, indexer_steps, mla, sparse
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -91,12 +92,29 @@ def test_fp8_caches(case):
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
-def test_sparse_attention_and_its_indexer(cache, short_prefills):
+def test_sparse_attention_and_its_indexer(cache, short_prefills, own_indexer):
     options = {"dtype": "bfloat16", "kv_cache_dtype": cache, "block_size": 64}
     with our_log() as log, engine(checkpoint("sparse"), **options) as llm:
         results = serve_a_mix(llm, longest=TOP_K + 70)
     assert ("an fp8_ds_mla cache" in log[0]) == (cache == "fp8")
-    assert log[1].startswith("CUTE runs the indexer's logits")
+    assert log[1] == "CUTE runs the indexer's logits and top-k."
+    assert_like_transformers(checkpoint("sparse"), results, GAPS["fp8"])
+
+
+@pytest.mark.parametrize("builders", ["ours", pytest.param("vllm", marks=pytest.mark.full)])
+def test_long_prompts_in_one_step(builders, own_indexer, monkeypatch):
+    """Ours gather their keys in two groups, and score each group's tokens in several calls."""
+    monkeypatch.setattr(indexer_steps, "_LOGIT_BYTES", 1 << 15)
+    monkeypatch.setattr(indexer_steps, "mqa_logits", logits := mock.Mock(wraps=mqa_logits))
+    if builders == "vllm":
+        monkeypatch.setattr(sparse, "_ROUTED_LAYER", None)
+    sizes = {"block_size": 64, "max_model_len": 256, "max_num_batched_tokens": 400}
+    with our_log() as log, engine(checkpoint("sparse"), dtype="bfloat16", **sizes) as llm:
+        logits.reset_mock()
+        results = generate(llm, prompts_of(TOP_K + 90, 5, TOP_K + 40), steps=2)
+    assert log[1].endswith("and top-k." if builders == "ours" else "stays vLLM's.")
+    if builders == "ours" and not ON_GPU:  # there the first request may start alone
+        assert [len(call.args[0]) for call in logits.call_args_list[:5]] == [97, 76, 75, 75, 68]
     assert_like_transformers(checkpoint("sparse"), results, GAPS["fp8"])
 
 
@@ -123,6 +141,19 @@ def test_the_indexer_with_blackwells_formats(monkeypatch):
     last = paged.call_args.kwargs
     assert (last["scale_format"], last["out"].dtype) == ("ue8m0", torch.bfloat16)
     assert any(x.kwargs["requests"].diff().eq(0).any() for x in paged.call_args_list)
+    assert_like_transformers(checkpoint("sparse"), results, GAPS["fp8"])
+
+
+@pytest.mark.full
+@pytest.mark.skipif(ON_GPU, reason="there the GPU decides the formats")
+@pytest.mark.usefixtures("blackwells_indexer", "own_indexer", "short_prefills")
+def test_our_own_indexer_with_blackwells_formats(monkeypatch):
+    paged = mock.Mock(wraps=indexer_steps.paged_mqa_logits)
+    monkeypatch.setattr(indexer_steps, "paged_mqa_logits", paged)
+    with engine(checkpoint("sparse"), dtype="bfloat16", block_size=64) as llm:
+        results = generate(llm, prompts_of(5, TOP_K + 70))
+    last = paged.call_args.kwargs
+    assert (last["scale_format"], last["out"].dtype) == ("ue8m0", torch.bfloat16)
     assert_like_transformers(checkpoint("sparse"), results, GAPS["fp8"])
 
 

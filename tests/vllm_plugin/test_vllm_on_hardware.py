@@ -5,7 +5,9 @@ import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import contextmanager
 from statistics import mean
+from unittest import mock
 
 import pytest
 import v4_stand_ins
@@ -13,6 +15,8 @@ from checkpoints import checkpoint
 from generation import Generated, engine, generate, our_log, prompts_of
 from oracle import GAPS, expected_logprobs
 from real_shapes import MODELS
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
 from vllm_environment import ON_GPU, free_ports
 
 from benchmarks.engines.random_model import NO_WARM_UPS, options_for
@@ -45,12 +49,26 @@ def mean_gap(ours, theirs):
     return mean(gaps)
 
 
+@contextmanager
+def triton_compiles():
+    """A list that receives the module of each kernel that Triton's launcher compiles or loads."""
+    modules, compile_one = [], JITFunction._do_compile
+
+    def note_and_compile(kernel, *arguments, **keywords):
+        modules.append(kernel.fn.__module__)
+        return compile_one(kernel, *arguments, **keywords)
+
+    with mock.patch.object(JITFunction, "_do_compile", note_and_compile):
+        yield modules
+
+
 def assert_like_the_default(name, limit, prompts=PROMPTS, steps=16, **options):
     options = options_for(MODELS[name]) | SIZES | options
     with engine(**options | {"attention_backend": None}) as llm:
         expected = generate(llm, prompts, steps)
-    with our_log() as log, engine(**options) as llm:
+    with our_log() as log, engine(**options) as llm, triton_compiles() as compiled:
         results = generate(llm, prompts, steps)
+    assert not [name for name in compiled if name.startswith("cute_attention")], compiled
     print(*log, sep="\n")
     assert mean_gap(results, expected) < limit
     assert log[0].startswith("CUTE runs") and not any("CUTE leaves" in x for x in log), log
@@ -71,8 +89,10 @@ def test_like_the_default_backend_on_a_cpu(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "deepseek-v4"])
-def test_like_the_default_backend(name):
+def test_like_the_default_backend(name, monkeypatch):
     """vLLM has no full graphs for Llama 4's chunked layers."""
+    if name == "qwen3.5":  # its linear layers would compile every tuning candidate, for minutes
+        monkeypatch.setattr(Autotuner, "prune_configs", lambda tuner, given: tuner.configs[:1])
     assert_like_the_default(name, GAPS["bfloat16"], enforce_eager=name == "llama4")
 
 

@@ -124,16 +124,16 @@ def test_each_layer_gets_a_class_or_a_reason(layer, expected, vllm_config, monke
     ],
     ids=str,
 )
-def test_no_request_needs_another_kernel(name, arch, options):
+def test_no_request_needs_another_kernel(name, arch, options, own_indexer):
     sizes = {"max_model_len": 2048, "max_num_batched_tokens": 600, "max_num_seqs": 8}
-    longest = 150 if name == "sparse" else 1400  # the interpreter is slow over sparse prefills
+
     with (
         idle_gpu(arch) as loaded,
-        engine(checkpoint(name), dtype="bfloat16", **sizes | options) as llm,
+        engine(checkpoint(name), dtype="bfloat16", **sizes | {"block_size": None} | options) as llm,
     ):
         ready = set(loaded)
-        generate(llm, prompts_of(longest), steps=2)
-        generate(llm, prompts_of(3, 20, 2, longest, 9, 40, seed=1), steps=3)
+        generate(llm, prompts_of(1400), steps=2)
+        generate(llm, prompts_of(3, 20, 2, 1400, 9, 40, seed=1), steps=3)
     assert ready and loaded == ready
 
 

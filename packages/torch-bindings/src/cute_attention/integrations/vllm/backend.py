@@ -10,6 +10,8 @@ from cute_attention_plugins import BACKEND
 
 #: Smaller pages work too, but threads must gather them.
 PAGE_MULTIPLE = 16
+#: Without `--block-size`. A step in which a request takes a new page costs the host a launch.
+_USUAL_PAGE_SIZE = 64
 FP8_CACHES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
@@ -28,6 +30,10 @@ class CuteBackend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
         return [MultipleOf(PAGE_MULTIPLE)]
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return _USUAL_PAGE_SIZE
 
     @classmethod
     def why_not(cls, layer: Any) -> str | None:

@@ -5,15 +5,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops, envs
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionImpl,
     AttentionMetadataBuilder,
-)
-from vllm.v1.attention.ops.triton_reshape_and_cache_flash import (
-    triton_reshape_and_cache_flash_diffkv,
 )
 
 from cute_core import Alibi, SoftCap, Variant
@@ -22,6 +19,7 @@ from cute_fmha_prefill import workspace_bytes
 from ..._ops.attention import attention
 from .. import _limits
 from .._warm_up import FP8, WarmUp
+from . import cache_write
 from .backend import FP8_CACHES, PAGE_MULTIPLE, PLAIN_CACHES, CuteBackend
 from .gqa_dcp import Shard, ShardBuilder, ShardedAttention
 from .images import ImageRanges
@@ -146,13 +144,9 @@ class GqaImpl(AttentionImpl):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        """With vLLM's own kernels, the faster of which wants keys and values equally wide."""
-        rest = slot_mapping, self.kv_cache_dtype, layer._k_scale, layer._v_scale
-        if key.shape[-1] == value.shape[-1]:
-            caches = self._keys_and_values(kv_cache)
-            _custom_ops.reshape_and_cache_flash(key, value, *caches, *rest)
-        else:
-            triton_reshape_and_cache_flash_diffkv(key, value, kv_cache.transpose(1, 2), *rest)
+        if self._kv_dtype.itemsize == 1:
+            kv_cache = kv_cache.view(self._kv_dtype)
+        cache_write.write(key, value, kv_cache, slot_mapping, layer._k_scale, layer._v_scale)
 
     def _options(self, causal: bool) -> dict[str, Any]:
         reach = None if self._window is None else self._window - 1
@@ -237,8 +231,12 @@ class GqaImpl(AttentionImpl):
         return ", ".join(parts)
 
     def warm_up(self, layer: Any, calls: WarmUp) -> None:
+        dims, heads = (self.head_size, layer.head_size_v), self.num_kv_heads
+        key, value = (calls.zeros(1, heads, dim, dtype=self._dtype) for dim in dims)
+        page = calls.zeros(1, heads, PAGE_MULTIPLE, sum(dims), dtype=self._kv_dtype)
+        self.do_kv_cache_update(layer, key, value, page, calls.zeros(1, dtype=torch.int64))
         shared = self._options(causal=True)
-        shared |= {"kv_heads": self.num_kv_heads, "dims": (self.head_size, layer.head_size_v)}
+        shared |= {"kv_heads": heads, "dims": dims}
         with_images = shared | {"variant": [*self._variants, calls.any_images()]}
         for options in (shared, with_images) if self._has_images else (shared,):
             calls.paged_attention(

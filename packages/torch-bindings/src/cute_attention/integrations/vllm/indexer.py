@@ -1,28 +1,26 @@
-"""The sparse models' indexer. It has no backend, so vLLM's calls of DeepGEMM are rebound.
+"""The sparse models' indexer. It has no backend, so some of vLLM's functions are rebound.
 
-The cache writes and the top-k stay vLLM's: its writes are fused with the rotary embedding.
+Those of DeepGEMM always are. For the usual steps of the usual models, `indexer_steps` also replaces
+the function that calls them, and with it the top-k. The cache writes stay vLLM's, as they are fused
+with the rotary embedding.
 """
 
 import sys
 from typing import Any
 
-import torch
+from vllm.config import get_layers_from_vllm_config
 from vllm.utils import deep_gemm
 
 from ...compat import vllm as ours
 from .. import _limits
 from .._warm_up import INDEXER_PAGE_SIZE, WarmUp
+from . import indexer_steps
+from .backend import logger
+from .sparse import Routing
 
 #: They go together, as the schedule that the last one makes is for the second.
 FUNCTIONS = "fp8_fp4_mqa_logits", "fp8_fp4_paged_mqa_logits", "get_paged_mqa_logits_metadata"
 _LEAST_POOLED_HEADS = 32  # vLLM pads fewer
-
-
-def why_not(vllm_config: Any) -> str | None:
-    attention, model = vllm_config.attention_config, vllm_config.model_config.hf_text_config
-    if (cache := attention.resolve_indexer_kv_dtype("fp8")) != "fp8":
-        return f"indexer_kv_dtype must be fp8, got {cache}"
-    return _limits.why_not_indexer(model.index_n_heads, model.index_head_dim)
 
 
 def rebind(name: str, function: Any) -> None:
@@ -38,8 +36,7 @@ def take_over(vllm_config: Any, calls: WarmUp) -> None:
     for name in FUNCTIONS:
         rebind(name, getattr(ours, name))
     model = vllm_config.model_config.hf_text_config
-    dtype = getattr(torch, vllm_config.attention_config.resolve_indexer_logits_dtype("float32"))
-    on_blackwell = deep_gemm.mqa_logits_use_mx_scales()
+    formats = indexer_steps.Formats.of(vllm_config)
     heads, page_sizes = model.index_n_heads, (INDEXER_PAGE_SIZE,)
     if getattr(model, "index_kpool", 1) > 1:  # GLM-5.3, whose page size is chosen later
         heads, page_sizes = max(heads, _LEAST_POOLED_HEADS), deep_gemm.get_paged_mqa_page_sizes()
@@ -47,8 +44,28 @@ def take_over(vllm_config: Any, calls: WarmUp) -> None:
         calls.indexer_logits(
             heads=heads,
             dim=model.index_head_dim,
-            scale_format="ue8m0" if on_blackwell else "float32",
-            weights_dtype=dtype if on_blackwell else torch.float32,
-            logits_dtype=dtype,
+            scale_format=formats.scales,
+            weights_dtype=formats.weights,
+            logits_dtype=formats.logits,
             page_size=page_size,
         )
+    if Routing.of(vllm_config) is None:
+        logger.info_once("CUTE runs the indexer's logits. Its top-k stays vLLM's.")
+    else:
+        logger.info_once("CUTE runs the indexer's logits and top-k.")
+        _take_over_steps(vllm_config)
+        calls.topk(k=model.index_topk, dtype=formats.logits)
+
+
+def _take_over_steps(vllm_config: Any) -> None:
+    """Only such a model's worker imports these."""
+    from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
+    from vllm.models.deepseek_v32 import attention
+
+    from . import queries
+
+    if _limits.gpu().arch == "sm_90a":  # vLLM has a good kernel for Blackwell
+        attention.fused_q = queries.fused_q
+    attention.sparse_attn_indexer = indexer_steps.sparse_attn_indexer
+    for cache in get_layers_from_vllm_config(vllm_config, DeepseekV32IndexerCache).values():
+        cache.get_attn_backend = lambda: indexer_steps.IndexerBackend

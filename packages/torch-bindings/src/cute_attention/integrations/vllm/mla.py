@@ -20,7 +20,9 @@ from .. import _limits
 from .._warm_up import FP8, WarmUp
 from . import mla_prefill
 from .backend import FP8_CACHES, PAGE_MULTIPLE, PLAIN_CACHES, CuteBackend
-from .mla_dcp import OneTokenRequests, Requests
+from .mla_dcp import OneTokenRequests
+from .mla_prefill import ExpandingImpl, Expansion
+from .steps import Requests, Step, are_plain
 
 #: Absorbed, a score takes 3.4 times the FLOPs. Expanding the cached keys costs as much as that
 #: does for 170 query tokens, and a dozen more launches, which outweigh few heads' FLOPs.
@@ -34,6 +36,11 @@ class DecodeMetadata(base.MLACommonDecodeMetadata):
     requests: Requests  # for the kernel; vLLM's merge of the ranks reads the fields above
 
 
+@dataclass
+class MlaMetadata(base.MLACommonMetadata):
+    expansion: Expansion | None = None
+
+
 class MlaBuilder(base.MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = base.QueryLenSupport.VARLEN
@@ -41,9 +48,9 @@ class MlaBuilder(base.MLACommonMetadataBuilder):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
-        super().__init__(
-            kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True
-        )
+        arguments = kv_cache_spec, layer_names, vllm_config, device
+        super().__init__(*arguments, metadata_cls=MlaMetadata, supports_dcp_with_varlen=True)
+        self._is_plain = are_plain(vllm_config, layer_names)
         self._one_token_requests = None
         if self.dcp_world_size > 1:
             most_absorbed = 1  # and drafts, which the next call adds
@@ -58,6 +65,38 @@ class MlaBuilder(base.MLACommonMetadataBuilder):
             most_absorbed, supports_spec_as_decode=True, supports_dcp_with_varlen=True
         )
         self.supports_draft_decode_metadata_update = self.dcp_world_size == 1
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> MlaMetadata:
+        batch = common_attn_metadata
+        if not self._is_plain or batch.causal is not True:
+            return super().build(common_prefix_len, batch, fast_build)
+        decodes, decode_tokens = batch.num_reqs, batch.num_actual_tokens
+        expansion = prefill = decode = None
+        if batch.max_query_len > self.reorder_batch_threshold:
+            absorbed, prompts = Step.of(batch).split(self.reorder_batch_threshold)
+            if not prompts.tokens or (expansion := Expansion.of(self, batch, prompts)) is None:
+                return super().build(common_prefix_len, batch, fast_build)
+            decodes, decode_tokens = len(absorbed.lengths), absorbed.tokens
+            prefill = base.MLACommonPrefillMetadata(**expansion.as_vllms(batch))
+        if decodes:
+            requests = Requests.leading(batch, decodes)
+            decode = DecodeMetadata(requests.page_table, requests.lengths, None, requests)
+        return MlaMetadata(
+            num_reqs=batch.num_reqs,
+            max_query_len=batch.max_query_len,
+            max_seq_len=batch.max_seq_len,
+            num_actual_tokens=batch.num_actual_tokens,
+            query_start_loc=batch.query_start_loc,
+            slot_mapping=batch.slot_mapping,
+            num_decodes=decodes,
+            num_decode_tokens=decode_tokens,
+            num_prefills=batch.num_reqs - decodes,
+            prefill=prefill,
+            decode=decode,
+            expansion=expansion,
+        )
 
     def _build_decode(
         self,
@@ -85,7 +124,7 @@ class MlaBuilder(base.MLACommonMetadataBuilder):
         """There is no schedule to renew: the kernel makes its own from the lengths."""
 
 
-class MlaImpl(base.MLACommonImpl):
+class MlaImpl(ExpandingImpl, base.MLACommonImpl):
     can_return_lse_for_decode = True
     supports_dcp = True
     supports_pcp = False

@@ -4,19 +4,14 @@ A rank's keys are not consecutive, so no causal mask fits them. Instead each que
 request of its own, whose length is the number of the rank's keys that it sees.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.v1.attention.backend import max_decode_query_len
 
 from .gqa_dcp import local_lengths
-
-
-class Requests(NamedTuple):
-    page_table: Tensor
-    lengths: Tensor  # in keys
-    offsets: Tensor  # of the queries
+from .steps import Requests
 
 
 class OneTokenRequests:

@@ -1,10 +1,11 @@
 """Latent attention over the indexer's top-k keys, as in DeepSeek-V3.2, GLM-5 and GLM-5.3.
 
-vLLM's base classes turn positions into slots, and send prompts that are no longer than k to
-`mla_prefill`. The heads are not padded.
+Prompts that are no longer than k go to `mla_prefill`. The heads are not padded. In the usual steps,
+the kernel finds the listed positions in the page table; in others, vLLM turns them into slots.
 """
 
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,20 +20,82 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 from cute_mla_decode.dense import CACHE_FORMATS
 
 from ..._ops.sparse import sparse_mla
+from .. import _limits
 from .._limits import PACKED_FORMATS
 from .._warm_up import WarmUp
 from . import mla_prefill
 from .backend import PLAIN_CACHES, CuteBackend
 from .mla import why_not_width
+from .mla_prefill import ExpandingImpl, Expansion
+from .steps import Requests, Step, are_plain, upload
 
 PACKED_FP8 = "fp8_ds_mla"
 _OTHER_NAMES_OF_PACKED_FP8 = "fp8", "fp8_e4m3"
 #: Up to this, a request is not worth expanding its keys for; see `mla`.
 _MOST_ABSORBED_TOKENS = 128
+#: That of DeepSeek-V3.2 and GLM-5. It calls the indexer by a name that can be rebound.
+_ROUTED_LAYER = "DeepseekV32Attention"
+
+
+def why_not_indexer(vllm_config: Any) -> str | None:
+    attention, model = vllm_config.attention_config, vllm_config.model_config.hf_text_config
+    if (cache := attention.resolve_indexer_kv_dtype("fp8")) != "fp8":
+        return f"indexer_kv_dtype must be fp8, got {cache}"
+    return _limits.why_not_indexer(model.index_n_heads, model.index_head_dim)
+
+
+class Routing(NamedTuple):
+    """What this layer's builder and the indexer's must agree on, as vLLM's own would."""
+
+    top_k: int
+    may_expand: bool
+    shares_out_prefills: bool  # between the ranks, by tokens
+
+    @classmethod
+    def of(cls, vllm_config: Any) -> "Routing | None":
+        """None if all steps are left to vLLM's builders. Drafts hide lengths from the host."""
+        every = vllm_config.compilation_config.static_forward_context
+        layers = {name: x for name, x in every.items() if hasattr(x, "kv_b_proj")}
+        if (
+            vllm_config.speculative_config is not None
+            or {type(x).__name__ for x in layers.values()} != {_ROUTED_LAYER}
+            or not are_plain(vllm_config, list(layers))
+            or not all(isinstance(x.impl, SparseImpl) for x in layers.values())
+            or why_not_indexer(vllm_config)
+        ):
+            return None
+        return cls(
+            top_k=vllm_config.model_config.hf_text_config.index_topk,
+            may_expand=all(x.prefill_backend is not None for x in layers.values())
+            and not vllm_config.attention_config.sparse_mla_force_mqa,
+            shares_out_prefills=any(x.use_shardq for x in layers.values()),
+        )
+
+    def takes(self, batch: Any) -> bool:
+        """Tokens may be padding only in a decode step, where each is a request without keys."""
+        if batch.max_query_len == 1:
+            return batch.num_actual_tokens == batch.num_reqs > 0
+        tokens = batch.query_start_loc_cpu.numpy()[-1]
+        return batch.num_actual_tokens == tokens > 0 and not self.shares_out_prefills
+
+    def split(self, step: Step) -> tuple[Step, Step]:
+        """The requests that are absorbed in any case, and the prompts."""
+        return step.split(_MOST_ABSORBED_TOKENS)
+
+    def expands(self, prompts: Step) -> bool:
+        """Only if all of them keep all their keys. They then need no lists."""
+        return self.may_expand and prompts.tokens > 0 and prompts.lengths.max() <= self.top_k
+
+
+@dataclass(kw_only=True)
+class SparseMetadata(base.SparseMLACommonMetadata):
+    expansion: Expansion | None = None
+    requests: Requests | None = None  # the absorbed ones, unless vLLM finds their slots
+    visible_keys: Tensor | None = None  # of their tokens: our top-k puts unused entries last
 
 
 class SparseBuilder(base.SparseMLACommonMetadataBuilder):
-    metadata_cls = base.SparseMLACommonMetadata
+    metadata_cls = SparseMetadata
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(
@@ -44,6 +107,44 @@ class SparseBuilder(base.SparseMLACommonMetadataBuilder):
             _MOST_ABSORBED_TOKENS, supports_spec_as_decode=True, supports_dcp_with_varlen=True
         )
         self.supports_draft_decode_metadata_update = self.dcp_world_size == 1
+        self._routing = Routing.of(vllm_config)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> SparseMetadata:
+        batch = common_attn_metadata
+        if self._routing is None or not self._routing.takes(batch):
+            return super().build(common_prefix_len, batch, fast_build)
+        decodes, decode_tokens = batch.num_reqs, batch.num_actual_tokens
+        visible_keys, expansion, prefill = batch.seq_lens, None, None
+        if batch.max_query_len > 1:
+            absorbed = Step.of(batch)
+            short, prompts = self._routing.split(absorbed)
+            if self._routing.expands(prompts):
+                if (expansion := Expansion.of(self, batch, prompts)) is None:
+                    return super().build(common_prefix_len, batch, fast_build)
+                route = base.SparseMLAPrefillRoute.DENSE_MHA
+                prefill = base.SparseMLAPrefillMetadata(**expansion.as_vllms(batch), route=route)
+                absorbed = short
+            decodes, decode_tokens = len(absorbed.lengths), absorbed.tokens
+            (visible_keys,) = upload(absorbed.visible_keys(), device=self.device)
+        return SparseMetadata(
+            num_reqs=batch.num_reqs,
+            max_query_len=batch.max_query_len,
+            max_seq_len=batch.max_seq_len,
+            num_actual_tokens=batch.num_actual_tokens,
+            query_start_loc=batch.query_start_loc,
+            slot_mapping=batch.slot_mapping,
+            block_table=batch.block_table_tensor,
+            req_id_per_token=None,
+            num_decodes=decodes,
+            num_decode_tokens=decode_tokens,
+            num_prefills=batch.num_reqs - decodes,
+            prefill=prefill,
+            expansion=expansion,
+            requests=Requests.leading(batch, decodes),
+            visible_keys=visible_keys,
+        )
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """Only each token's request is not read from the runner's own buffers."""
@@ -52,7 +153,7 @@ class SparseBuilder(base.SparseMLACommonMetadataBuilder):
             compute_token_to_req_indices(metadata.query_start_loc, requests, tokens, tokens)
 
 
-class SparseImpl(base.SparseMLACommonImpl):
+class SparseImpl(ExpandingImpl, base.SparseMLACommonImpl):
     can_return_lse_for_decode = True
     supports_dcp = True
     supports_pcp = False
@@ -69,6 +170,37 @@ class SparseImpl(base.SparseMLACommonImpl):
             self.supports_dense_mha_prefill = self.qk_rope_head_dim > 0
         mla_prefill.make_default()
 
+    def record_logical_topk_ready(self) -> None:
+        """The event is only for layers that share their lists' slots."""
+        if self.index_group is not None and self.index_group.num_layers > 1:
+            super().record_logical_topk_ready()
+
+    def forward_mqa(
+        self,
+        q: Tensor | tuple[Tensor, Tensor],
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: SparseMetadata,
+        layer: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        if (requests := attn_metadata.requests) is None:
+            return super().forward_mqa(q, kv_c_and_k_pe_cache, attn_metadata, layer)
+        out = sparse_mla(
+            q,
+            self._keys(kv_c_and_k_pe_cache),
+            self.topk_indices_buffer[: attn_metadata.num_decode_tokens],
+            topk_length=attn_metadata.visible_keys,
+            page_table=requests.page_table,
+            seqlens=requests.lengths,
+            cu_seqlens_q=requests.offsets,
+            kv_format=self._format.name,
+            scale=self.scale,
+        )
+        return out, None
+
+    def _keys(self, cache: Tensor) -> Tensor:
+        """In packed rows without rotary channels, vLLM keeps their room."""
+        return cache[..., : self._format.width] if self._format.name == "v32_no_rope" else cache
+
     def _forward_mqa_kernel(
         self,
         q: Tensor | tuple[Tensor, Tensor],
@@ -82,11 +214,9 @@ class SparseImpl(base.SparseMLACommonImpl):
     ) -> tuple[Tensor, Tensor | None]:
         """vLLM's slots count the rows of other layers' pages too, so the cache is viewed flat."""
         rows, _ = flat_kv_row_view(kv_cache, block_size)
-        if self._format.name == "v32_no_rope":  # vLLM keeps the room of the rotary channels
-            rows = rows[:, : self._format.width]
         result = sparse_mla(
             q,
-            rows,
+            self._keys(rows),
             topk_indices,
             topk_length=valid_counts,
             kv_format=self._format.name,

@@ -14,7 +14,7 @@ from .._warm_up import WarmUp
 from . import deepseek_v4, indexer
 from .backend import CuteBackend, logger
 from .selection import left_to_vllm
-from .sparse import SparseImpl
+from .sparse import SparseImpl, why_not_indexer
 
 
 @torch.inference_mode()
@@ -45,10 +45,9 @@ def prepare(vllm_config: Any) -> None:
         logger.info_once("CUTE runs %s: %s.", _count(layers), str(kind))
         kind.warm_up(calls)
     if any(isinstance(layers[0].impl, SparseImpl) for layers in ours.values()):
-        if why_not := indexer.why_not(vllm_config):
+        if why_not := why_not_indexer(vllm_config):
             logger.warning_once("CUTE leaves the indexer to DeepGEMM: %s.", why_not)
         else:
-            logger.info_once("CUTE runs the indexer's logits. Its top-k stays vLLM's.")
             indexer.take_over(vllm_config, calls)
     logger.info_once("CUTE's kernels are ready, after %.1f s.", time.monotonic() - began)
 
