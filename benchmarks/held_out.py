@@ -1,4 +1,4 @@
-"""Random shapes that show whether a gain is general. Never tune on them."""
+"""Random shapes that show whether a gain is general. After tuning on them, change `_SEED`."""
 
 import random
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from .serving_shapes import MLA, fp8_all, fp8_cache
 from .shape import Shape
 
 SHAPES_A_FAMILY = 6
+_SEED = 2
 _GROUPS = 3, 5, 6, 7, 9, 12  # each family has each of them once
 _LATENT_HEADS = 8, 12, 20, 40, 64, 96
 _MOST_KEYS = 1 << 19  # of a batch, if every request were as long as the longest
@@ -92,7 +93,7 @@ def _name(shape: Shape) -> str:
 def serving_shapes() -> dict[str, Shape]:
     shapes = {}
     for family, draw in _FAMILIES.items():
-        rng = random.Random(family)  # so a new family leaves the others' shapes alone
+        rng = random.Random(f"{family} {_SEED}")  # a new family leaves the others' shapes alone
         for index in range(SHAPES_A_FAMILY):
             shape = draw(rng, _model(rng, family, index))
             shapes[f"held-out-{family}/{_name(shape)}"] = shape

@@ -49,7 +49,7 @@ def every_kernel():
     usual += [((128, 128), TYPES[0], 32), ((80, 48), TYPES[1], 8)]
     fitting = (
         (dims, types, rows)
-        for dims, types, rows in itertools.product(DIMS, TYPES, (8, 16, 32))
+        for dims, types, rows in itertools.product(DIMS, TYPES, (8, 16, 24, 32))
         if rows * max(dims) <= 4096
         if types in TYPES[:3] or dims == (128, 128)
     )
@@ -102,7 +102,7 @@ def test_many_splits_are_merged_as_a_tree(target, monkeypatch, plans, keys):
     qkv, options = make_batch(target, [1] * len(keys), keys, 64, (8, 1), (512, 512))
     check(*qkv, **options)
     params = plans[0].launches[0].params
-    assert params.line.workers > params.radix.value
+    assert params.line.workers.count > params.radix.value
 
 
 @pytest.mark.parametrize("batch", [33, 300])

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import cute_fmha_prefill
 from cute_attention import reference
 from cute_core.attention.combine.params import TASK_BYTES
 from support.attention import FP8, assert_close, check, int32, make_batch, make_qkv
-from support.dlpack import attention
+from support.dlpack import attention, attention_workspace
 from support.overrides import (
     choose_tiles,
     prefer_tile,
@@ -208,3 +209,16 @@ def test_random_batches(target, seed):
     out, _ = check(*qkv, batch_invariant=seed % 3 == 0, **options)
     for _ in range(10):
         assert torch.equal(attention(*qkv, batch_invariant=seed % 3 == 0, **options), out)
+
+
+@pytest.mark.full
+@pytest.mark.sms(6)
+@pytest.mark.parametrize(("keys", "is_split"), [([5200, 140], True), ([900] * 3, False)], ids=str)
+def test_a_chunk_that_would_end_long_after_the_others_is_split(target, monkeypatch, keys, is_split):
+    """A request has tiles for a third of the SMs."""
+    run_steps_beside(monkeypatch, False)
+    heads = target.device.sm_count // 6
+    qkv, options = make_batch(target, [140] * len(keys), keys, 64, (heads, heads))
+    workspace = attention_workspace(qkv[0], qkv[2], **options).fill_(1)
+    check(*qkv, causal=True, through=partial(attention, workspace=workspace), **options)
+    assert ((workspace != 1).sum() > 128 * 128) == is_split

@@ -108,6 +108,7 @@ def test_unsupported_gpu():
 @pytest.mark.filterwarnings("error")
 def test_first_use_on_blackwell_warns_once(monkeypatch):
     monkeypatch.setattr(launch, "require_driver", lambda: None)
+    monkeypatch.setattr(launch, "context_test", lambda ordinal: None)
     monkeypatch.setattr(launch.cache, "load", lambda spec: None)
     launch._warn_once.cache_clear()
     b200 = H100._replace(arch="sm_100a")
@@ -137,16 +138,22 @@ def kernels_of(specs):
         (64, 64, 4096, ["decode 8"]),
         (64, 50, 4096, ["decode 8"]),  # padded to a graph's batch
         (16, 64, 4096, ["decode 16"]),
+        (16, 96, 4096, ["decode 24"]),
         (16, 128, 4096, ["decode 32"]),
+        (57, 228, 512, ["decode 16"]),
+        (57, 228, 8192, ["decode 16", "prefill 128"]),  # four tokens each, or a short chunk
+        (1, 128, 1024, ["short 128"]),
         (16, 256, 4096, ["split"]),
         (1, 128, 32768, ["split"]),
         (1, 512, 512, ["short 128"]),
         (1, 512, 8192, ["prefill 128"]),
         (1, 8192, 8192, ["prefill 192"]),
         (65, 2112, 8192, ["decode 16", "prefill 128"]),
+        (9, 400, 2048, ["decode 16", "prefill 128"]),
+        (9, 400, 32768, ["split"]),  # one of its 96 tiles may be far longer than the others
         (65, 100, 8192, ["split"]),
         (256, 2048, 8192, ["decode 32", "prefill 128"]),  # eight tokens each, or a long chunk
-        (128, 700, 8192, ["decode 32", "prefill 128"]),  # drafts of different lengths
+        (128, 700, 8192, ["decode 24", "prefill 128"]),  # drafts of different lengths
         (64, 1024, 8192, ["split"]),  # too many rows for the decode kernel
     ],
 )
@@ -158,8 +165,15 @@ def test_which_kernels_a_servers_call_takes(batch, tokens, keys, kernels):
     planned = plan_for(q, k, **lengths, sink=half((32,)), counter=ints((1,)))
     assert kernels_of(x.spec for x in planned.launches) == kernels
     # Whichever runs first, the others are made ready too.
-    prefill, decode = ["prefill 128", "prefill 192"], ["decode 8", "decode 16", "decode 32"]
+    prefill, decode = ["prefill 128", "prefill 192"], [f"decode {n}" for n in (8, 16, 24, 32)]
     assert kernels_of(planned.others) == [*prefill, "short 128", "split", *decode]
+
+
+@pytest.mark.parametrize(("left", "is_split"), [(200, False), (20_000, True)])
+def test_a_window_leaves_too_few_keys_to_split(left, is_split):
+    q, k = (TensorInfo.contiguous((1, n, 2, 128), "bfloat16") for n in (200, 32768))
+    launches = plan_for(q, k, window=(left, 0)).launches
+    assert (kernels_of(x.spec for x in launches) == ["split"]) == is_split
 
 
 @pytest.mark.parametrize("tokens", [16, 100])

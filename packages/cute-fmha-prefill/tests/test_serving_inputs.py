@@ -77,7 +77,9 @@ def test_rows_without_keys_are_zero_even_beside_infinite_values(target):
 def test_output_in_place_of_the_queries(target):
     q, k, v = make_qkv(target, (1, 200), (1, 200))
     expected = attention(q, k, v, causal=True)
+    *inputs, out = torch.cat([q, k, v, q], dim=2).split([2, 1, 1, 2], dim=2)  # interleaved
     assert torch.equal(attention(q, k, v, causal=True, out=q), expected)
+    assert torch.equal(attention(*inputs, causal=True, out=out), expected)
 
 
 def test_no_keys(target):

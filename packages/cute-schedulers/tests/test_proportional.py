@@ -18,7 +18,7 @@ from cute_core.device.pipeline import shared_start
 from cute_core.fast_math import WARP_SIZE, ceil_div
 from cute_core.runtime.spec import Block, Pointer, Spec
 from cute_schedulers import proportional_search
-from cute_schedulers.proportional import Proportional, slot_of
+from cute_schedulers.proportional import SCRATCH_BYTES, Proportional, Workers, slot_of
 from support.memory import array
 
 WARPS, TILE_TOKENS, BLOCK_KEYS, OVERHEAD = 2, 4, 16, 2
@@ -31,7 +31,7 @@ class Params(Record):
     line: Proportional
 
 
-def make_params(batch=1, tokens=1, workers=1, shortest=1, most_tokens=UNBOUNDED):
+def make_params(batch=1, tokens=1, workers=1, shortest=1, most_tokens=UNBOUNDED, **fields):
     keys = Sequences(batch, UNBOUNDED - 1, seqused=Pointer("lengths"))
     line = Proportional.of(
         Sequences(batch, tokens, Pointer("starts")),
@@ -39,7 +39,7 @@ def make_params(batch=1, tokens=1, workers=1, shortest=1, most_tokens=UNBOUNDED)
         block_keys=BLOCK_KEYS,
         tile_tokens=TILE_TOKENS,
         most_tokens=most_tokens,
-        workers=workers,
+        workers=Workers(workers, if_equal=0, aligned_share=0, aligned_slack=0).replace(**fields),
         overhead=OVERHEAD,
         shortest=shortest,
         warps=WARPS,
@@ -51,7 +51,7 @@ def make_params(batch=1, tokens=1, workers=1, shortest=1, most_tokens=UNBOUNDED)
 class ListSplits(Spec):
     @property
     def block(self):
-        return Block(WARPS * WARP_SIZE, 4 * WARPS)
+        return Block(WARPS * WARP_SIZE, SCRATCH_BYTES * WARPS)
 
     def example(self):
         return make_params()
@@ -87,7 +87,9 @@ def splits_by_tile(target, queries, keys, **options):
     values = {"starts": [0, *accumulate(queries)], "lengths": keys, "count": [0]}
     values["splits"] = np.zeros((MOST_SPLITS, FIELDS))
     arrays = {name: target.array(np.array(x, np.int32)) for name, x in values.items()}
-    target.launch(ListSplits(target.arch), ceil_div(params.line.workers, WARPS), params, **arrays)
+    target.launch(
+        ListSplits(target.arch), ceil_div(params.line.workers.count, WARPS), params, **arrays
+    )
     found = defaultdict(list)
     for row in sorted(arrays["splits"].numpy()[: arrays["count"].numpy()[0]].tolist()):
         found[tuple(row[:2])].append(row[2:])
@@ -96,15 +98,19 @@ def splits_by_tile(target, queries, keys, **options):
 
 @pytest.mark.one_arch
 def test_every_block_once_and_no_slot_twice(target):
-    for seed in range(1000 if target.is_gpu else 6):
+    for seed in range(1000 if target.is_gpu else 10):
         rng = random.Random(seed)
         batch, longest = rng.choice([1, 3, 32, 33, 150]), rng.choice([4, 12, 29])
-        queries = [rng.choice([0, 1, 1, 1, 4, 5, 30]) for _ in range(batch)]
+        choices = [0, 1, 1, 1, 4] + [5, 30] * (seed % 2)
+        queries = [rng.choice(choices) for _ in range(batch)]
         keys = [int(2 ** rng.uniform(-1, longest)) for _ in range(batch)]
         most_tokens = rng.choice([5, UNBOUNDED])
-        workers = rng.choice([1, 5, 16, 1056 if target.is_gpu else 33])
+        if seed % 5 == 4:
+            queries, keys = [1] * batch, keys[:1] * batch
+        workers = rng.choice([1, 5, 16, 1056 if target.is_gpu else 33]) + rng.choice([0, batch])
         options = {"workers": workers, "shortest": rng.choice([1, 8]), "most_tokens": most_tokens}
-        found = splits_by_tile(target, queries, keys, **options)
+        options |= {"if_equal": rng.randint(0, workers), "aligned_share": rng.choice([40, 900])}
+        found = splits_by_tile(target, queries, keys, aligned_slack=900, **options)
 
         taken = ((i, n) for i, n in enumerate(queries) if n <= most_tokens)
         assert set(found) == {(i, j) for i, n in taken for j in range(ceil_div(n, TILE_TOKENS))}
@@ -129,5 +135,22 @@ def test_ragged_requests_are_balanced_and_equal_ones_stay_whole(target):
             loads[worker] += stop - first
     assert max(loads.values()) < 1.15 * sum(keys) / BLOCK_KEYS / 12
 
-    found = splits_by_tile(target, [1] * 12, [1000] * 12, workers=6)
+    found = splits_by_tile(target, [1] * 12, [1000] * 12, workers=15, if_equal=6)
     assert [[x[0] for x in splits] for splits in found.values()] == [[i // 2] for i in range(12)]
+
+
+@pytest.mark.one_arch
+@pytest.mark.parametrize("padding", [0, 30])
+def test_a_small_step_gives_no_worker_a_second_split(target, padding):
+    def splits(keys):
+        """How many each request has, and whether they all go to different workers."""
+        keys, queries = [0] * padding + keys, [0] * padding + [1] * len(keys)
+        options = {"workers": padding + 12, "aligned_share": 1200 // (padding + 12)}
+        found = splits_by_tile(target, queries, keys, aligned_slack=30, **options).values()
+        workers = [split[0] for tile in found for split in tile]
+        return [len(tile) for tile in found], len(set(workers)) == len(workers)
+
+    assert splits([1600, 90, 700, 10, 300]) == ([5, 1, 3, 1, 2], True)
+    # Stream-K takes a large step, and one whose longest request no spare worker could share.
+    assert not splits([16000, 900, 7000, 100, 3000])[1]
+    assert not splits([6000] + [50] * 11)[1]

@@ -60,7 +60,7 @@ MIXED = (
 )
 STEPS: Shapes = [
     partial(ragged, [1] * batch, serving_lengths(batch, median, 65536), page=64)
-    for batch, median in ((6, 6000), (40, 1500), (200, 500))
+    for batch, median in ((6, 6000), (40, 1500), (200, 500), (12, 900), (60, 300))
 ]
 SHORT_STEPS: Shapes = [
     partial(dense, batch, 1, keys, (heads, heads // 8), causal=False, page=16)
@@ -147,7 +147,9 @@ def choices(arch: str) -> Iterator[Choice]:
     decode = partial(heuristic, arch, decode_heuristics)
     yield decode("sm_gbps", SHORT_STEPS, 25, 38, 70)
     yield decode("shortest_split", SHORT_STEPS, 1, 8)
-    yield decode("tile_overhead", STEPS, 0, 4)
+    yield decode("tile_overhead", STEPS, 1, 6)
+    yield decode("aligned_share", STEPS, 0, 10, 40)
+    yield decode("aligned_slack", STEPS, 2, 24)
     yield decode("idle_share", STEPS, 0, 1 / 4)
     yield decode("mixed_percent", mixed(64), 60, 100)
     latent = partial(heuristic, arch, latent_heuristics)
@@ -157,13 +159,14 @@ def choices(arch: str) -> Iterator[Choice]:
     yield forward("large_tile_cost", FEW_ROUNDS + prompts(), 0, 0.8, 1.0, math.inf)
     yield forward("uneven_tail", FEW_ROUNDS, 0, 0.6, 1)
     yield forward("static_rounds", FEW_ROUNDS, 1, 4)
-    yield forward("few_keys", SHORT_CHUNKS, 256, 1024, 2048)
+    yield forward("few_keys", SHORT_CHUNKS, 256, 512, 2048)
     yield forward("short_keys", SHORT_PROMPTS, 0, 512, 2048)
     yield forward("keys_per_query", mixed(None), 2, 64, 256)
     yield forward("l2_share", prompts(), 0.15, 0.6, 1)
     yield forward("decode_cost", mixed(64), 0.6, 0.9, 1.15, 1.4)
     yield forward("slow_decode_cost", mixed(1), 0.8, 1.4)
     yield forward("cta_groups", CHUNKS, (4, 2, 1), (2, 1), (1,))
+    yield forward("late_keys", mixed(64), 0, 1 << 20)
     yield forward("split_overhead", CHUNKS, 2, 4)
 
     is_hopper = ARCHITECTURES[arch].family == "sm90"

@@ -97,6 +97,14 @@ MEANINGLESS = [
         r"cu_seqlens_q\[2\] must be from 3 to q's 4 tokens, got 2",
     ),
 ]
+
+
+def shifted(x, **starts):
+    """Tensors like `x` in one buffer, each from its own request on."""
+    buffer = torch.cat([x, x])
+    return {name: buffer[start : start + len(x)] for name, start in starts.items()}
+
+
 #: The reference takes these, but no kernel does.
 UNSUPPORTED = [
     (lambda x: {"q_descale": x.new_ones(1).float()}, NotImplementedError, "q_descale .* unless k"),
@@ -109,6 +117,14 @@ UNSUPPORTED = [
         "variant's tensor 0 requires a gradient",
     ),
     (lambda x: {"out": x}, ValueError, "out must not overlap k or v"),
+    (lambda x: shifted(x, out=1, v=0), ValueError, "out must not overlap k or v, got"),
+    (lambda x: shifted(x, out=0, k=1), ValueError, "out must not overlap k or v, got shared"),
+    (lambda x: shifted(x, out=1, q=0), ValueError, "out must not overlap q"),
+    (
+        lambda x: {"q": (q := x.clone()), "out": q.view(2, 2, 4, 64).transpose(1, 2)},
+        ValueError,
+        "out must not overlap q, unless it is q",
+    ),
     (each(torch.Tensor.float), TypeError, "q must be one of bfloat16, .*, got float32"),
     (each(lambda x: x[..., :60]), NotImplementedError, "q must .* multiple of 8 up to 512, got 60"),
     (lambda x: {"v": x.repeat(1, 1, 1, 9)}, NotImplementedError, "v must .* up to 512, got 576"),

@@ -66,6 +66,15 @@ class Attention(Operation):
         return k if k != "uint8" else q if q in FP8_DTYPES else E4M3
 
     @property
+    def most_keys(self) -> int:
+        """That a request can have. The host knows no more of its length."""
+        return self.k.shape[-3] * (self.page_table.shape[1] if self.page_table else 1)
+
+    @property
+    def most_keys_in_all(self) -> int:
+        return self.most_keys * (1 if self.cu_seqlens_k else self.batch)
+
+    @property
     def has_block_mask(self) -> bool:
         return block_mask.lists_of(self) is not None
 

@@ -3,8 +3,8 @@
 A request whose queries fit one tile is bound by memory, so its keys are split evenly along the
 stream-K line of `Balanced`. The other requests' tiles wait in a queue, longest first. Only as many
 CTAs take the line as its share of the work asks for, so that memory and the tensor cores are busy
-at once; they join the queue when they are done. If the queue could not fill half of the CTAs, its
-tiles go on the line too.
+at once; they join the queue when they are done. If the queue could not fill half of the CTAs, or
+its longest tile is a quarter more than a CTA's share, its tiles go on the line too.
 """
 
 from typing import Any
@@ -55,8 +55,10 @@ class MixedLine(Balanced):
     def begin(self, worker: Any, has_queue: Any, has_counter: Any) -> tuple["MixedLine", Piece]:
         """Divide this batch between line and queue. Returns the line, and its `before_first`."""
         queued = self.replace(fewest=self.most + 1, most=_ANY)
-        waiting, tiles = branch(has_queue, lambda: queued._survey(False)[:2], lambda: (0, 0))
-        takes_all = (2 * tiles <= self.all_gangs) & (self.fixed_pieces == 0)
+        waiting, tiles, longest = branch(has_queue, lambda: queued._survey(False), lambda: (0,) * 3)
+        share = self._per_gang(maximum(waiting, 0))
+        is_uneven = (waiting > 0) & (longest - share > share >> 2)
+        takes_all = ((2 * tiles <= self.all_gangs) | is_uneven) & (self.fixed_pieces == 0)
         line = self.replace(most=select(takes_all, _ANY, self.most))
         total, passes, longest = line._survey(False)
 

@@ -6,6 +6,10 @@ tile goes to the workers whose ranges it overlaps, in proportion. An overlap und
 count, so equal requests that divide the workers are cut where they end. Unlike `Balanced`, this
 needs no division and, up to 32 requests, a single read of the lengths.
 
+Requests of about equal length go to as many workers as divide them evenly. Others go to all. In a
+small step, a worker's second split then costs more than an uneven load does, so its line is
+*aligned*: each request gets one whole worker, and whole spare ones in proportion to its length.
+
 The search is in `proportional_search`, which imports the DSL.
 """
 
@@ -20,6 +24,8 @@ from .orders import LINE_LIMIT
 ONE_LOG2 = 16
 ONE = 1 << ONE_LOG2
 SNAP = ONE // 16
+#: The shared memory that the search needs for each warp of a CTA.
+SCRATCH_BYTES = 8
 
 
 class Request(Record):
@@ -29,13 +35,22 @@ class Request(Record):
     blocks: int
 
 
+class Workers(Record):
+    """How many take the line, and when it is aligned. Lengths are in key blocks."""
+
+    count: int  # under 2**14, so that positions on the scaled line fit 32 bits
+    if_equal: int  # how many of them take equal requests; 0 if these are treated like others
+    aligned_share: int  # a line with at most so much for each may be aligned,
+    aligned_slack: int  # if no split is then this much longer than two such shares
+
+
 class Proportional(Record):
     queries: Sequences
     keys: Keys
     block_keys: Static[int]
     tile_tokens: Divisor
     most_tokens: int  # longer requests are left out
-    workers: int  # under 2**14, so that positions on the scaled line fit 32 bits
+    workers: Workers
     overhead: int  # what a tile costs besides its key blocks, in blocks
     shortest: Divisor  # a tile has at most one KV split for so many blocks
     longest: float  # a request's greatest length on the line, which keeps the sum in 32 bits
@@ -51,7 +66,7 @@ class Proportional(Record):
         block_keys: int,
         tile_tokens: int,
         most_tokens: int,
-        workers: int,
+        workers: Workers,
         overhead: int,
         shortest: int,
         warps: int,

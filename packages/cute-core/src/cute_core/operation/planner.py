@@ -113,7 +113,11 @@ class Planner:
             aligned |= {"workspace": "workspace"} if plan.workspace_bytes else {}
         needs = {"counter": plan.wants_counter, "workspace": plan.workspace_bytes > 0}
         names += [*results, *(name for name in scratch if needs[name])]
-        apart = [pair for pair in plan.apart if pair.name in sized and pair.other in sized]
+        apart = [
+            x._replace(solid_bytes=[getattr(call, name).solid_bytes for name in (x.name, x.other)])
+            for x in plan.apart
+            if x.name in sized and x.other in sized
+        ]
         launcher = plan._replace(apart=apart).bind(device, names, aligned)
         needs_counter = "counter" in scratch and plan.wants_counter
         return Prepared(launcher, results, needs_counter, plan.workspace_bytes)

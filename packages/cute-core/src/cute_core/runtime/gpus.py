@@ -3,7 +3,7 @@
 import ctypes
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
 from functools import cache
@@ -14,7 +14,7 @@ from .architectures import arch_of
 
 # CUdevice_attribute
 _SM_COUNT, _MEMORY_KHZ, _BUS_BITS, _L2_BYTES, _MAJOR, _MINOR = 16, 36, 37, 38, 75, 76
-_OLDEST_DRIVER = 13000
+_LIBRARY, _OLDEST_DRIVER = "libcuda.so.1", 13000
 _OnePointer = c_void_p * 1  # quicker than `byref`
 
 
@@ -35,7 +35,7 @@ class Device(NamedTuple):
 @cache
 def _driver() -> ctypes.CDLL | None:
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(_LIBRARY)
     except OSError:
         return None
     return driver if driver.cuInit(0) == 0 else None
@@ -89,20 +89,21 @@ def require_driver() -> None:
         )
 
 
-def is_current(ordinal: int) -> bool:
-    """Whether this thread has a context, and on that GPU. A new thread has none."""
-    driver: Any = _driver()
-    driver.cuCtxGetCurrent(context := _OnePointer())  # without one, asking its GPU is an error
-    if not (handle := context[0]):
-        return False
-    return handle == _active_primary(ordinal) or _ask("cuCtxGetDevice") == ordinal
-
-
 @cache
-def _active_primary(ordinal: int) -> int | None:
-    """The handle of the context that frameworks use. It is retained, so no other gets it."""
+def context_test(ordinal: int) -> Callable[[], bool]:
+    """Tells whether the calling thread has a context, and on that GPU. A new thread has none."""
+    get_current = ctypes.PyDLL(_LIBRARY).cuCtxGetCurrent  # too short to release the GIL for
+    # Frameworks use the primary context. It is retained here, so no other gets its handle.
     _call("cuDevicePrimaryCtxGetState", ordinal, byref(c_int()), byref(is_active := c_int()))
-    return _primary_context(ordinal).value if is_active.value else None
+    primary = _primary_context(ordinal).value if is_active.value else None
+
+    def is_current() -> bool:
+        get_current(context := _OnePointer())
+        if not (handle := context[0]):  # then asking for its GPU is an error
+            return False
+        return handle == primary or _ask("cuCtxGetDevice") == ordinal
+
+    return is_current
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from . import cache, hook
 from .architectures import ARCHITECTURES
 from .checks import ALIGN_BYTES, expect
-from .gpus import Device, is_current, made_current, require_driver
+from .gpus import Device, context_test, made_current, require_driver
 from .spec import Launch, Source, Spec, tensor_names
 from .specialize import has_symbols
 from .unrolled import unrolled
@@ -19,11 +19,13 @@ Run = Callable[[Sequence[int], int], None]
 
 
 class Apart(NamedTuple):
-    """Two tensors that must not have the same address."""
+    """Two tensors that must not overlap. It is noticed if one starts in the other's solid bytes."""
 
     name: str
     other: str
     rule: str
+    may_coincide: bool = False
+    solid_bytes: Sequence[int] = (1, 1)  # of each; the planner fills them in
 
 
 class Launcher(NamedTuple):
@@ -53,7 +55,7 @@ class Plan(NamedTuple):
         `aligned` has those that must start at a multiple of `ALIGN_BYTES`, each with its name for
         the error. The result is one expression, as loops over the tensors would cost microseconds:
 
-            [((addresses[0] | addresses[1]) % 16) and check(addresses),
+            [(addresses[0] | addresses[1]) % 16 and misaligned(addresses),
              kernel0(words0, stream, addresses[0], 0, addresses[1] + offset0)]
         """
         at = {name: f"addresses[{i}]" for i, name in enumerate(names)}
@@ -63,10 +65,15 @@ class Plan(NamedTuple):
             cache.load(spec)  # now, so that new lengths never wait for the compiler
 
         low_bits = " | ".join(at[name] for name in aligned) or "0"
-        equal = "".join(f" or {at[pair.name]} == {at[pair.other]}" for pair in self.apart)
-        actions = [f"(({low_bits}) % {ALIGN_BYTES}{equal}) and check(addresses)"]
-        scope: dict[str, Any] = {"check": partial(_check, names, aligned, self.apart)}
+        actions = [f"({low_bits}) % {ALIGN_BYTES} and misaligned(addresses)"]
+        scope: dict[str, Any] = {"misaligned": partial(_misaligned, names, aligned)}
         offsets: list[int] = []
+        for i, pair in enumerate(self.apart):
+            offsets += -pair.solid_bytes[1], pair.solid_bytes[0]
+            overlaps = f"offset{2 * i} < {at[pair.other]} - {at[pair.name]} < offset{2 * i + 1}"
+            differs = f" and {at[pair.other]} != {at[pair.name]}" if pair.may_coincide else ""
+            actions.append(f"{overlaps}{differs} and overlapping{i}()")
+            scope[f"overlapping{i}"] = partial(expect, False, pair.name, pair.rule, "shared bytes")
         for i, launch in enumerate(launches):
             taken = tensor_names(launch.spec)
             if simulated:
@@ -87,8 +94,9 @@ class Plan(NamedTuple):
             with made_current(device.ordinal):
                 enqueue(*arguments)
 
-        body += f" if is_current({device.ordinal}) else in_context({parameters})"
-        enqueue = unrolled(parameters, body, is_current=is_current, in_context=in_context, **scope)
+        body += f" if is_current() else in_context({parameters})"
+        scope |= {"is_current": context_test(device.ordinal), "in_context": in_context}
+        enqueue = unrolled(parameters, body, **scope)
         # Words that are the same for all sizes, as the combine kernel's often are, convert once.
         words = [x if has_symbols(x) else tvm_ffi.Array(x) for x in map(Launch.words, launches)]
         return Launcher(
@@ -101,15 +109,11 @@ def run_launch(launch: Launch, device: Device, addresses: Mapping[str, int], str
     Plan([launch]).bind(device, list(addresses), {}).ready()(list(addresses.values()), stream)
 
 
-def _check(
-    names: Sequence[str], aligned: Mapping[str, str], apart: Sequence[Apart], given: Sequence[int]
-) -> None:
+def _misaligned(names: Sequence[str], aligned: Mapping[str, str], given: Sequence[int]) -> None:
     addresses = dict(zip(names, given, strict=True))
     wanted = f"start at a multiple of {ALIGN_BYTES} bytes"
     for name, label in aligned.items():
         expect(addresses[name] % ALIGN_BYTES == 0, label, wanted, f"address {addresses[name]:#x}")
-    for name, other, rule in apart:
-        expect(addresses[name] != addresses[other], name, rule, "the same address")
 
 
 def _address_expressions(

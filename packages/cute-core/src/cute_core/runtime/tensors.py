@@ -41,6 +41,12 @@ class TensorInfo(NamedTuple):
     def element_bytes(self) -> int:
         return element_bytes(self.dtype)
 
+    @property
+    def solid_bytes(self) -> int:
+        """So many bytes from its address on are surely its own: all of them, if it has no gaps."""
+        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1 if last + 1 == prod(self.shape) else 1) * self.element_bytes
+
     def with_rank(self, rank: int) -> "TensorInfo":
         """With leading axes of size 1, such as a batch for a ragged tensor."""
         added = rank - len(self.shape)

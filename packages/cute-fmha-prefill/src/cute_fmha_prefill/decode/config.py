@@ -7,6 +7,7 @@ from cute_core.device.tma import tile_bytes
 from cute_core.fast_math import WARP_SIZE
 from cute_core.runtime.spec import Block
 from cute_core.runtime.tensors import FP8_DTYPES, element_bytes, out_dtype
+from cute_schedulers.proportional import SCRATCH_BYTES
 
 from ..block_mask import KEY_STEP
 
@@ -102,5 +103,5 @@ class DecodeConfig:
 
     @property
     def block(self) -> Block:
-        per_warp = self.warp_bytes + self.private_bytes + 4  # and a word for the scheduler
+        per_warp = self.warp_bytes + self.private_bytes + SCRATCH_BYTES
         return Block(self.warps * WARP_SIZE, self.warps * per_warp)

@@ -15,7 +15,7 @@ from .config import DecodeConfig
 
 #: A thread holds `tile_m * v_dim / 32` floats of the output.
 _MOST_OUTPUTS = 32 * 128
-_TILE_ROWS = 8, 16, 32
+_TILE_ROWS = 8, 16, 24, 32
 
 
 class Heuristics(NamedTuple):
@@ -27,6 +27,10 @@ class Heuristics(NamedTuple):
     shortest_split: int
     #: Workers that divide the batch evenly are preferred, if they leave at most this share idle.
     idle_share: float
+    #: A step with up to so many key blocks a warp may give each team a single KV split,
+    aligned_share: int
+    #: if none is more than this longer than twice the mean.
+    aligned_slack: int
     #: The share of the nominal bandwidth, in GB/s, that one SM can use.
     sm_gbps: int
     #: With fewer bytes of a key for each row, an SM is bound by its arithmetic instead.
@@ -37,21 +41,26 @@ class Heuristics(NamedTuple):
     mixed_rows: int
     #: A varlen batch with up to so many tokens a request, on average, is mostly decode steps.
     step_tokens: int
-    #: Shapes like a step's may hide a prefill chunk. One this long is worth a second launch.
+    #: Shapes like a step's may hide a prefill chunk. One this long is worth a second launch,
     hidden_chunk: int
+    #: in a call that may read so many bytes.
+    long_step_bytes: int
 
 
 _H100 = Heuristics(
     ring_bytes=16 << 10,
-    tile_overhead=1,
+    tile_overhead=3,
     shortest_split=2,
     idle_share=1 / 8,
+    aligned_share=16,
+    aligned_slack=8,
     sm_gbps=51,
     least_row_bytes=16,
     mixed_percent=80,
     mixed_rows=64,
     step_tokens=8,
-    hidden_chunk=512,
+    hidden_chunk=128,
+    long_step_bytes=256 << 20,
 )
 #: Blackwell has not been measured, so it starts from the H100's numbers.
 HEURISTICS = by_family(sm90=_H100, sm100=_H100)
@@ -111,9 +120,12 @@ def rows_with_one_list(call: Attention) -> int | None:
 
 
 def may_hide_a_chunk(call: Attention, arch: str) -> bool:
-    """A server's limits on tokens and on requests are powers of two, so one divides the other."""
-    spare_tokens = call.q.shape[0] - call.batch
-    return call.cu_seqlens_q is not None and spare_tokens >= HEURISTICS[arch].hidden_chunk
+    """A mixed batch's requests divide its tokens by chance, or if both are at a server's limits."""
+    tuned, spare_tokens = HEURISTICS[arch], call.q.shape[0] - call.batch
+    if call.cu_seqlens_q is None or spare_tokens < tuned.hidden_chunk:
+        return False
+    key_bytes = call.k.shape[-2] * (call.k.shape[-1] + call.v.shape[-1]) * call.k.element_bytes
+    return call.most_keys_in_all * key_bytes >= tuned.long_step_bytes
 
 
 def is_mostly_steps(call: Attention, arch: str) -> bool:
@@ -147,15 +159,16 @@ def sms_for(config: DecodeConfig, device: Device, tiles: int, leaves_room: bool)
 
 @opaque
 def teams(
-    batch: int, kv_heads: int, sms: int, warps: int, fewest: int, idle: float
-) -> tuple[int, int]:
-    """The log2 of a team's warps, at least `fewest`, and how many teams each KV head gets.
+    batch: int, kv_heads: int, sms: int, all_sms: int, warps: int, fewest: int, idle: float
+) -> tuple[int, int, int]:
+    """The log2 of a team's warps, at least `fewest`; how many teams each KV head gets on `all_sms`;
+    and how many of them, on `sms`, divide the batch evenly. That is 0 if too many would be idle.
 
     Teams are as large as leaves one for each tile: a second tile or a KV split each cost a merge.
     """
     tiles = max(batch, 1) * kv_heads
     team_log2 = min(max(sms * warps // tiles, fewest), warps).bit_length() - 1
-    most = max((sms * warps >> team_log2) // kv_heads, 1)
+    most, count = (max((n * warps >> team_log2) // kv_heads, 1) for n in (sms, all_sms))
     batch = max(batch, 1)
     even = most // batch * batch if batch <= most else -(-batch // -(-batch // most))
-    return team_log2, even if even >= most * (1 - idle) else most
+    return team_log2, count, even if even >= most * (1 - idle) else 0

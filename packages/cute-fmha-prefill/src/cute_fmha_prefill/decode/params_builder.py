@@ -9,7 +9,7 @@ from cute_core.attention.variants.arguments import Arguments
 from cute_core.device.rows import Rows
 from cute_core.fast_math import LOG2_E, Divisor
 from cute_core.runtime.gpus import Device
-from cute_schedulers.proportional import Proportional
+from cute_schedulers.proportional import Proportional, Workers
 
 from ..block_lists.params_builder import Listing
 from ..block_mask import KEY_STEP
@@ -26,8 +26,10 @@ def _smallest_team(config: DecodeConfig) -> int:
 
 
 def workspace_bytes(config: DecodeConfig, params: Params) -> int:
-    splits = params.line.workers > 1
-    return 2 * params.line.workers * params.kv_heads.value * slot_bytes(config) if splits else 0
+    splits = params.line.workers.count > 1
+    return (
+        2 * params.line.workers.count * params.kv_heads.value * slot_bytes(config) if splits else 0
+    )
 
 
 def largest_workspace(config: DecodeConfig, sm_count: int) -> int:
@@ -51,13 +53,22 @@ def make_params(
     _, tokens, heads, dim = q.shape
     kv_heads = k.shape[2]
     pack = max(heads // kv_heads, 1)
-    sms = sms_for(config, device, call.batch * kv_heads, leaves_room)
-    team_log2, workers = teams(
-        call.batch, kv_heads, sms, config.warps, _smallest_team(config), tuned.idle_share
+    tiles = call.batch * kv_heads
+    sms = sms_for(config, device, tiles, leaves_room)
+    # Ragged requests need spare teams to align their splits. Few tiles leave enough as it is.
+    all_sms = sms if leaves_room or call.batch == 1 or 4 * tiles <= sms else device.sm_count
+    team_log2, count, if_equal = teams(
+        call.batch, kv_heads, sms, all_sms, config.warps, _smallest_team(config), tuned.idle_share
+    )
+    workers = Workers(
+        count=count,
+        if_equal=if_equal,
+        aligned_share=tuned.aligned_share << team_log2,
+        aligned_slack=tuned.aligned_slack << team_log2,
     )
     requests = Sequences(
         batch=requests_with_keys(call.batch, table),
-        tokens=min(k.shape[1] * (table.shape[1] if table else 1), UNBOUNDED - 1),
+        tokens=min(call.most_keys, UNBOUNDED - 1),
         cu_seqlens=pointers.cu_seqlens_k,
         seqused=pointers.seqused_k,
     )

@@ -44,7 +44,7 @@ def plan_short_requests(
 
 
 def _plan(spec: FmhaDecode, call: Attention, params: Params) -> Plan:
-    warps = params.line.workers * params.kv_heads.value << params.team_log2
+    warps = params.line.workers.count * params.kv_heads.value << params.team_log2
     grid = 0 if 0 in call.out.shape else ceil_div(warps, spec.config.warps)
     size = workspace_bytes(spec.config, params)
     tensors = call.given() | {"workspace": TensorInfo.contiguous((size,), "uint8")}

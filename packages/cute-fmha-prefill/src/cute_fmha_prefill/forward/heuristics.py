@@ -33,8 +33,10 @@ class Heuristics(NamedTuple):
     static_rounds: int
     #: A call with at most so many keys a request, and that many tiles per CTA, is mostly start-up.
     short_keys: int
-    #: Split-KV is not worth a second launch for so few keys a request.
+    #: Split-KV is not worth a second launch for so few keys a request, at head dim 128.
     few_keys: int
+    #: Likewise, a mixed batch is worth it if a tile may end so many keys after the others.
+    late_keys: int
     #: A varlen batch with this many keys for each query is taken to hold decode steps.
     keys_per_query: int
     #: What a score costs in the large tile, relative to the usual. See `tune_forward.py`.
@@ -59,7 +61,8 @@ _H100 = Heuristics(
     l2_share=0.32,
     static_rounds=2,
     short_keys=1024,
-    few_keys=512,
+    few_keys=1200,
+    late_keys=2560,
     keys_per_query=8,
     large_tile_cost=0.9,
     counts_diagonal=False,
@@ -165,44 +168,49 @@ def rows_per_tile(config: ForwardConfig, call: Attention, pack: int, sm_count: i
     return rows if _tiles(config, call, pack, rows) <= sm_count else config.tile_m
 
 
-def _most_keys(call: Attention) -> int:
-    """That a request can have. The host knows no more of its length."""
-    return call.k.shape[-3] * (call.page_table.shape[1] if call.page_table else 1)
-
-
-def _all_keys(call: Attention) -> int:
-    return _most_keys(call) * (1 if call.cu_seqlens_k else call.batch)
+def _longest_tile(config: ForwardConfig, call: Attention, tile_tokens: int) -> int:
+    """The most work that a tile can have, in keys of head dim 128."""
+    mask = Mask.of(call.causal, call.window)
+    keys = min(call.most_keys, mask.left + mask.right + tile_tokens)
+    return keys * (config.qk_dim + config.v_dim) // 256
 
 
 def may_split(config: ForwardConfig, call: Attention, sm_count: int) -> bool:
     """Whether the shapes suggest short requests with many keys, or too few tiles for the SMs."""
     tuned, pack = HEURISTICS[config.arch], heads_per_tile(config, call)
     tokens, tile_tokens = call.q.shape[-3], config.tile_m // pack * config.parts
-    if _most_keys(call) <= tuned.few_keys:
+    tile_keys = _longest_tile(config, call, tile_tokens)
+    if tile_keys <= tuned.few_keys:
         return False
     if call.cu_seqlens_q is None:
         has_steps = tokens <= tile_tokens
     else:
-        has_steps = call.batch > 1 and _all_keys(call) >= tuned.keys_per_query * tokens
+        has_steps = call.batch > 1 and call.most_keys_in_all >= tuned.keys_per_query * tokens
         has_steps = has_steps or tokens <= call.batch * tile_tokens // 4
     workers = sm_count // config.ctas
     idle = workers - _tiles(config, call, pack, config.tile_m)
-    return has_steps or (2 * idle >= workers and _most_keys(call) * idle > tuned.few_keys * workers)
+    return has_steps or (2 * idle >= workers and tile_keys * idle > tuned.few_keys * workers)
 
 
 def has_long_prefill(config: ForwardConfig, call: Attention, sm_count: int) -> bool:
-    """Whether a varlen batch has tiles for half of the SMs, even if all but one request decode."""
+    """Whether a varlen batch has enough tiles not to split them, if all but one request decode.
+
+    They must fill half of the SMs, and more if they can be long: one may then end far later
+    than the others, which are taken to be half as long.
+    """
     if call.cu_seqlens_q is None:
         return False
     pack = heads_per_tile(config, call)
-    blocks = (call.q.shape[0] - call.batch + 1) // (config.tile_m // pack * config.parts)
-    return 2 * blocks * (call.q.shape[-2] // pack) > sm_count
+    tile_tokens = config.tile_m // pack * config.parts
+    tiles = (call.q.shape[0] - call.batch + 1) // tile_tokens * (call.q.shape[-2] // pack)
+    late = _longest_tile(config, call, tile_tokens) * (2 * sm_count - tiles) // (2 * sm_count)
+    return 2 * tiles > sm_count and late <= HEURISTICS[config.arch].late_keys
 
 
 def is_short(config: ForwardConfig, call: Attention, sm_count: int) -> bool:
     tuned = HEURISTICS[config.arch]
     tiles = _tiles(config, call, heads_per_tile(config, call), config.tile_m)
-    return _most_keys(call) <= tuned.short_keys and tiles <= tuned.static_rounds * sm_count
+    return call.most_keys <= tuned.short_keys and tiles <= tuned.static_rounds * sm_count
 
 
 def faster_tile(
@@ -236,6 +244,6 @@ def faster_tile(
             return uneven * config.tile_m * config.q_tiles * (seen + config.tile_n / 2)
 
         tokens = math.prod(call.q.shape[:-2])
-        return estimate(max(call.batch, 1), call.q.shape[-2], tokens, _all_keys(call))
+        return estimate(max(call.batch, 1), call.q.shape[-2], tokens, call.most_keys_in_all)
 
     return large if large != usual and tuned.large_tile_cost * time(large) < time(usual) else usual

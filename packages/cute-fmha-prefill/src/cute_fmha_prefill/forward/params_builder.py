@@ -131,7 +131,7 @@ def _keys(config: ForwardConfig, call: Attention, run: int) -> Keys:
     table = call.page_table
     requests = Sequences(
         batch=requests_with_keys(call.batch, table),
-        tokens=min(call.k.shape[-3] * (table.shape[1] if table else 1), UNBOUNDED - 1),
+        tokens=min(call.most_keys, UNBOUNDED - 1),
         cu_seqlens=call.pointers.cu_seqlens_k,
         seqused=call.pointers.seqused_k,
     )

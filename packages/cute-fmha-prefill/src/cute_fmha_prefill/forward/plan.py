@@ -25,8 +25,6 @@ from .invariant import must_gather, plan_with_fold
 from .params_builder import make_params, workspace_of
 from .spec import FmhaForward, block_sparse_spec, invariant_specs, kernel_spec, split_kv_specs
 
-_APART = [Apart("out", name, "not overlap k or v") for name in ("k", "v")]
-
 
 class Kernels(NamedTuple):
     """Those among which a call's lengths and batch size decide."""
@@ -40,6 +38,15 @@ class Kernels(NamedTuple):
 
 
 def plan(call: Attention, device: Device) -> Plan:
+    q, out, found = call.q, call.out, _kernels_for(call, device)
+    axes = zip(q.shape, q.strides, out.strides, strict=True)
+    has_rows_of_q = q.dtype == out.dtype and all(a == b or n == 1 for n, a, b in axes)
+    apart = [Apart("out", name, "not overlap k or v") for name in ("k", "v")]
+    apart += [Apart("out", "q", "not overlap q, unless it is q", may_coincide=has_rows_of_q)]
+    return found._replace(apart=[*apart, *found.apart])
+
+
+def _kernels_for(call: Attention, device: Device) -> Plan:
     shape = device.arch, call.q.dtype, int(call.q.shape[-1]), int(call.v.shape[-1])
     fixed: dict[str, Any] = {"kv_dtype": call.kv_dtype, "variant": call.variant.program}
     paged = call.page_table is not None
@@ -83,7 +90,7 @@ def _block_sparse(
     decoding = decode.decode_specs(*shape, block_sparse=True, **fixed)
     others = [spec, *decoding, *list_specs(device.arch)]
     if step := decode.plan_step(decoding, call, device):
-        return step._replace(apart=_APART, others=others)
+        return step._replace(others=others)
     plan = _by_slices(partial(_whole_plan, spec, 0), spec.config, call, device)
     params: Any = plan.launches[0].params
     listing = Listing(call, params.queries, params.keys, spec.config.tile_n)
@@ -94,16 +101,16 @@ def _block_sparse(
 def _choose(kernels: Kernels, call: Attention, device: Device) -> Plan:
     config = kernels.usual.config
     can_share = config.follows_decode and call.counter and config.v_dim >= call.v.shape[-1]
-    shares = can_share and has_long_prefill(config, call, device.sm_count)
     step = decode.plan_step(kernels.decoding, call, device)
-    if step and not (shares and decode.may_hide_a_chunk(call, device.arch)):
-        return step._replace(apart=_APART)
+    if step and not (can_share and decode.may_hide_a_chunk(call, device.arch)):
+        return step
     if not step and not may_split(config, call, device.sm_count):
         return _unsplit(kernels, call, device)
+    shares = can_share and (step or has_long_prefill(config, call, device.sm_count))
     if shares and (found := decode.plan_short_requests(kernels.decoding, call, device)):
         steps, tokens = found
         launches = [*steps.launches, *_unsplit(kernels, call, device, tokens).launches]
-        return steps._replace(launches=launches, apart=_APART, wants_counter=True)
+        return steps._replace(launches=launches, wants_counter=True)
     return _by_slices(
         partial(_split_plan, kernels.splitting, kernels.combine), config, call, device
     )
@@ -133,7 +140,7 @@ def _by_slices(
     keeps_q = Apart("out", "q", f"not be q for values wider than {width} on this GPU")
     return slices[0]._replace(
         launches=[x for one in slices for x in one.launches],
-        apart=_APART + [keeps_q] * (len(slices) > 1),
+        apart=[keeps_q] * (len(slices) > 1),
     )
 
 

@@ -223,7 +223,7 @@ def cases(arch: str, quick: bool) -> list[Prefill | Step | Paged | LongRow]:
             few_heads = [case._replace(brief=True, group=3) for case in few_heads]
         elif arch != "sm_90a" and dims[0] == 192:  # its large tile needs still more heads
             prompts = [case._replace(group=14) for case in prompts]
-        steps = [Step(q, dims, rows, cache=kv) for rows in (8, 16, 32)]
+        steps = [Step(q, dims, rows, cache=kv) for rows in (8, 16, 24, 32)]
         found += prompts
         found += (
             x for x, y in zip(few_heads, prompts, strict=True) if x.specs(arch) != y.specs(arch)

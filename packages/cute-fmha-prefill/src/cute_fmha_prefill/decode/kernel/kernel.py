@@ -37,7 +37,7 @@ def run(config: DecodeConfig, params: Params) -> None:
     params.pages.prefetch(params.line.keys.requests.batch)
     params.sink.prefetch(params.kv_heads.value * params.pack.value)
     warp = cute.arch.warp_idx()
-    team = (cute.arch.block_idx()[0] * config.warps + warp) >> params.team_log2
+    team = (_spread_cta() * config.warps + warp) >> params.team_log2
     own = Worker(config, params, *params.kv_heads.divide(team), warp, cute.arch.lane_idx())
     search = proportional_search.begin(params.line, own.worker, own.scratch, config.warps)
     while search.active:
@@ -47,6 +47,12 @@ def run(config: DecodeConfig, params: Params) -> None:
             if search.active:
                 own.sync_team()  # the next loads overwrite what the merge has read
     clear_margins(config, params)
+
+
+def _spread_cta() -> Value:
+    """The even CTAs come first. Equal requests may need only half, and neighbours share a link."""
+    cta = cute.arch.block_idx()[0]
+    return (cta >> 1) + (cta & 1) * ((cute.arch.grid_dim()[0] + 1) >> 1)
 
 
 def _run_split(own: Worker, search: Search, split: KvSplit) -> Search:

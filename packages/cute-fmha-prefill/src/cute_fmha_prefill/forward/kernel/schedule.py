@@ -65,8 +65,10 @@ class Schedule(Loader):
             tile_idx += 1
         if const_expr(self.config.gathers):
             asm("cp.async.wait_all;")
-        if const_expr(self.config.follows_decode):  # the stream's next kernel waits only for this
-            asm("griddepcontrol.wait;")
+        if const_expr(self.config.follows_decode):
+            # The stream's next kernel waits only for this one. The other CTAs free their SMs.
+            is_last = cute.arch.block_idx()[0] == cute.arch.grid_dim()[0] - 1
+            asm("griddepcontrol.wait;", when=is_last)
 
     @cute.jit
     def run_split_kv(self, skipped: Value) -> None:
