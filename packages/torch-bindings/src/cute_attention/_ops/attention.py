@@ -1,6 +1,5 @@
 """The public `attention`."""
 
-from functools import partial
 from typing import Any, Literal, TypedDict, overload
 
 from torch import Tensor
@@ -127,13 +126,13 @@ def attention(
         key, or are not in use, get zeros and an LSE of `-inf`, or of their sink if they are in use.
     """
     bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink)
-    call = _OP.call
+    pack, call = _OP.tensors, _OP.call
     if block_mask is not None:
         lists, bound = bind_block_mask(block_mask, bound, q, k, v, sink, cu_seqlens_q, page_table)
-        call = partial(call, **lists)
+        pack, call = _OP.entry_points_with(lists)
     if deterministic is not False:  # a traced call would leave this to the dispatcher
         check_flag("deterministic", deterministic)
-    results = call(
+    tensors = pack(
         q=q,
         k=k,
         v=v,
@@ -148,6 +147,9 @@ def attention(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+    )
+    results = call(
+        tensors,
         causal=causal,
         window=tuple(window) if type(window) is list else window,
         scale=scale,

@@ -85,7 +85,7 @@ def mla_decode(
         (None, None) if kv_descale is None else split_pair("kv_descale", kv_descale)
     )
     bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink)
-    results = _OP.call(
+    tensors = _OP.tensors(
         q=q,
         q_rotary=q_rotary,
         kv_cache=kv,
@@ -97,10 +97,13 @@ def mla_decode(
         q_descale=q_descale,
         kv_descale=descale,
         rotary_descale=rotary_descale,
-        kv_format=kv_format,
         sink=sink,
         out=out,
         workspace=workspace,
+    )
+    results = _OP.call(
+        tensors,
+        kv_format=kv_format,
         causal=causal,
         scale=scale,
         out_scale=out_scale,

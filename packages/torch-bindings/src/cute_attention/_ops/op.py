@@ -11,7 +11,7 @@ from cute_core.operation import Planner
 from cute_core.runtime.unrolled import dict_of, tuple_of, unrolled
 
 from .._runtime.describe import describe
-from .._runtime.plans import Plans
+from .._runtime.plans import Plans, Tensors
 from .._runtime.routes import needs_op, no_backward_pass, requiring_gradient, runs_kernel
 from .registered import Arguments, RegisteredOp, Results
 from .validate import check_values
@@ -40,26 +40,34 @@ class Op:
         )
         if "out" in self.functional.returns:
             self.writing_out = RegisteredOp(self.operation, self.execute, writes_out=True)
-        self.call = self._entry_point()
+        self.tensors, self.call = self._entry_points()
 
-    def _entry_point(self) -> Callable[..., Results]:
-        """What a public function calls, with the declared arguments and `validate` as keywords.
+    def _entry_points(self) -> tuple[Callable[..., Tensors], Callable[..., Results]]:
+        """A public function calls `call(tensors(q=q, ...), causal=causal, ..., validate=validate)`.
 
-        It is written out from the declaration, as passing dicts would slow a repeated call by 10%.
+        Both are written out from the declaration, as passing dicts would slow a repeated call by
+        10%. They are two because Python passes more than 15 keywords through a dict.
         """
         tensors, options = self.operation.tensors, self.operation.options
-        keywords = [f"{name}=None" for name in tensors]
-        keywords += [f"{name}={option.default}" for name, option in options.items()]
-        return unrolled(
-            f"*, {', '.join(keywords)}, variant=PLAIN, validate=False",
-            "not (validate or is_compiling())"
-            f" and repeat({tuple_of(tensors)}, {tuple_of(options)}, variant)"
-            f" or route({dict_of([*tensors, *options, 'variant'])}, validate)",
+        keywords = ", ".join(f"{name}={option.default}" for name, option in options.items())
+        call = unrolled(
+            f"tensors, {keywords}, variant=PLAIN, validate=False",
+            f"not (validate or is_compiling()) and repeat(tensors, {tuple_of(options)}, variant)"
+            f" or route(dict(zip(names, tensors), **{dict_of([*options, 'variant'])}), validate)",
             PLAIN=PLAIN,
+            names=tuple(tensors),
             is_compiling=is_compiling,
             repeat=self.plans.repeat,
             route=self.route,
         )
+        keywords = ", ".join(f"{name}=None" for name in tensors)
+        return unrolled(keywords, tuple_of(tensors)), call
+
+    def entry_points_with(self, arguments: Arguments) -> tuple[Any, Any]:
+        """`tensors` and `call`, each with its own of these arguments."""
+        tensors = {name: x for name, x in arguments.items() if name in self.operation.tensors}
+        options = {name: x for name, x in arguments.items() if name not in tensors}
+        return partial(self.tensors, **tensors), partial(self.call, **options)
 
     def route(self, arguments: Arguments, validate: bool) -> Results:
         """The results include those that the options ask for."""

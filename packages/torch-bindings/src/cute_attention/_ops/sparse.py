@@ -88,7 +88,7 @@ def sparse_mla(
     descale, rotary_descale = (
         (None, None) if kv_descale is None else split_pair("kv_descale", kv_descale)
     )
-    results = _OP.call(
+    tensors = _OP.tensors(
         q=q,
         q_rotary=q_rotary,
         kv=kv,
@@ -104,10 +104,13 @@ def sparse_mla(
         q_descale=q_descale,
         kv_descale=descale,
         rotary_descale=rotary_descale,
-        kv_format=kv_format,
         sink=sink,
         out=out,
         workspace=workspace,
+    )
+    results = _OP.call(
+        tensors,
+        kv_format=kv_format,
         causal=causal,
         scale=scale,
         out_scale=out_scale,

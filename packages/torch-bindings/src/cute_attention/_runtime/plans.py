@@ -28,7 +28,7 @@ _BAD_INPUT = AttributeError, TypeError, ValueError, RuntimeError
 
 class _Known(NamedTuple):
     runner: Runner
-    matches: Callable[[Tensors], bool] = lambda tensors: False
+    matches: Callable[..., bool] = lambda *tensors: False
     is_direct: bool = False  # such calls need neither autograd nor a tracer
     on_gpu: bool = False
 
@@ -46,10 +46,10 @@ def _guarded(runner: Runner, tensors: Tensors) -> _Known:
     spellings, tests = {id(None): "None"}, []
     for i, x in enumerate(tensors):
         if id(x) in spellings:
-            tests.append(f"x[{i}] is {spellings[id(x)]}")
+            tests.append(f"x{i} is {spellings[id(x)]}")
         else:
-            tests.append(f"x[{i}] is not None and not x[{i}].is_nested")
-            spellings[id(x)] = f"x[{i}]"
+            tests.append(f"x{i} is not None and not x{i}.is_nested")
+            spellings[id(x)] = f"x{i}"
             own.append(x)
     guards = torch_internals.TensorGuards(
         *own,
@@ -58,7 +58,8 @@ def _guarded(runner: Runner, tensors: Tensors) -> _Known:
     )
     tests.append(f"check({', '.join(spellings[id(x)] for x in own)})")
     is_direct = is_plain(own) and not any(x.requires_grad for x in own)
-    matches = unrolled("x", " and ".join(tests), check=guards.check)
+    parameters = ", ".join(f"x{i}" for i in range(len(tensors)))
+    matches = unrolled(parameters, " and ".join(tests), check=guards.check)
     return _Known(runner, matches, is_direct, on_gpu=own[0].is_cuda)
 
 
@@ -97,7 +98,7 @@ class Plans:
             tensors, options = tensors + variant.tensors, (options, variant.without_tensors)
         try:
             runner, matches, is_direct, on_gpu = self._latest[options]
-            if not (is_direct and matches(tensors)) or in_forward_mode():
+            if not (is_direct and matches(*tensors)) or in_forward_mode():
                 return None
         except (KeyError, *_BAD_INPUT):
             return None
@@ -112,10 +113,10 @@ class Plans:
 
     def _runner(self, tensors: Tensors, key: Any, arguments: Mapping[str, Any]) -> Runner:
         try:
-            if (known := self._latest.get(key)) and known.matches(tensors):
+            if (known := self._latest.get(key)) and known.matches(*tensors):
                 return known.runner
             kind, sizes = signature = _signature(tensors, key)
-            if (known := self._by_signature.get(signature)) and known.matches(tensors):
+            if (known := self._by_signature.get(signature)) and known.matches(*tensors):
                 self._latest[key] = known
                 return known.runner
             is_usable = not any(wrapper_name(x) for x in tensors if x is not None)
