@@ -153,7 +153,7 @@ def kernels_of(specs):
         (9, 400, 32768, ["split"]),  # one of its 96 tiles may be far longer than the others
         (65, 100, 8192, ["split"]),
         (256, 2048, 8192, ["decode 32", "prefill 128"]),  # eight tokens each, or a long chunk
-        (128, 700, 8192, ["decode 24", "prefill 128"]),  # drafts of different lengths
+        (128, 700, 4096, ["decode 24", "prefill 128"]),  # drafts of different lengths
         (64, 1024, 8192, ["split"]),  # too many rows for the decode kernel
     ],
 )

@@ -204,7 +204,9 @@ def has_long_prefill(config: ForwardConfig, call: Attention, sm_count: int) -> b
     tile_tokens = config.tile_m // pack * config.parts
     tiles = (call.q.shape[0] - call.batch + 1) // tile_tokens * (call.q.shape[-2] // pack)
     late = _longest_tile(config, call, tile_tokens) * (2 * sm_count - tiles) // (2 * sm_count)
-    return 2 * tiles > sm_count and late <= HEURISTICS[config.arch].late_keys
+    # Over an FP8 cache, the split-KV kernel would lose more on the decode steps.
+    is_even = config.fp8_cache or late <= HEURISTICS[config.arch].late_keys
+    return 2 * tiles > sm_count and is_even
 
 
 def is_short(config: ForwardConfig, call: Attention, sm_count: int) -> bool:
