@@ -173,7 +173,8 @@ class Paged(NamedTuple):
         chunk = tokens - 2 if self.long_chunk else min(tokens - 1, 71)
         q = torch.randn(chunk + 2, 20, self.dims[0], device=device)
         options = {"batch_invariant": self.invariant}
-        return _paged_verdict(self, q, [chunk, 1, 1], [tokens, 4 * tokens - 9, 3], **options)
+        longest = (1 if self.long_chunk else 4) * tokens + 9  # a long one would have it all split
+        return _paged_verdict(self, q, [chunk, 1, 1], [tokens, longest, 3], **options)
 
 
 class LongRow(NamedTuple):
