@@ -147,7 +147,7 @@ class Step(NamedTuple):
 
 
 class Paged(NamedTuple):
-    """A prefill chunk and two decode steps."""
+    """A prefill chunk and some decode steps."""
 
     dtype: torch.dtype
     dims: tuple[int, int]
@@ -170,11 +170,12 @@ class Paged(NamedTuple):
 
     def verdict(self, device: str, tokens: int = 2000) -> str:
         torch.manual_seed(0)
-        chunk = tokens - 2 if self.long_chunk else min(tokens - 1, 71)
-        q = torch.randn(chunk + 2, 20, self.dims[0], device=device)
+        chunk, steps = min(tokens - 1, 71), [4 * tokens - 9, 3]
+        if self.long_chunk:  # beside a long step, the chunk's keys would be split instead
+            chunk, steps = tokens - 2, [tokens + 9, 3] * 4
+        q = torch.randn(chunk + len(steps), 20, self.dims[0], device=device)
         options = {"batch_invariant": self.invariant}
-        longest = (1 if self.long_chunk else 4) * tokens + 9  # a long one would have it all split
-        return _paged_verdict(self, q, [chunk, 1, 1], [tokens, longest, 3], **options)
+        return _paged_verdict(self, q, [chunk] + [1] * len(steps), [tokens, *steps], **options)
 
 
 class LongRow(NamedTuple):
