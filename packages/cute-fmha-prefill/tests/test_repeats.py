@@ -5,7 +5,7 @@ import torch
 
 from support.attention import FP8, assert_repeats, make_batch, make_qkv
 from support.dlpack import attention
-from support.overrides import choose_tiles
+from support.overrides import choose_tiles, run_steps_beside
 
 pytestmark = pytest.mark.gpu
 
@@ -27,7 +27,9 @@ def test_prefill(target, monkeypatch, types, dim, large):
 
 @pytest.mark.parametrize("types", TYPES)
 @pytest.mark.parametrize("page", [1, 64])
-def test_a_mixed_batch(target, types, page):
+@pytest.mark.parametrize("beside", [False, True])
+def test_a_mixed_batch(target, monkeypatch, types, page, beside):
+    run_steps_beside(monkeypatch, beside)
     qkv, options = make_batch(target, [900] + [1] * 9, [*range(1000, 6000, 500)], page, (16, 4))
     qkv = cast(qkv, types)
     assert_repeats(lambda: attention(*qkv, causal=True, return_lse=True, **options))

@@ -33,7 +33,7 @@ def test_info(capsys, monkeypatch):
 def test_precompile_list_and_clear(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("CUTE_KERNEL_CACHE", str(tmp_path))
     shape = "--head-dim", "40/24", "--dtype", "fp16", "--arch", "sm_90a", "--jobs", "1"
-    assert "Compiled 13 kernels" in output(capsys, "precompile", *shape)
+    assert "Compiled 14 kernels" in output(capsys, "precompile", *shape)
     assert all(
         cache.contains(kernel_spec("sm_90a", "float16", 64, 64, ragged=r)) for r in (False, True)
     )
@@ -42,7 +42,7 @@ def test_precompile_list_and_clear(capsys, monkeypatch, tmp_path):
         == 0
     )
     assert output(capsys, "cache", "list").count("FmhaForward-sm_90a") == 8
-    assert "Removed 13 kernels" in output(capsys, "cache", "clear")
+    assert "Removed 14 kernels" in output(capsys, "cache", "clear")
     assert "0 kernels" in output(capsys, "cache")
 
 

@@ -15,6 +15,12 @@ pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
 
 
+@pytest.fixture(autouse=True)
+def two_kernels(target, monkeypatch):
+    """Mixed batches as small as these would otherwise take the split-KV kernel."""
+    monkeypatch.setattr("cute_fmha_prefill.forward.plan.has_long_prefill", lambda *_: True)
+
+
 @triton.jit
 def copy_late(source, target, count):
     """Lets the next kernel start at once, and writes half a millisecond later."""
