@@ -34,6 +34,12 @@ def turned(x, cos, sin, positions, interleaved):
     return x.to(BF16)
 
 
+def case_a_window_that_ends_before_its_query(device):
+    q, k, v = dense(device)
+    expected, _ = each(q, k, v, torch.stack, keep=lambda position, key: key <= position - 33)
+    assert_matches(fa4.flash_attn_func(q, k, v, window_size=(None, -33))[0], None, expected)
+
+
 def case_a_window_of_tensors(device):
     q, k, v = dense(device)
     for window in (torch.tensor([5, 2]), tuple(torch.tensor([-1, 3])), ints(device, 4, -1)):
@@ -182,19 +188,45 @@ def test_on_kernels(target, case):
     case(target.torch_device)
 
 
-@pytest.mark.parametrize("window", [(None, -5), (-5, None), (None, -1), (9, -2), (-2, 9)])
-def test_version_4_refuses_what_may_be_an_offset(window):
-    q, k, v = dense("cpu")
-    for call in (
-        partial(fa4.flash_attn_func, q, k, v),
-        partial(fa4.flash_attn_varlen_func, q, k, v),
+def version_4_calls(q, k, v):
+    return (
+        lambda **options: fa4.flash_attn_func(q, k, v, **options)[0],
+        lambda **options: fa4.flash_attn_varlen_func(q, k, v, **options)[0],
         partial(sglang_fa4.flash_attn_varlen_func, q, k, v),
         partial(sglang_fa4.flash_attn_with_kvcache, q, k, v),
         partial(sglang.flash_attn_varlen_func, q, k, v, None, None, ver=4),
         partial(sglang.flash_attn_with_kvcache, q, k, v, ver=4),
-    ):
-        with pytest.raises(NotImplementedError, match="not implemented as an offset"):
+    )
+
+
+@pytest.mark.parametrize(
+    ("window", "first", "last"),
+    [((None, -35), -99, -35), ((-5, None), 5, 99), ((9, -2), -9, -2), ((-2, 2**40), 2, 99)],
+)
+def test_version_4_takes_a_negative_bound_for_an_offset(window, first, last):
+    q, k, v = dense("cpu")
+    expected, _ = each(
+        q, k, v, torch.stack, keep=lambda p, key: (key >= p + first) & (key <= p + last)
+    )
+    for call in version_4_calls(q, k, v):
+        assert_matches(call(window_size=window), None, expected)
+
+
+@pytest.mark.parametrize("window", [(None, -1), (-1, None), (3, -5)])
+def test_version_4_refuses_a_window_on_which_its_releases_disagree(window):
+    for call in version_4_calls(*dense("cpu")):
+        with pytest.raises(NotImplementedError, match="give None for no bound"):
             call(window_size=window)
+
+
+def test_an_offset_is_refused_beside_a_function():
+    q, k, v = dense("cpu")
+    with pytest.raises(NotImplementedError, match="score_mod is not implemented with a negative"):
+        fa4.flash_attn_func(q, k, v, window_size=(9, -2), score_mod=lambda score, *_, **__: score)
+    images = {"mask_mod": sglang_fa4.make_image_mask_mod(-1)}
+    images["aux_tensors"] = [ints("cpu", *[[-1, -1]] * 18), ints("cpu", 0, 9, 18)]
+    with pytest.raises(NotImplementedError, match="window_size must have no negative bound"):
+        sglang_fa4.flash_attn_varlen_func(q, k, v, window_size=(9, -2), **images)
 
 
 def test_version_4_takes_negative_bounds_that_are_no_offsets():
@@ -203,7 +235,7 @@ def test_version_4_takes_negative_bounds_that_are_no_offsets():
         out, _ = fa4.flash_attn_func(q, k, v, window_size=window, causal=causal)
         usual = [max(x, -1) for x in window]
         assert_matches(out, None, each(q, k, v, torch.stack, window=usual, causal=causal)[0])
-    with pytest.raises(NotImplementedError, match="as an offset"):  # as SGLang's fork takes it
+    with pytest.raises(NotImplementedError, match="no bound"):  # an offset in SGLang's fork
         sglang_fa4.flash_attn_with_kvcache(q, k, v, window_size=(9, -1))
 
 

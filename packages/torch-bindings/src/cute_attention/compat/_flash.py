@@ -2,11 +2,12 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cute_core.attention.mask import UNBOUNDED
 from cute_core.attention.variants.binding import Bound
 from cute_mla_decode.dense import WIDTHS
 
@@ -33,6 +34,23 @@ class Chunks(Variant):
     def mask(self, at: Any) -> Any:
         first = at.query // self.size * self.size
         return (at.key >= first) & (at.key - first < self.size)
+
+
+class Offsets(NamedTuple):
+    """A window with a negative bound, so that it lies wholly on one side of its query."""
+
+    left: int | None
+    right: int | None
+
+
+class Band(Variant):
+    def __init__(self, window: Offsets) -> None:
+        self.left, self.right = (
+            UNBOUNDED if x is None else max(min(x, UNBOUNDED), -UNBOUNDED) for x in window
+        )
+
+    def mask(self, at: Any) -> Any:
+        return (at.query - at.key <= self.left) & (at.key - at.query <= self.right)
 
 
 class AlibiByRequest(Variant):
@@ -63,20 +81,25 @@ def bounds(window: Window | None) -> tuple[int | None, int | None]:
     return bound(window[0]), bound(window[1])
 
 
-def refuse_offsets(window: Window | None, causal: bool, *, takes_minus_one: bool = False) -> None:
-    """Some versions of FlashAttention-4 take a lone negative bound for an offset, some for none.
+def with_offsets(window: Window, causal: bool, *, takes_minus_one: bool = False) -> Window:
+    """FlashAttention-4's window, where a lone negative bound may be an offset.
 
-    They agree under a causal mask. With `takes_minus_one`, -1 beside a number is the usual "none".
+    Some of its versions take it for no bound, but callers spell that -1 or None. So -1 is refused,
+    unless it stands beside a number and `takes_minus_one`. Under a causal mask it is no bound.
     """
     if causal or window is None or len(window) != 2:
-        return
-    sides = [x for x in window if x is not None]
+        return window
+    left, right = (None if x is None else operator.index(x) for x in window)
+    sides = [x for x in (left, right) if x is not None]
     negative = [x for x in sides if x < 0]
-    if len(negative) == 1 and not (takes_minus_one and len(sides) == 2 and negative[0] == -1):
+    if len(negative) != 1 or (takes_minus_one and len(sides) == 2 and negative == [-1]):
+        return left, right
+    if negative == [-1] or (len(sides) == 2 and sum(sides) < 0):
         raise NotImplementedError(
-            "a negative bound of window_size is not implemented as an offset: "
-            f"give None for no bound, got {tuple(window)}"
+            f"window_size {left, right} means different things in FlashAttention-4's versions: "
+            "give None for no bound"
         )
+    return Offsets(left, right)
 
 
 def unpacked(name: str, x: Tensor) -> tuple[Tensor, ...]:
@@ -126,6 +149,10 @@ def attend(
         batch = batch_of(q, shared.get("cu_seqlens_q"))
         variants.append(Alibi(slopes) if slopes.dim() == 1 else AlibiByRequest(slopes, batch))
     variants += [] if mask is None else [mask]
+    if isinstance(window, Offsets):  # the nearest window skips work, and a mask does the rest
+        excludes("with a negative bound in window_size", qv=qv, score_mod=mods)
+        variants.append(Band(window))
+        left, right = (None if x is None else max(x, 0) for x in window)
     chunk = chunk if chunk and chunk > 0 else 0
     if chunk and qv is None:  # a mask skips no work, but a window around the chunk does
         variants.append(Chunks(chunk))

@@ -9,7 +9,7 @@ from cute_core.attention.mask import UNBOUNDED
 from cute_core.runtime.checks import expect
 
 from .. import Variant, where
-from ._flash import Window, bounds
+from ._flash import Offsets, Window, bounds
 
 
 class Images(Variant):
@@ -50,6 +50,8 @@ def image_options(
     shapes = [tuple(x.shape) for x in aux_tensors or ()]
     fits = len(shapes) == 2 and shapes[0][1:] == (2,) and len(shapes[1]) == 1
     expect(fits, "aux_tensors", "be the ranges, of (tokens, 2), and cu_seqlens_q", shapes)
+    wanted = "have no negative bound beside mask_mod"
+    expect(not isinstance(window, Offsets), "window_size", wanted, window, NotImplementedError)
     ranges, starts = aux_tensors or ()
     left, right = bounds(window)
     lefts = [x for x in (left, mask_mod.window_left) if x is not None and x >= 0]

@@ -17,7 +17,7 @@ from ._arguments import Hint, excludes, needs
 from ._combine import combine
 from ._fa4_blocks import BlockSparseTensorsTorch, block_mask_of
 from ._fa4_mods import bind_fa4_mods
-from ._flash import Window, attend, refuse_offsets
+from ._flash import Window, attend, with_offsets
 
 __all__ = [
     "BlockSparseTensorsTorch",
@@ -72,7 +72,7 @@ def _attend(
             )
         if mask_mod is not None:  # as in the peer, it is the whole mask
             options |= {"causal": False, "window": None}
-    refuse_offsets(options["window"], options["causal"], takes_minus_one=True)
+    options["window"] = with_offsets(options["window"], options["causal"], takes_minus_one=True)
     if scales is not None:
         if getattr(scales, "_fields", None) != TensorwiseScales._fields:  # the peer's class will do
             got = type(scales).__name__

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import LOG2_E, Hint, Refused, excludes, needs, refuse, require
-from ._flash import Window, attend, refuse_offsets, unused_schedule
+from ._flash import Window, attend, unused_schedule, with_offsets
 from ._flash_mla import FlashMLASchedMeta, decode, format_by_width, sparse_prefill, unused_plan
 from ._images import ImageMaskMod, image_options
 from ._kvcache import attend_to_cache
@@ -79,7 +79,7 @@ def flash_attn_with_kvcache(
         assert qv is not None
         q, k_cache, k_descale = qv[..., :0], v_cache[..., :0], v_descale
     if ver == 4:
-        refuse_offsets(window_size, causal)
+        window_size = with_offsets(window_size, causal)
     result = attend_to_cache(
         q, (k_cache, v_cache), (k, v), new_offsets=cu_seqlens_k_new, lengths=cache_seqlens,
         rows=cache_batch_idx, table=page_table, qv=qv, scale=softmax_scale, causal=causal,
@@ -135,7 +135,7 @@ def flash_attn_varlen_func(
         only_qv=only_qv, score_mod=score_mod, sfq=sfq, sfk=sfk, sfv=sfv, rel_bias=rel_bias,
     )  # fmt: skip
     if ver == 4:
-        refuse_offsets(window_size, causal)
+        window_size = with_offsets(window_size, causal)
     result = attend(
         q, k, v, qv=qv, scale=softmax_scale, causal=causal,
         chunk=attention_chunk, softcap=softcap, descales=(q_descale, k_descale, v_descale),

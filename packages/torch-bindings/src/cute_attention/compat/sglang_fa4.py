@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ._arguments import Hint, Refused, refuse
-from ._flash import Window, attend, refuse_offsets
+from ._flash import Window, attend, with_offsets
 from ._images import ImageMaskMod, image_options
 from ._kvcache import attend_to_cache
 from ._support import unsupported_reason
@@ -70,7 +70,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`sinks` is another name for `learnable_sink`. Like the peer, it drops unknown keywords."""
     refuse(score_mod=score_mod, sfq=sfq, sfk=sfk, sfv=sfv, rel_bias=rel_bias)
-    refuse_offsets(window_size, causal)
+    window_size = with_offsets(window_size, causal)
     result = attend(
         q, k, v, qv=qv, scale=softmax_scale, causal=causal, softcap=softcap,
         descales=(q_descale, k_descale, v_descale), cu_seqlens_q=cu_seqlens_q,
@@ -133,7 +133,7 @@ def flash_attn_with_kvcache(
         attention_chunk=attention_chunk, score_mod=score_mod, sfq=sfq, sfk=sfk, sfv=sfv,
         rel_bias=rel_bias,
     )  # fmt: skip
-    refuse_offsets(window_size, causal)
+    window_size = with_offsets(window_size, causal)
     result = attend_to_cache(
         q, (k_cache, v_cache), (None, None), new_offsets=None, lengths=cache_seqlens, rows=None,
         table=page_table, qv=qv, scale=softmax_scale, causal=causal,
