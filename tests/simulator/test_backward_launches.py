@@ -90,9 +90,6 @@ REASONS = {
     r"\*tcgen05.fence::after\S* (mbarrier.try\S* ){2}tcgen05.mma": (
         "in the serial order, this step's S has already waited for the same dQ to be read"
     ),
-    r"\*wgmma.commit\S* fence\S* bar.sync|\*wgmma.wait\S* mbarrier.arrive\S* wgmma.fence": (
-        "dO is released too early, but the loader first waits for Q, which is released later"
-    ),
 }
 MEMORY_AND_BARRIERS = ("mbarrier", "tcgen05", "wgmma", "cp.", "fence", "st.", "bar.sync", "griddep")
 

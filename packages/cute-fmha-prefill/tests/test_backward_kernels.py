@@ -7,11 +7,19 @@ from itertools import product
 import pytest
 import torch
 
+from cute_attention import reference
 from cute_core import Variant, where
 from cute_fmha_prefill.backward import choose_config
 from support import dlpack
 from support.attention import int32, make_qkv, offsets
-from support.gradients import LIMITS, assert_gradient_close, check_gradients, run_kernels, upstream
+from support.gradients import (
+    LIMITS,
+    assert_gradient_close,
+    check_gradients,
+    gradients,
+    run_kernels,
+    upstream,
+)
 from support.variants import make_case
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -126,6 +134,19 @@ def test_dense_queries_over_padded_keys_with_a_sink(target):
     check_gradients(q, k, v, upstream(q, v, through_lse=True), sink, causal=True, **options)
 
 
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize("dim", [128, *(pytest.param(x, marks=full) for x in (64, 256, 512))])
+def test_a_sinks_gradient_is_free_of_the_outputs_rounding(target, dim):
+    """From the 16-bit output, its error would be about 2e-3."""
+    q, k, v = make_qkv(target, (110,), (170,), (2, 1), (dim, dim))
+    options = {"cu_seqlens_q": offsets([90, 20], q), "cu_seqlens_k": offsets([140, 30], q)}
+    sink, given = torch.tensor([6.0, 30.0], device=q.device), upstream(q, v)
+    found = run_kernels(q, k, v, given, sink, causal=True, **options)["sink"]
+    inputs = {"q": q.double(), "k": k.double(), "v": v.double(), "sink": sink}
+    exact = gradients(reference.attention, inputs, given, causal=True, **options)["sink"]
+    torch.testing.assert_close(found, exact, rtol=1e-4, atol=0)
+
+
 @full
 def test_ragged_on_one_side_only(target):
     q, k, v = make_qkv(target, (100,), (2, 140))
@@ -161,10 +182,21 @@ def test_any_offsets_stay_in_bounds_and_end(target, starts):
         assert (grad_v.isnan() | (grad_v == 0)).all()
 
 
-@pytest.mark.parametrize("dims", [(128, 128), pytest.param((64, 64), marks=full)], ids=str)
-def test_queries_that_two_requests_share_get_the_sum(target, dims):
+@pytest.mark.parametrize(
+    ("dim", "first", "second"),
+    [
+        (128, (0, 70), (37, 125)),
+        pytest.param(64, (0, 70), (37, 125), marks=full),
+        # Two warps share a step's queries there, and a row falls to another in each request.
+        pytest.param(64, (0, 128), (64, 192), marks=full),
+        pytest.param(64, (64, 128), (0, 128), marks=full),
+    ],
+    ids=str,
+)
+def test_queries_that_two_requests_share_get_the_sum(target, dim, first, second):
     """Blocks of the second then have some rows that are written already, and some that are not."""
-    q, k, v = make_qkv(target, (130,), (60,), (1, 1), dims)
+    end = second[1]
+    q, k, v = make_qkv(target, (end + 5,), (60,), (4, 4), (dim, dim))
     tensors = {"out": torch.zeros_like(q), "lse": torch.full_like(q[..., 0], 5).float()}
     tensors |= {"grad_out": upstream(q, v)[0], "cu_seqlens_k": offsets([30, 0, 30], q)}
 
@@ -172,9 +204,9 @@ def test_queries_that_two_requests_share_get_the_sum(target, dims):
         found = dlpack.attention_backward(q, k, v, cu_seqlens_q=int32(starts, q), **tensors)
         return found["q"].double()
 
-    apart = grad_q(0, 70, 0, 0) + grad_q(0, 0, 37, 125)
-    assert apart[:125].any(-1).all()
-    assert_gradient_close("q", grad_q(0, 70, 37, 125), apart, LIMITS[q.dtype])
+    apart = grad_q(*first, 0, 0) + grad_q(0, 0, *second)
+    assert apart[:end].any(-1).all()
+    assert_gradient_close("q", grad_q(*first, *second), apart, LIMITS[q.dtype])
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,10 @@ def test_no_spills_and_products_stay_asynchronous(tmp_path, arch, dims, variant)
     opcodes = Counter(x.opcode for x in code)
     # An assembler that gives up on overlapping Hopper's products waits after each one.
     assert 3 * sass.count(opcodes, "WARPGROUP.DEPBAR") < sass.count(opcodes, "HGMMA", "UTCHMMA")
-    rounds = (sass.usual_round(code, loop) for loop in sass.loops(code))
+    rounds = [sass.usual_round(code, loop) for loop in sass.loops(code)]
     main = next(one for one in rounds if sass.count(one, "MUFU.EX2") >= 16)
+    if arch == "sm_90a" and dims[0] >= 256:  # each warp group has a loop of its own
+        main = sum([one for one in rounds if sass.count(one, "HGMMA")][:2], Counter())
     assert sass.count(main, "STL") == 0
     # A variant's slopes may push a constant or two out of the registers.
     assert sass.count(main, "LDL") <= (2 if variant else 0)

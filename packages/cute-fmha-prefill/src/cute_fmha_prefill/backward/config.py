@@ -34,6 +34,7 @@ class BackwardConfig(ABC):
     ctas: ClassVar[int]  # that share a tile
     dq_in_strips: ClassVar[bool]  # the layout of the dQ accumulator; see `Scratch`
     has_marks: ClassVar[bool] = False  # whether this chip's kernels know `Scratch.marks`
+    has_sink_sums: ClassVar[bool] = False  # and `Scratch.sink_sums`
 
     @property
     def can_skip_clearing(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from cute_core.attention.mask import Mask
+from cute_core.attention.mask import UNBOUNDED, Mask
 from cute_core.attention.variants.program import parse
 from cute_core.runtime.architectures import by_family, row_for
 from cute_core.runtime.gpus import Device
@@ -21,16 +21,23 @@ class Heuristics(NamedTuple):
     choices: Callable[[str, str, bool], list[BackwardConfig]]
     #: The part of L2 that Q, dO and the dQ accumulator of the heads in flight may fill.
     l2_share: float
+    #: With up to so many queries for each key, memory limits a tile, so that share counts most.
+    short_tile_queries: int
     #: A tile goes through several heads only if so many such tiles fit that share,
     packs_in_l2: int
     #: and so many fall to each SM.
-    rounds: int
+    rounds: float
     #: The dQ accumulator is not cleared if a query sees at most so many keys.
     keys_without_clearing: int
 
 
 _H100 = Heuristics(
-    choices=sm90.choices, l2_share=0.65, packs_in_l2=4, rounds=4, keys_without_clearing=4096
+    choices=sm90.choices,
+    l2_share=0.65,
+    short_tile_queries=2048,
+    packs_in_l2=2,
+    rounds=3.5,
+    keys_without_clearing=4096,
 )
 #: Blackwell has not been measured, so it starts from the H100's numbers.
 HEURISTICS = by_family(sm90=_H100, sm100=_H100._replace(choices=sm100.choices))
@@ -83,18 +90,40 @@ def skips_clearing(config: BackwardConfig, call: AttentionBackward) -> bool:
     return _reach(call) <= most or bool(batch * tokens <= most * call.batch)
 
 
+def _queries_per_tile(config: BackwardConfig, call: AttentionBackward) -> int:
+    """The most, for each of its heads, in a request of the mean length."""
+    batch, tokens = call.q.with_rank(4).shape[:2]
+    return min(batch * tokens // max(call.batch, 1), _reach(call) + config.tile_n)
+
+
+def group_bytes(config: BackwardConfig, call: AttentionBackward, device: Device, pack: int) -> int:
+    """What the heads that go through their tiles together, longest first, may stream.
+
+    They have at least a tile for each SM. A causal mask's longest tile takes twice the mean, so
+    it takes two for the last group to end evenly; that is worth some misses in L2 on long tiles.
+    """
+    if Mask.of(call.causal, call.window).right == UNBOUNDED:
+        return 0  # the tiles are equally long, so one head at a time is best for L2
+    tuned = HEURISTICS[config.arch]
+    is_long = _queries_per_tile(config, call) > tuned.short_tile_queries
+    rounds = 2 if pack == 1 and is_long else 1
+    keys = rounds * (device.sm_count // config.ctas) * config.tile_n
+    return max(int(device.l2_bytes * tuned.l2_share), keys * pack * streamed_bytes(call))
+
+
 def heads_per_tile(config: BackwardConfig, call: AttentionBackward, device: Device) -> int:
     """GQA: how many of a key head's query heads a tile goes through. Postprocess sums the tiles."""
     tuned, q, k = HEURISTICS[config.arch], call.q.with_rank(4), call.k.with_rank(4)
     group, requests = int(q.shape[2] // k.shape[2]), max(call.batch, 1)
     if config.block_sparse:
         group = heads_alike(call)
-    queries = min(q.shape[0] * q.shape[1] // requests, _reach(call) + config.tile_n)
-    head_bytes = queries * streamed_bytes(call)
+    head_bytes = _queries_per_tile(config, call) * streamed_bytes(call)
+    # In a fixed order, a short tile's next head waits for the longer tiles to reach theirs.
+    packs = tuned.packs_in_l2 * (2 if call.deterministic else 1)
     blocks = max(k.shape[0] * -(-k.shape[1] // config.tile_n), requests)
 
     def suits(pack: int) -> bool:
-        fits = tuned.packs_in_l2 * pack * head_bytes <= tuned.l2_share * device.l2_bytes
+        fits = packs * pack * head_bytes <= tuned.l2_share * device.l2_bytes
         return fits and config.ctas * blocks * q.shape[2] // pack >= tuned.rounds * device.sm_count
 
     return next((n for n in range(group, 1, -1) if group % n == 0 and suits(n)), 1)

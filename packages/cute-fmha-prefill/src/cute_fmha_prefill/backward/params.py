@@ -4,6 +4,7 @@ from typing import Any
 
 from cute_core import Address, Record, Sequences, Span
 from cute_core.attention.mask import KeyBlocks, Mask
+from cute_core.attention.numbers import Numbers
 from cute_core.attention.sequences import entry
 from cute_core.attention.variants.arguments import ANY_PLACE, Arguments, Place
 from cute_core.device.rows import Rows
@@ -108,6 +109,7 @@ class Params(Record):
     variant: Arguments | None
     first_channel: int | None  # of the gradients, if the config is sliced
     step_lists: Lists | None
+    sink: Numbers | None  # with `scratch.sink_sums`
 
     @property
     def transposed_mask(self) -> Mask:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cute_core import Sequences
 from cute_core.attention.keys import Keys
-from cute_core.attention.mask import UNBOUNDED, Mask
+from cute_core.attention.mask import Mask
 from cute_core.attention.numbers import Numbers
 from cute_core.attention.variants.arguments import Arguments
 from cute_core.attention.variants.derivative import with_slope
@@ -21,11 +21,11 @@ from cute_schedulers.by_cost import by_cost
 
 from ..block_lists.params_builder import Listing
 from .config import BackwardConfig
-from .heuristics import HEURISTICS, heads_per_tile, skips_clearing, streamed_bytes
+from .heuristics import group_bytes, heads_per_tile, skips_clearing, streamed_bytes
 from .operation import AttentionBackward
 from .params import Params, Target
 from .row_params import PostprocessParams, PreprocessParams, Section, Total
-from .scratch import DQ_REDUCERS, MARK_ROWS, MARK_WORDS, Marks, Scratch
+from .scratch import DQ_REDUCERS, MARK_ROWS, MARK_WORDS, SINK_SUMS, HeadWords, Scratch
 
 
 class AllParams(NamedTuple):
@@ -37,7 +37,7 @@ class AllParams(NamedTuple):
 
 
 def _workspace(
-    call: AttentionBackward, launches: int, semaphores: int, marks: int, packs: int
+    call: AttentionBackward, launches: int, counters: int, packs: int
 ) -> dict[str, TensorInfo]:
     """If several tiles share a key head, each leaves a partial dK and dV, in 16 bits."""
     batch, tokens, heads, dim = call.q.shape
@@ -46,7 +46,7 @@ def _workspace(
         copies = packs if packs > 1 else 0
         return TensorInfo.contiguous((*x.shape[:2], x.shape[2] * copies, x.shape[3]), x.dtype)
 
-    chunks, counters = -(-dim // CHUNK), 1 + heads * (semaphores * DQ_REDUCERS + marks)
+    chunks = -(-dim // CHUNK)
     return {
         "counters": TensorInfo.contiguous((launches, counters), "int32"),
         "statistics": TensorInfo.contiguous((heads, 2, batch * tokens, 2), "float32"),
@@ -67,10 +67,7 @@ def _orders(
     """For dense keys and for varlen ones. The order that does not apply is empty."""
     outer, tokens, heads, _ = call.q.shape
     is_ragged, tile_heads = call.cu_seqlens_k is not None, max(heads // pack, call.k.shape[2])
-    # Unmasked tiles are equally long, so one head at a time is best for L2.
-    is_masked = Mask.of(call.causal, call.window).right != UNBOUNDED
-    l2_bytes = int(device.l2_bytes * HEURISTICS[config.arch].l2_share) if is_masked else 0
-    query_bytes = pack * streamed_bytes(call)
+    l2_bytes, query_bytes = group_bytes(config, call, device, pack), pack * streamed_bytes(call)
     dense = backward(
         blocks=0 if is_ragged else -(-keys.tokens // config.tile_n),
         heads=tile_heads,
@@ -105,8 +102,14 @@ def make_params(config: BackwardConfig, given: AttentionBackward, device: Device
     packs = max(heads // call.k.shape[2] // pack, 1)
     semaphores = rows // config.tile_m + batch + 1 if call.deterministic else 0
     mark_words = (rows // MARK_ROWS + 1) * MARK_WORDS if skips_clearing(config, given) else 0
-    marks = Marks(start=1 + heads * semaphores * DQ_REDUCERS, words=mark_words)
-    workspace = _workspace(call, config.qk_dim // config.dk_dim, semaphores, mark_words, packs)
+    marks = HeadWords(start=1 + heads * semaphores * DQ_REDUCERS, words=mark_words)
+    has_sums = config.has_sink_sums and call.grad_sink is not None
+    sink_words = math.prod(call.k.shape[:2]) * SINK_SUMS if has_sums else 0
+    whole_vectors = -(-(marks.start + heads * mark_words) // SINK_SUMS)
+    sink_sums = HeadWords(start=whole_vectors * SINK_SUMS, words=sink_words)
+    counters = sink_sums.start + heads * sink_words
+    workspace = _workspace(call, config.qk_dim // config.dk_dim, counters, packs)
+    sink = Numbers.of(pointers.sink, call.sink)
     tensors = call.given() | workspace
 
     def rows_of(name: str) -> Rows:
@@ -158,10 +161,12 @@ def make_params(config: BackwardConfig, given: AttentionBackward, device: Device
             semaphores=semaphores,
             dq_in_strips=config.dq_in_strips,
             marks=marks if config.has_marks else None,
+            sink_sums=sink_sums if config.has_sink_sums else None,
         ),
         variant=Arguments.of(call.variant._replace(program=with_slope(call.variant.program))),
         first_channel=0 if config.is_sliced else None,
         step_lists=None if listing is None else listing.step_lists(config.tile_m),
+        sink=sink if config.has_sink_sums else None,
     )
     preprocess = PreprocessParams(
         section=Section.of(call.out),
@@ -175,8 +180,9 @@ def make_params(config: BackwardConfig, given: AttentionBackward, device: Device
     )
     postprocess = PostprocessParams(
         sinks=heads if call.grad_sink else 0,
-        sink=Numbers.of(pointers.sink, call.sink),
+        sink=sink,
         grad_sink=pointers.grad_sink,
+        grad_lse=rows_of("grad_lse"),
         queries=Section.of(call.q),
         grad_q=rows_of("grad_q"),
         scale=main.scale,

@@ -63,6 +63,7 @@ class PostprocessParams(Record):
     sinks: int  # CTAs, one for each head
     sink: Numbers
     grad_sink: Address
+    grad_lse: Rows  # may be absent
     queries: Section
     grad_q: Rows
     scale: float

@@ -18,21 +18,23 @@ DQ_REDUCERS = 2  # on Hopper, the warps of a CTA that add to the dQ accumulator
 STRIP = CHUNK // 2  # channels
 STRIP_BYTES = 4 * STRIP
 MARK_ROWS = 32  # in a word of marks
-CLAIMED, WRITTEN = 0, 4  # the bytes at which a reducer's two words for the same rows start
-MARK_WORDS = 2 * DQ_REDUCERS  # for those rows
+MARKED_CHUNKS = 2  # at most
+CLAIMED, WRITTEN = 0, 4  # the bytes at which a chunk's two words for the same rows start
+MARK_WORDS = 2 * MARKED_CHUNKS  # for those rows
+SINK_SUMS = 4  # for each key
 
 
-class Marks(Record):
-    """Bits among the counters, which say what Hopper's kernel has written of the dQ accumulator."""
+class HeadWords(Record):
+    """Words for each head among the counters, so that the preprocess clears them."""
 
     start: Long  # in words
-    words: Long  # of a head; 0 if the preprocess clears the accumulator instead
+    words: Long  # of a head; 0 if this call needs none
 
 
 class Scratch(Record):
     """Requests are not padded, so a block of rows may start anywhere."""
 
-    counters: Address  # the next tile's; then those of `semaphore_at`, or the `marks`
+    counters: Address  # the next tile's; then those of `semaphore_at`, `marks` and `sink_sums`
     statistics: Address  # for each head: by row, and then the large LSEs by row
     dq_accum: Address  # float32, by head, chunk or strip of channels, and row
     rows: Long
@@ -40,12 +42,19 @@ class Scratch(Record):
     semaphores: Long  # of a head, for its blocks of queries; 0 unless the call is deterministic
     #: The order within either suits the accumulators of one chip, and shared memory's banks.
     dq_in_strips: Static[bool]
-    marks: Marks | None
+    #: Bits that say what is written of the dQ accumulator, unless the preprocess clears it.
+    marks: HeadWords | None
+    #: float32, by key: the parts of a sink's gradient that the main kernel sums.
+    sink_sums: HeadWords | None
 
     @property
     def is_cleared(self) -> Any:
         """Whether the preprocess fills the dQ accumulator with zeros."""
         return self.marks is None or self.marks.words == 0
+
+    @property
+    def has_sink_sums(self) -> Any:
+        return self.sink_sums is not None and self.sink_sums.words != 0
 
     def statistics_at(self, head: Any, row: Any) -> Any:
         return self.statistics + (2 * self.rows * head + row) * STATISTICS_BYTES
@@ -63,10 +72,17 @@ class Scratch(Record):
         """It counts the warps that have added to a block of queries."""
         return self.counters + ((self.semaphores * head + block) * DQ_REDUCERS + reducer + 1) * 4
 
-    def marks_at(self, head: Any, row: Any, reducer: Any) -> Any:
-        marks: Any = self.marks
-        word = marks.words * head + divide(row, MARK_ROWS)[0] * MARK_WORDS + 2 * reducer
-        return self.counters + (marks.start + word) * 4
+    def marks_at(self, head: Any, row: Any, chunk: Any) -> Any:
+        return self._word_at(self.marks, head, divide(row, MARK_ROWS)[0] * MARK_WORDS + 2 * chunk)
+
+    def sink_sums_at(self, head: Any, key: Any) -> Any:
+        """Keys are counted over the batch, as rows are."""
+        return self._word_at(self.sink_sums, head, key, SINK_SUMS)
+
+    def _word_at(self, part: Any, head: Any, index: Any, size: int = 1) -> Any:
+        from cutlass import Int64
+
+        return self.counters + (part.start + part.words * head + Int64(index) * size) * 4
 
 
 def offset_in_dq_accum(row: Any, channel: Any) -> Any:

@@ -4,7 +4,7 @@ Folding such an LSE into the scaling FMA would round away the log of the sum. So
 as the forward kernel rounded the row's maximum; then come the LSE and its residual, in turn.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from cutlass import Boolean, Float32, Int32, cute
@@ -18,11 +18,13 @@ from cute_core.ptx import Value, load_global, load_shared
 from ..scratch import LARGE_MARK, STATISTICS_BYTES
 
 
-def has_large_lse(marks: Value, queries: int) -> Value:
-    """Whether any of a step's LSEs in shared memory is marked. Each lane looks at four."""
-    start = marks + 16 * minimum(cute.arch.lane_idx(), queries // 4 - 1)
-    lowest = reduce(minimum, load_shared(start, [Int32] * 4))
-    return Boolean(cute.arch.vote_any_sync(lowest == LARGE_MARK))
+def load_marks(marks: Value, queries: int) -> tuple[Value, ...]:
+    """Four of a step's LSEs in shared memory, as bits. A warp's lanes have them all."""
+    return load_shared(marks + 16 * minimum(cute.arch.lane_idx(), queries // 4 - 1), [Int32] * 4)
+
+
+def any_marked(marks: Sequence[Value]) -> Value:
+    return Boolean(cute.arch.vote_any_sync(reduce(minimum, marks) == LARGE_MARK))
 
 
 class LargeLses(Record):

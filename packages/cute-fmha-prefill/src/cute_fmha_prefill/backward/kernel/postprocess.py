@@ -4,6 +4,7 @@ Its sums go in a fixed order. The CTAs that take longest, those of the sink, com
 """
 
 import math
+from typing import Any
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -18,6 +19,7 @@ from ..scratch import (
     LARGE_MARK,
     MARK_ROWS,
     RUN,
+    SINK_SUMS,
     STRIP,
     WRITTEN,
     Scratch,
@@ -51,7 +53,7 @@ def _is_written(scratch: Scratch, head: Value, row: Value, when: Value) -> Value
     """Unless it was cleared, a row of the dQ accumulator that no tile reached holds anything."""
     if scratch.marks is None:
         return True
-    address = scratch.marks_at(head, row, reducer=0) + WRITTEN
+    address = scratch.marks_at(head, row, chunk=0) + WRITTEN
     (word,) = load_global(address, [Int32(-1)], when & ~scratch.is_cleared)
     return word >> (row & MARK_ROWS - 1) & 1 != 0
 
@@ -84,11 +86,17 @@ def _add_parts(dtype: str, of: Total, parts: Value, cta: Value, thread: Value) -
         _store_vector(of.total.address(*at), channel, total, exists, dtype)
 
 
-def _sink_gradient(scratch: Scratch, sink: Value, head: Value, row: Value) -> Value:
+def _sink_gradient(params: PostprocessParams, sink: Value, head: Value, row: Value) -> Value:
+    """A row's part of it, less what `sink_sums` hold."""
+    scratch = params.scratch
     zeros = [Float32(0.0)] * 2
     log2_lse, delta = load_global(scratch.statistics_at(head, row), zeros, True)
     large = log2_lse.bitcast(Int32) == LARGE_MARK
     lse, residual = load_global(scratch.large_lse_at(head, row), zeros, large)
+    if scratch.sink_sums is not None:
+        source = params.grad_lse.address(*params.queries.tokens.divide(row), head)
+        (grad_lse,) = load_global(source, zeros[:1], params.grad_lse.start != 0)
+        delta = select(large | (log2_lse == math.inf), delta, -grad_lse)
     gap = (select(sink == lse, 0.0, sink - lse) - residual) * LOG2_E - log2_lse
     return -exp2(select(log2_lse == math.inf, -math.inf, gap)) * delta
 
@@ -99,7 +107,12 @@ def _add_sink(params: PostprocessParams, head: Value, thread: Value) -> None:
     sink = params.sink.read(head, True, -math.inf)
     total = Float32(0.0)
     for row in cutlass.range(thread, Int32(params.scratch.rows), THREADS, unroll=4):
-        total += _sink_gradient(params.scratch, sink, head, row)
+        total += _sink_gradient(params, sink, head, row)
+    sums: Any = params.scratch.sink_sums
+    if cutlass.const_expr(sums is not None):
+        for key in cutlass.range(thread, Int32(sums.words // SINK_SUMS), THREADS, unroll=4):
+            address = params.scratch.sink_sums_at(head, key)
+            total -= sum(load_global(address, [Float32(0.0)] * SINK_SUMS, True))
     leads = cute.arch.lane_idx() == 0
     store_shared(shared_start() + 4 * cute.arch.warp_idx(), [warp_sum(total)], leads)
     cute.arch.sync_threads()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, cute
+from cutlass import Boolean, const_expr, cute
 
 from cute_core import Record, Static
 from cute_core.attention.predicate import Predicate
@@ -16,7 +16,7 @@ from cute_core.ptx import Value
 
 from ..config import BackwardConfig
 from ..params import Params, Step, Tile, any_tile
-from .large_lse import LargeLses, has_large_lse
+from .large_lse import LargeLses, any_marked, load_marks
 
 #: The two halves of a stage of `statistics`.
 LSE = 0
@@ -67,15 +67,16 @@ class Worker(Record):
         """Whether any of a step's queries has a large LSE. Call this before waiting for S."""
         if self.config.replaces_softmax:
             return False
-        return has_large_lse(self.statistics.buffer(step_idx), self.config.tile_m)
+        return any_marked(load_marks(self.statistics.buffer(step_idx), self.config.tile_m))
 
     def compute_p(
-        self, at: Position, rows: list[Value], qk: ScoreTile, has_large_lse: Value
+        self, at: Position, rows: list[Value], qk: ScoreTile, has_large_lse: Value, lses: tuple = ()
     ) -> tuple[ScoreTile, ...]:
         """`(P, its derivative by K @ Q.T)`, or only `(P,)` without a variant: they are equal.
 
         A row is a key of the tile, and a column a query of the step. Between the two come P's
-        derivatives by the entries of the variant's learned tensors, for `add_gradients`.
+        derivatives by the entries of the variant's learned tensors, for `add_gradients`. The
+        first columns' `lses` may be loaded already.
         """
         tile = self.reread(at.tile_idx)
         p_and_slopes: tuple[ScoreTile, ...]
@@ -84,7 +85,7 @@ class Worker(Record):
         elif parse(self.config.variant).changes_every_block:
             p_and_slopes = self._p_of_variant(at, rows, qk, has_large_lse)
         else:
-            p_and_slopes = (self._exponentials(at, self._centred(at, qk, has_large_lse)),)
+            p_and_slopes = (self._exponentials(at, *self._centred(at, qk, lses, has_large_lse)),)
         if emit.has_predicate(self.params.variant):
             p_and_slopes = self._by_predicate(at, rows, p_and_slopes)
         return self._masked(at.tile_idx, tile, at.step, rows, p_and_slopes)
@@ -101,12 +102,16 @@ class Worker(Record):
         """The `LSE` or the `DELTA` of each of the thread's columns."""
         raise NotImplementedError
 
+    def all_lses(self, step_idx: Value, loaded: Sequence[Value]) -> Sequence[Value]:
+        """Those of the thread's columns, of which the first may be `loaded` already."""
+        return self.query_statistics(step_idx, LSE)
+
     def _log2_scale(self) -> Value:
         return emit.softmax_scale(self.params.variant, self.params.log2_scale)
 
-    def _exponentials(self, at: Position, scores: ScoreTile) -> ScoreTile:
+    def _exponentials(self, at: Position, scores: ScoreTile, lses: Sequence = ()) -> ScoreTile:
         scale = self._log2_scale()
-        lses = self.query_statistics(at.step_idx, LSE)
+        lses = self.all_lses(at.step_idx, lses)
         return scores.map(lambda x, _, i: exp2(x * scale - lses[i]))
 
     @cute.jit
@@ -147,10 +152,12 @@ class Worker(Record):
         )
 
     @cute.jit
-    def _centred(self, at: Position, scores: ScoreTile, when: Value) -> ScoreTile:
+    def _centred(self, at: Position, scores: ScoreTile, lses: tuple, when: Value) -> tuple:
         if when:
             scores = self._large_lses(at).centred(scores)
-        return scores
+            if const_expr(len(lses) > 0):  # this branch needed their registers
+                lses = tuple(self.query_statistics(at.step_idx, LSE)[: len(lses)])
+        return scores, lses
 
     def _large_lses(self, at: Position) -> LargeLses:
         row = self.reread(at.tile_idx).row + at.step.block * self.config.tile_m

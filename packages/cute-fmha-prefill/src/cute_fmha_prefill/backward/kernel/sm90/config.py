@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from cute_core.attention.variants.program import parse
 from cute_core.device.tma import CHUNK, tile_bytes
 from cute_core.device.warp_layout import WARP_GROUP, Pipe, Role, WarpLayout
 
@@ -32,15 +33,29 @@ class BackwardSm90(BackwardConfig):
     ctas = 1
     dq_in_strips = False
     has_marks = True
+    has_sink_sums = True
 
     @property
     def chunks(self) -> int:
         return -(-self.dk_dim // CHUNK)
 
     @property
-    def channel_parts(self) -> int:
-        """How many warp groups have the same keys, and a part of dK's and dV's channels each."""
-        return GROUPS * GROUP_KEYS // self.tile_n
+    def is_wide(self) -> bool:
+        """Whether the warp groups have the same keys, as one cannot hold both dK and dV."""
+        return self.tile_n == GROUP_KEYS
+
+    @property
+    def has_slopes(self) -> bool:
+        """Whether a variant makes P's derivative differ from P."""
+        return self.replaces_softmax or parse(self.variant).changes_every_block
+
+    @property
+    def early_dk(self) -> bool:
+        """Whether dK comes before dQ, which frees Q's stage sooner.
+
+        It slows steps with several slices of dQ, and deterministic calls under a block mask.
+        """
+        return len(self.dq_slices(0)) == 1 and not (self.block_sparse or self.has_slopes)
 
     def dq_slices(self, reducer: Any) -> list[DqSlice]:
         """A reducer has every other chunk, and half the queries of one that is left over.

@@ -46,11 +46,13 @@ class DqReducer(WorkerSm90):
         semaphore = scratch.semaphore_at(step.head, tile.semaphore + step.block, self.reducer)
         if deterministic:
             wait_for_turn(semaphore, self.params.semaphore_value(tile, step, query, config.tile_n))
-        rows = minimum(tile.queries.length - query, config.tile_m)
-        marks = RowMarks.of(scratch, step.head, tile.row + query, rows, self.reducer)
+        own = dq_slices[0]
+        row = tile.row + query + own.query
+        rows = minimum(tile.queries.length - (query + own.query), own.rows)
+        marks = RowMarks.of(scratch, step.head, row, rows, own.chunk)
         is_first = Boolean(False)
         if const_expr(config.can_skip_clearing):
-            is_first = self.claim(marks, step.head, tile.row + query, step_idx)
+            is_first = self.claim(marks, step.head, row, step_idx)
         for i in range_constexpr(len(dq_slices)):
             item = self.dq_item(step_idx, i, self.reducer)
             self.add_slice(tile, step.head, query, dq_slices[i], item, is_first)
@@ -61,7 +63,7 @@ class DqReducer(WorkerSm90):
 
     @cute.jit
     def claim(self, marks: RowMarks, head: Value, row: Value, step_idx: Value) -> Value:
-        """Whether this warp must store the step's rows. If not, they are ready to be added to."""
+        """Whether this warp must store its slice. If not, they are ready to be added to."""
         is_first = Boolean(False)
         is_ready = Boolean(self.params.scratch.is_cleared)
         if ~is_ready:
@@ -80,15 +82,15 @@ class DqReducer(WorkerSm90):
 
     @cute.jit
     def clear(self, head: Value, first: Value, claimed: Value) -> None:
-        """Zero the `claimed` rows of a step whose other rows another warp has.
+        """Zero the `claimed` rows of a slice whose other rows another warp has.
 
         That is rare: both must claim at the same time. Rows that bad offsets give to two requests
-        come here too, and their dQ is undefined.
+        come here too.
         """
         scratch = self.params.scratch
         (part,) = self.config.dq_slices(self.reducer)
         lane_bytes = cute.arch.lane_idx() * (DQ_ACCUM_BYTES // WARP_SIZE)
-        for row in cutlass.range(first + part.query, first + part.query + part.rows, unroll=1):
+        for row in cutlass.range(first, first + part.rows, unroll=1):
             lane, bit = divide(row - (first & -MARK_ROWS), MARK_ROWS)
             is_own = cute.arch.shuffle_sync(claimed, lane) >> bit & 1 != 0
             target = scratch.dq_accum_at(head, part.chunk, row) + lane_bytes
@@ -104,6 +106,8 @@ class DqReducer(WorkerSm90):
         target = scratch.dq_accum_at(head, chunk, tile.row + query + part.query)
         size = minimum(rows, part.rows) * DQ_ACCUM_BYTES
         self.dq_accum.wait(item)
+        # For the compute warps' stores: they would wait 200 cycles for a fence of their own.
+        cute.arch.fence_proxy("async.shared", space="cta")
         if (rows > 0) & (chunk < scratch.chunks):
             with cute.arch.elect_one():
                 operands = target, self.dq_accum.buffer(item), size

@@ -6,6 +6,8 @@ keys     1      24         tiles ready, k and v free     tiles free, k and v rea
 reduce   2-3    24         tiles, dq_accum, a semaphore  tiles, dq_accum free; the semaphore
 compute  4-11   240        all loads, dq_accum free      all loads free, dq_accum ready
 
+`staggered` has the compute warps' steps up to dim 192, and `wide` from 256 on.
+
 Shared memory at dim 128: K 32 + V 32 + 2 x (Q 20 + dO 20 + dS 20 + dQ 20) = 224 KiB of 227.
 """
 
@@ -17,10 +19,11 @@ from cute_core.device.warp_layout import WarpLayout
 from cute_core.ptx import Value
 
 from ...params import Params
-from .compute import Compute
 from .config import BackwardSm90
 from .dq_reduce import DqReducer
 from .load import LoaderSm90
+from .staggered import Staggered
+from .wide import Wide
 
 
 def run(config: BackwardSm90, params: Params) -> None:
@@ -32,15 +35,19 @@ def run(config: BackwardSm90, params: Params) -> None:
     reducer = DqReducer(
         config, params, **pipelines, reducer=warp - warp_layout.role("reduce").warps.start
     )
-    compute = Compute(
-        config, params, **pipelines, warp=warp - warp_layout.role("compute").warps.start
+    compute = (Wide if config.is_wide else Staggered)(
+        config, params, **pipelines, tile=None, warp=warp - warp_layout.role("compute").warps.start
     )
     _run_role(warp_layout, warp, LoaderSm90(config, params, **pipelines), reducer, compute)
 
 
 @cute.jit
 def _run_role(
-    warp_layout: WarpLayout, warp: Value, loader: LoaderSm90, reducer: DqReducer, compute: Compute
+    warp_layout: WarpLayout,
+    warp: Value,
+    loader: LoaderSm90,
+    reducer: DqReducer,
+    compute: Staggered | Wide,
 ) -> None:
     if warp >= warp_layout.role("compute").warps.start:
         take_registers(warp_layout, warp_layout.role("compute"))

@@ -29,15 +29,15 @@ class LoaderSm90(WorkerSm90, Loader):
         first = step.block * config.tile_m
         used = minimum(queries.length - first, config.tile_m)
         at = queries.batch, queries.offset + first, used, step.head
-        transfers.load(params.q, params.q.corner(*at), config.qk_dim, self.q, step_idx)
-        # A stage of the statistics is free when that of q is. Their barrier covers the entry too.
+        corner = params.grad_out.corner(*at)
+        transfers.load(params.grad_out, corner, config.v_dim, self.grad_out, step_idx)
+        # The statistics are free when dO is, which is before Q. Their barrier covers the entry too.
         if params.step_lists is not None and step.place is not None:
             source = params.step_lists.address(tile.step_list, step.place * STEP_WORDS)
             text = "cp.async.ca.shared.global [$0], [$1], 4;"
             asm(text, self.entry_at(step_idx), source, when=cute.arch.lane_idx() == 0)
         self.load_statistics(step.head, tile.row + first, used, step_idx)
-        corner = params.grad_out.corner(*at)
-        transfers.load(params.grad_out, corner, config.v_dim, self.grad_out, step_idx)
+        transfers.load(params.q, params.q.corner(*at), config.qk_dim, self.q, step_idx)
 
     def load_tile(self, tile: Tile, tile_idx: Value) -> None:
         config = self.config

@@ -14,18 +14,16 @@ from ...scratch import CLAIMED, MARK_ROWS, WRITTEN, Scratch
 
 
 class RowMarks(Record):
-    """Those of a step's rows, for one reducer. Each of the first lanes has a word of them."""
+    """Those of a slice of dQ. Each of the first lanes has a word of them."""
 
     address: Long
-    bits: int  # the step's rows in this lane's word
+    bits: int  # the slice's rows in this lane's word
 
     @classmethod
-    def of(
-        cls, scratch: Scratch, head: Value, row: Value, rows: Value, reducer: Value
-    ) -> "RowMarks":
+    def of(cls, scratch: Scratch, head: Value, row: Value, rows: Value, chunk: Value) -> "RowMarks":
         first = (row & -MARK_ROWS) + cute.arch.lane_idx() * MARK_ROWS
         bits = _low_bits(row + rows - first) & ~_low_bits(row - first)
-        return cls(scratch.marks_at(head, first, reducer), bits)
+        return cls(scratch.marks_at(head, first, chunk), bits)
 
     def are_written(self) -> Value:
         """If so, this warp may add to the rows."""
