@@ -87,6 +87,20 @@ def test_a_paged_prefill_takes_the_plain_kernel(target, monkeypatch, tokens, lar
     check(*qkv, causal=True, seqstart_k=int32(starts, qkv[0]), **options)
 
 
+@pytest.mark.arch("sm_90a")
+@pytest.mark.sms(8)
+@pytest.mark.parametrize("tokens", [40, 200, 330], ids=["idle SMs", "one round", "a counter"])
+def test_a_lone_request_between_margins(target, monkeypatch, tokens):
+    """Its first tiles are found without a search, and the later ones and the margins with one."""
+    split_keys(monkeypatch, False)
+    heads = (6, 2) if tokens == 330 else (2, 1)
+    (q, k, v), options = make_batch(target, [tokens], [tokens + 90], 16, heads, unused=[37])
+    q = torch.nn.functional.pad(q, (0, 0, 0, 0, 3, 70), value=math.nan)
+    options |= {"cu_seqlens_q": options["cu_seqlens_q"] + 3, "seqstart_k": int32([37], q)}
+    out, _ = check(q, k, v, causal=True, **options)
+    assert (out[:3] == 0).all() and (out[-70:] == 0).all()
+
+
 @pytest.mark.sms(6)
 def test_heads_of_a_decode_step_go_through_their_keys_together(target, monkeypatch):
     split_keys(monkeypatch, True)

@@ -112,6 +112,11 @@ class ForwardConfig(ABC):
         return False
 
     @property
+    def serves_lone_request(self) -> bool:
+        """Whether a batch of one finds its first tile without the scheduler's search."""
+        return False
+
+    @property
     def gather_unroll(self) -> int:
         """Of the loop that copies 32 rows, 4 at a time. With more, the rows' addresses spill."""
         return 4

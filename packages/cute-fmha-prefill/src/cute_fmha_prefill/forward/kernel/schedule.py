@@ -21,6 +21,7 @@ from cute_schedulers.mixed import MixedLine, MixedQueue
 from cute_schedulers.tiles import BEFORE_FIRST, START
 
 from ..params import Tile, any_tile
+from . import lone_request
 from .load import Loader
 
 
@@ -50,6 +51,10 @@ class Schedule(Loader):
         step = Int32(0)
         cursor = BEFORE_FIRST
         rest = any_tile(self.config)
+        if const_expr(self.config.serves_lone_request):  # noqa: SIM102 (only this test is static)
+            if lone_request.is_lone(self.params):
+                rest = lone_request.first_tile(self.config, self.params)
+                cursor = cursor.replace(round=select(rest.active, START.round, cursor.round))
         running = Boolean(True)
         while running:
             tile = rest

@@ -129,6 +129,10 @@ class ForwardSm90(ForwardConfig):
         return self.fp8 and self.v_dim > 128
 
     @property
+    def serves_lone_request(self) -> bool:
+        return self.follows_decode
+
+    @property
     def gather_unroll(self) -> int:
         return 8 if self.v_dim <= 192 else super().gather_unroll
 

@@ -20,11 +20,11 @@ and `epilogue.py`; their classes inherit only to split files. The `values` warp 
 computing warps, by the pipe `missing`, whether a tile needed a key that does not exist.
 """
 
-from cutlass import const_expr, cute
+from cutlass import Int32, const_expr, cute
 
 from cute_core.device.pipeline import open_pipelines, take_registers
 from cute_core.device.warp_layout import WarpLayout
-from cute_core.ptx import Value
+from cute_core.ptx import Value, asm
 
 from ...params import Params
 from ..invariant import InvariantSchedule
@@ -47,6 +47,11 @@ def run(config: ForwardSm90, params: Params) -> None:
         config, params, **pipelines, warp=warp - warp_layout.role("compute").warps.start
     )
     _run_role(warp_layout, warp, loader, converter, compute)
+
+
+def _is(warp: Value, number: int) -> Value:
+    """Plain comparisons would become a jump table, whose entry must first come from DRAM."""
+    return asm("shl.b32 $0, 1, $1;", warp, returns=[Int32], pure=True)[0] & (1 << number) != 0
 
 
 @cute.jit
@@ -73,9 +78,9 @@ def _run_followers(
     """Q is needed before V, and the GPU fetches only the start of a kernel's code in advance."""
     roles = {role.name: role.warps for role in warp_layout.roles}
     if const_expr("queries" in roles):  # noqa: SIM102 (only this test is static)
-        if warp == roles["queries"].start:
+        if _is(warp, roles["queries"].start):
             loader.follow(queries=True)
-    if warp == roles["values"].start:
+    if _is(warp, roles["values"].start):
         loader.follow(queries="queries" not in roles, values=True)
     if const_expr("convert" in roles):  # noqa: SIM102
         if warp >= roles["convert"].start:
