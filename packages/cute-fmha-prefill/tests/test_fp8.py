@@ -122,6 +122,74 @@ def test_the_carry_and_segments(target, monkeypatch):
     check(*quantised(make_qkv(target, (1, 70), (1, 2900), (1, 1), (64, 64)), TYPES[0]))
 
 
+def with_scores(target, scores, dim=128):
+    """70 queries that all have these scores with a scale of 1, and values of one sign."""
+    q, k, v = make_qkv(target, (1, 70), (1, len(scores)), (1, 1), (dim, dim), torch.float32)
+    q[:], k[:] = 0, 0
+    q[..., 0], k[0, :, 0, 0] = 1, scores
+    return q, k, 1 + v.sigmoid()
+
+
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("place", [-1, -700], ids=["first-block", "later"])
+@pytest.mark.slow
+def test_small_weights_count_after_a_lone_large_score(target, monkeypatch, large, place):
+    """Beside it they round to zero, and only they have values. Blocks go from last to first."""
+    choose_tiles(monkeypatch, large)
+    scores = torch.zeros(2688)
+    scores[place - 200 : place] = scores[place:][:200] = -64  # it shares its block with nothing
+    scores[place] = 12
+    q, k, v = with_scores(target, scores)
+    v[:, place] = 0
+    check(*quantised((q, k, v), TYPES[0]), scale=1.0)
+
+
+@pytest.mark.arch("sm_90a")
+@pytest.mark.slow
+def test_small_weights_count_after_scores_have_risen_by_steps(target, monkeypatch):
+    """No step is a leap, so `row_max` drops only at the end of the period."""
+    choose_tiles(monkeypatch, large=True)
+    scores = torch.zeros(3 * 1152)
+    scores[-1152:] = -64
+    places = [-1, -200, -400, -600, -800]
+    scores[places] = torch.tensor([0.0, 3, 6, 9, 12])
+    q, k, v = with_scores(target, scores)
+    v[:, places] = 0
+    check(*quantised((q, k, v), TYPES[0]), scale=1.0)
+
+
+@pytest.mark.arch("sm_90a")
+def test_rows_whose_scores_are_all_negative(target, monkeypatch):
+    """Their maximum takes another path. The lowest score is far below e4m3's range for P."""
+    choose_tiles(monkeypatch, large=True)
+    q, k, v = with_scores(target, -torch.linspace(2, 24, 400))
+    q[:, ::3] *= -1
+    check(*quantised((q, k, v), TYPES[0]), scale=1.0)
+
+
+@pytest.mark.arch("sm_90a")
+@pytest.mark.slow
+def test_row_sums_from_the_tensor_cores(target, monkeypatch):
+    """The exact sums are taken only for an LSE or a sink, and change no bit of the output."""
+    choose_tiles(monkeypatch, large=True)
+    plans = record_attention_plans(monkeypatch)
+    qkv = quantised(make_qkv(target, (1, 70), (1, 300), (3, 1)), TYPES[0])
+    assert torch.equal(check(*qkv, causal=True)[0], attention(*qkv, causal=True))
+    check(*qkv, sink=torch.tensor([1.0, 9.0, 14.0], device=qkv[0].device), return_lse=False)
+    assert [plan.launches[0].spec.config.has_lse for plan in plans] == [True, False, True]
+
+
+@pytest.mark.full
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize(("dim", "return_lse"), [(128, False), (128, True), (256, True)])
+def test_periods_and_segments_in_the_large_tile(target, monkeypatch, dim, return_lse):
+    change_config(monkeypatch, "attention", promotion_blocks=2, segment_blocks=8)
+    choose_tiles(monkeypatch, large=True)
+    qkv = quantised(make_qkv(target, (1, 70), (1, 1900), (3, 1), (dim, dim)), TYPES[0])
+    check(*qkv, return_lse=return_lse)
+
+
 @pytest.mark.full
 @pytest.mark.arch("sm_90a")
 def test_the_widest_kernel_sums_in_segments(target, monkeypatch):

@@ -12,7 +12,7 @@ from cute_core.runtime.compiler import build
 from cute_fmha_prefill import BlockMask, kernel_specs
 from cute_fmha_prefill.decode import decode_specs
 from cute_fmha_prefill.forward import HEAD_DIMS
-from cute_fmha_prefill.forward.spec import FmhaForward
+from cute_fmha_prefill.forward.spec import FmhaForward, kernel_spec
 from support import sass
 
 USUAL = {(128, 128)}
@@ -80,6 +80,21 @@ def test_fp8_products_stay_asynchronous(tmp_path, dim):
         (tmp_path / "kernel.cubin").write_bytes(build(spec).cubin)
         opcodes = Counter(x.opcode for x in sass.read(tmp_path / "kernel.cubin"))
         assert 3 * sass.count(opcodes, "WARPGROUP.DEPBAR") < sass.count(opcodes, "QGMMA")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("has_lse", [False, True])
+def test_the_large_fp8_tile_does_not_spill_in_its_usual_round(tmp_path, has_lse):
+    shape = "sm_90a", "float8_e4m3fn", 128, 128
+    spec = kernel_spec(*shape, ragged=False, large_tile_m=True, has_lse=has_lse)
+    (tmp_path / "kernel.cubin").write_bytes(build(spec).cubin)
+    code = sass.read(tmp_path / "kernel.cubin")
+    rounds = (sass.usual_round(code, loop) for loop in sass.loops(code))
+    main = next(one for one in rounds if sass.count(one, "MUFU.EX2") >= 32)
+    scores = sass.count(main, "MUFU.EX2")
+    assert sass.count(main, "STL", "LDL") == 0
+    assert sass.count(main, "VIMNMX3") == scores // 2
+    assert (sass.count(main, "FADD") >= scores) == has_lse
 
 
 class Documents(Variant):

@@ -83,6 +83,7 @@ def test_cases_reach_every_kernel_but_for_rare_fp8_ones(arch):
 def test_attention_cases_run_the_kernels_that_they_name(monkeypatch, device):
     def planned(q, k, v, return_lse, out=None, variant=None, **options):
         out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=result_dtype(q.dtype))
+        options["lse"] = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
         options["variant"] = bind(variant, None)[0]
         call = describe(Attention(q=q, k=k, v=v, out=out, **options)).replace(
             counter=TensorInfo.contiguous((1,), "int32"),
@@ -109,6 +110,7 @@ def test_attention_cases_run_the_kernels_that_they_name(monkeypatch, device):
     ("case", "name"),
     [
         (Prefill(BF16, (128, 128), True, True, large_tile_m=False), "attention"),
+        (Prefill(BF16, (128, 128), True, True, large_tile_m=False, has_lse=False), "attention"),
         (Paged(BF16, (128, 128), 64), "attention"),
         (Step(BF16, (128, 128), 8), "attention"),
         (Latent(BF16, 16, 64), "mla_decode"),

@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
@@ -33,15 +33,16 @@ RESCALE_THRESHOLD = 8.0
 #: Folding the subtraction into the scaling FMA rounds `row_max * scale`. Past this size the
 #: rounding would show, and in the end overflow, so `row_max` is subtracted first.
 FOLD_LIMIT = 1024.0
-#: In log2 units. With `moves_down`, `row_max` drops to a block that lies _SLACK below it, but never
+#: In log2 units. With `moves_down`, `row_max` drops to a block that lies SLACK below it, but never
 #: more than _DEPTH below its own highest value, where nothing matters any more.
-_SLACK = 4.0
+SLACK = 4.0
 _DEPTH = 32.0
 #: With `linear`, a P between these sizes is scaled to its type's range.
 _SMALLEST, _LARGEST = 2.0**-100, 2.0**100
 _CHAINS = 2
 
 Row = tuple[Value, ...]
+S = TypeVar("S", bound="Softmax")
 
 
 def _reduce(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
@@ -121,8 +122,8 @@ class Softmax(Record):
 
     @classmethod
     def empty(
-        cls, rows: int, scale: Value, lanes_per_row: int, arithmetic: Arithmetic
-    ) -> "Softmax":
+        cls: type[S], rows: int, scale: Value, lanes_per_row: int, arithmetic: Arithmetic
+    ) -> S:
         """The state before any key; with it, `update_max` also serves for the first block."""
         unseen = (Float32(-math.inf),) * rows
         highest_max = unseen if arithmetic.moves_down else None
@@ -130,8 +131,8 @@ class Softmax(Record):
 
     @classmethod
     def start(
-        cls, scores: ScoreTile, scale: Value, arithmetic: Arithmetic
-    ) -> tuple["Softmax", Shifted]:
+        cls: type[S], scores: ScoreTile, scale: Value, arithmetic: Arithmetic
+    ) -> tuple[S, Shifted]:
         softmax = cls.empty(len(scores.values), scale, scores.lanes_per_row, arithmetic)
         row_max = tuple(softmax._reduce_block_max(softmax.block_max(scores)))
         softmax = softmax.replace(row_max=row_max, highest_max=softmax.highest_max and row_max)
@@ -236,7 +237,7 @@ class Softmax(Record):
 
     def _fallen(self, block_max: Sequence[Value]) -> list[Value]:
         """Which rows may move down."""
-        limits = (row_max - self._unscaled(_SLACK) for row_max in self.row_max)
+        limits = (row_max - self._unscaled(SLACK) for row_max in self.row_max)
         rows = zip(block_max, limits, self._floors(), strict=True)
         return [(floor < limit) & (own_max < limit) for own_max, limit, floor in rows]
 
@@ -249,7 +250,10 @@ class Softmax(Record):
             each = zip(moving, self._fallen(block_max), block_max, strict=True)
             moving = [up | down & (own_max > -math.inf) for up, down, own_max in each]
             block_max = list(map(cute.arch.fmax, block_max, self._floors()))
-        rows = list(zip(moving, self.row_max, block_max, strict=True))
+        return self._moved_to(block_max, moving)
+
+    def _moved_to(self: S, targets: Sequence[Value], moving: Sequence[Value]) -> tuple[S, Row]:
+        rows = list(zip(moving, self.row_max, targets, strict=True))
         row_max = tuple(select(moves, new, old) for moves, old, new in rows)
         factors = tuple(
             select(moves, exp2((old - new) * self.scale), 1.0) for moves, old, new in rows

@@ -149,6 +149,10 @@ class ForwardConfig(ABC):
         """For few keys: smaller key blocks arrive sooner and take less code, which starts cold."""
         return self
 
+    def form_without_lse(self) -> "ForwardConfig":
+        """For a call that has neither an LSE nor a sink. Its output has the same bits."""
+        return self
+
     def split_kv_form(self) -> "ForwardConfig":
         return replace(self, split_kv=True)
 

@@ -98,6 +98,7 @@ def choose_config(
     masked: bool = True,
     large_tile_m: bool = False,
     short: bool = False,
+    has_lse: bool = True,
     paged: bool = False,
     gathers: bool = False,
 ) -> ForwardConfig:
@@ -115,6 +116,7 @@ def choose_config(
     # Beside a third group, the loading warps lack the registers to gather.
     config = choose(shape, masked, large_tile_m and not gathers)
     config = replace(config, variant=variant, paged=paged, gathers=gathers)
+    config = config if has_lse else config.form_without_lse()
     return config.short_form() if short else config
 
 

@@ -65,6 +65,9 @@ def _kernels_for(call: Attention, device: Device) -> Plan:
     }
     usual, large = (kernel_spec(*shape, large_tile_m=x, **choices) for x in (False, True))
     short = kernel_spec(*shape, short=True, **choices)
+    no_lse = kernel_spec(*shape, large_tile_m=True, has_lse=False, **choices)
+    plain = [usual, large, short] + [no_lse] * (no_lse != large)
+    large = large if call.lse or call.sink else no_lse
     splitting, combine = split_kv_specs(*shape, gathers=gathers, **fixed)
     kernels = Kernels(usual, large, short, splitting, combine, decode.decode_specs(*shape, **fixed))
     if call.batch_invariant:
@@ -73,8 +76,8 @@ def _kernels_for(call: Attention, device: Device) -> Plan:
         return _by_slices(partial(_invariant_plan, *specs), usual.config, call, device)
     # PyTorch's calls always have a workspace: it is allocated once its size is known.
     if call.workspace is None:
-        return _unsplit(kernels, call, device)._replace(others=[usual, large, short])
-    others = [usual, large, short, splitting, combine, *kernels.decoding]
+        return _unsplit(kernels, call, device)._replace(others=plain)
+    others = [*plain, splitting, combine, *kernels.decoding]
     return _choose(kernels, call, device)._replace(others=others)
 
 

@@ -119,12 +119,11 @@ def kernel_specs(
             fixed["variant"] = program_with(block_mask, program)
             found += _block_mask_specs(shape, fixed, *block_mask.block_size)
             continue
-        for large, ragged, masked in product((False, True), repeat=3):
-            found += [
-                kernel_spec(*shape, ragged=ragged, masked=masked, large_tile_m=large, **fixed)
-            ]
-        for large, gathers in product((False, True), repeat=2):
-            found += [kernel_spec(*shape, large_tile_m=large, paged=True, gathers=gathers, **fixed)]
+        for large, has_lse in product((False, True), (True, False)):
+            form: dict[str, Any] = fixed | {"large_tile_m": large, "has_lse": has_lse}
+            for ragged, masked in product((False, True), repeat=2):
+                found += [kernel_spec(*shape, ragged=ragged, masked=masked, **form)]
+            found += [kernel_spec(*shape, paged=True, gathers=x, **form) for x in (False, True)]
         found += [kernel_spec(*shape, short=True, paged=True, **fixed)]
         found += decode_specs(*shape, **fixed)
         for specs in (invariant_specs, split_kv_specs):

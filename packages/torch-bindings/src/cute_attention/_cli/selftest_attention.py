@@ -57,18 +57,20 @@ class Prefill(NamedTuple):
     variant: Variant | None = None
     brief: bool = False  # many heads of so few tokens that large tiles would be partly idle
     group: int = 5  # query heads for each KV head
+    has_lse: bool = True
 
     def __str__(self) -> str:
         layout, mask = "ragged" if self.ragged else "dense", "masked" if self.masked else "full"
         details = f", pages of {self.page}" * bool(self.page)
         details += "" if self.large_tile_m else ", few tokens" if self.brief else ", few heads"
-        details += ", short" * self.short + _variant(self)
+        details += ", short" * self.short + ", no LSE" * (not self.has_lse) + _variant(self)
         return f"attention {_shape(self)} {layout} {mask}{details}:"
 
     def specs(self, arch: str) -> list[Spec]:
         name, cache = _dtype_names(self)
         choices = {"ragged": self.ragged, "masked": self.masked, "large_tile_m": self.large_tile_m}
         choices |= {"paged": self.page > 0, "gathers": self.page == 1, "short": self.short}
+        choices["has_lse"] = self.has_lse
         program = _program(self)
         return [kernel_spec(arch, name, *self.dims, kv_dtype=cache, variant=program, **choices)]
 
@@ -93,6 +95,7 @@ class Prefill(NamedTuple):
             q, options["cu_seqlens_q"] = q.flatten(0, 1), lengths[2:]
         out = q.new_full((*q.shape[:-1], self.dims[1]), torch.nan, dtype=result_dtype(q.dtype))
         exact = reference.attention(q.double(), k.double(), v.double(), **options)
+        options["return_lse"] = self.has_lse
         return judge(attention(q, k, v, out=out, **options), exact, self.dtype)
 
 
@@ -227,9 +230,9 @@ def cases(arch: str, quick: bool) -> list[Prefill | Step | Paged | LongRow]:
             prompts = [case._replace(group=14) for case in prompts]
         steps = [Step(q, dims, rows, cache=kv) for rows in (8, 16, 24, 32)]
         found += prompts
-        found += (
-            x for x, y in zip(few_heads, prompts, strict=True) if x.specs(arch) != y.specs(arch)
-        )
+        for others in (few_heads, [case._replace(has_lse=False) for case in prompts]):
+            pairs = zip(others, prompts, strict=True)
+            found += (x for x, y in pairs if x.specs(arch) != y.specs(arch))
         paged = Prefill(q, dims, True, True, cache=kv, large_tile_m=False, page=_PAGES[0])
         if (short := paged._replace(short=True)).specs(arch) != paged.specs(arch):
             found += [short]

@@ -6,17 +6,21 @@ tile's first QK, so the tensor cores never drain. Key blocks go from last to fir
 causal tile's masked block at its start.
 """
 
+from typing import Any
+
 from cutlass import Float32, Int32, const_expr, cute
 
-from cute_core.attention.softmax import Arithmetic, Shifted, Softmax
+from cute_core.attention.sm90.fp8_softmax import Fp8Softmax
+from cute_core.attention.softmax import Arithmetic, Rescale, Shifted, Softmax
 from cute_core.device.pipeline import PingPongBarrier
 from cute_core.device.score_tile import ScoreTile
 from cute_core.device.sm90 import fp8_values, fragments, wgmma
 from cute_core.device.tma import ROW_BYTES, tile_bytes
 from cute_core.fast_math import divide
-from cute_core.ptx import Value, asm, pin
+from cute_core.ptx import Value, asm, pin, store_shared
 
 from ...params import Tile
+from .config import ONES_ROWS
 from .epilogue import Epilogue, Registers
 from .query import QFactors, to_fp16
 
@@ -29,23 +33,28 @@ class Compute(Epilogue):
         tile_idx = Int32(0)
         step = Int32(0)
         segment_sum = self.reserve_segment_sum()
+        if const_expr(self.config.sums_by_mma):
+            self.write_ones()
         tile = self.next_tile(tile_idx)
         if tile.active:
             tile = self.wait_for_q(tile, tile_idx)
             softmax, p = self.first_p(tile)
             while tile.active:
-                out = tuple([Float32(0.0) for i in range(self.config.own_channels // 2)])
+                out = self.empty_output()
                 block = tile.blocks.last - 1
                 if const_expr(self.config.paged):
                     block, step = self.skip_if_idle(tile, tile_idx, block, step)
                 while block >= tile.blocks.first:
                     scores, out = self.start_step(tile, tile_idx, block, step, p, out)
-                    softmax, shifted, rescale = softmax.update_max(scores)
+                    done = tile.blocks.last - block
+                    softmax, shifted, rescale = self.update_max(softmax, scores, done)
                     softmax, p, out = self.finish_step(step, softmax, shifted, out)
+                    softmax, out, sums = self.take_sums(softmax, out, rescale.factors)
                     if rescale.needed:
                         out = fragments.scale_rows(out, rescale.factors)
-                    if const_expr(self.config.promotion_blocks):
-                        out = self.promote(softmax, out, tile.blocks.last - block)
+                        if const_expr(self.config.promotion_blocks):
+                            out = self.promote(softmax, out, done)
+                    out = out + sums
                     block -= 1
                     step += 1
 
@@ -61,10 +70,39 @@ class Compute(Epilogue):
                 else:
                     self.wait_loaded(self.v, step)
                     out = wgmma.wait(self.issue_pv(step, p, out))
+                finished, out, _ = self.take_sums(finished, out, (1.0, 1.0))
                 self.store(tile_idx, finished, out, segment_sum)
                 tile_idx += 1
                 step += 1
             self.ping_pong().close()
+
+    def write_ones(self) -> None:
+        """After each stage of V.T, in e4m3."""
+        config = self.config
+        size = ONES_ROWS * ROW_BYTES
+        for stage in range(config.kv_stages):
+            address = self.v.buffer(stage) + config.v_dim * ROW_BYTES + 4 * self.thread()
+            store_shared(address, [Int32(0x38383838)], 4 * self.thread() < size)
+        cute.arch.fence_proxy("async.shared", space="cta")
+        asm(f"bar.sync {1 + config.groups}, {128 * config.groups};")  # after the ping-pong's
+
+    def empty_output(self) -> Registers:
+        columns = self.config.own_channels + ONES_ROWS * self.config.sums_by_mma
+        return (Float32(0.0),) * (columns // 2)
+
+    def take_sums(
+        self, softmax: Any, out: Registers, factors: tuple[Value, ...]
+    ) -> tuple[Softmax, Registers, Registers]:
+        """Move P's sums out of the accumulator, which would truncate them if they grew.
+
+        Returns O and the sums' registers apart. With zeros that it can see, the assembler would
+        wait after every MMA.
+        """
+        if not self.config.sums_by_mma:
+            return softmax, out, ()
+        first, first_spare, second, second_spare = out[-4:]
+        softmax = softmax.add_to_rounded_sum((first, second), factors)
+        return softmax, out[:-4], (first * 0.0, first_spare, second * 0.0, second_spare)
 
     def next_tile(self, tile_idx: Value) -> Tile:
         tile = self.receive(tile_idx)
@@ -100,12 +138,26 @@ class Compute(Epilogue):
     @cute.jit
     def promote(self, softmax: Softmax, out: Registers, blocks: Value) -> Registers:
         """Promote the accumulator if it is due, after so many of the tile's `blocks`."""
-        if divide(blocks, self.config.promotion_blocks)[1] == 0:
+        if self.ends_period(blocks):
             out = self.promotion().flush(softmax, out, blocks > self.config.promotion_blocks)
         return out
 
+    def ends_period(self, blocks: Value) -> Value:
+        return divide(blocks, self.config.promotion_blocks)[1] == 0
+
     def start_softmax(self, tile: Tile, scores: ScoreTile) -> tuple[Softmax, Shifted]:
-        return Softmax.start(scores, self.softmax_scale(tile), self.arithmetic(Arithmetic()))
+        arguments = scores, self.softmax_scale(tile), self.arithmetic(Arithmetic())
+        if not self.config.promotion_blocks:
+            return Softmax.start(*arguments)
+        softmax, shifted = Fp8Softmax.start(*arguments)
+        return softmax.with_first_period(self.config.sums_by_mma, self.config.has_lse), shifted
+
+    def update_max(
+        self, softmax: Softmax, scores: ScoreTile, blocks: Value
+    ) -> tuple[Softmax, Shifted, Rescale]:
+        if isinstance(softmax, Fp8Softmax):
+            return softmax.update_in_period(scores, self.ends_period(blocks))
+        return softmax.update_max(scores)
 
     def ping_pong(self) -> PingPongBarrier:
         return PingPongBarrier(self.warp >> 2, self.config.groups, self.config.ping_pongs)
@@ -179,7 +231,8 @@ class Compute(Epilogue):
         """
         softmax, p = softmax.probabilities(shifted)
         p = p.replace(values=tuple(map(pin, p.values)))
-        softmax = softmax.replace(row_sum=pin(softmax.row_sum))
+        if self.config.has_lse:
+            softmax = softmax.replace(row_sum=pin(softmax.row_sum))
         out = wgmma.wait(out)
         self.v.release(step)
         # Only now are the last P's registers free for the next.

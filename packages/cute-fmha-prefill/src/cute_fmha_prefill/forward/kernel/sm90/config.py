@@ -14,6 +14,8 @@ from ...config import ForwardConfig, Shape
 from ...params import tile_record_bytes
 
 GROUP_ROWS = 64
+#: The least that the N of an MMA can grow by; see `sums_by_mma`.
+ONES_ROWS = 8
 #: Up to here, the accumulator loses less than fp16's rounding; see `SegmentSum`.
 _SEGMENT_BLOCKS = 512
 #: At worst, the accumulator then loses 2.5%; see `Promotion`.
@@ -29,6 +31,7 @@ class ForwardSm90(ForwardConfig):
     value_parts: int = 1
     promotion_blocks: int = 0  # key blocks between two promotions of an FP8 accumulator
     convert_group: bool = False  # a warp group converts the cache, in place of two loading warps
+    has_lse: bool = True  # else it takes no exact `row_sum`; only with `sums_by_mma`
 
     @classmethod
     def choose(cls, shape: Shape, masked: bool, large_tile_m: bool) -> "ForwardSm90":
@@ -81,6 +84,9 @@ class ForwardSm90(ForwardConfig):
             return replace(self, tile_n=128, kv_stages=3, promotion_blocks=_PROMOTION_KEYS // 128)
         return replace(self, tile_n=64, q_stages=2, kv_stages=4, convert_group=False)
 
+    def form_without_lse(self) -> "ForwardSm90":
+        return replace(self, has_lse=not self.sums_by_mma)
+
     def split_kv_form(self) -> "ForwardSm90":
         """Its epilogue needs the registers that a group of converting warps would take."""
         return replace(self, split_kv=True, convert_group=False)
@@ -129,6 +135,12 @@ class ForwardSm90(ForwardConfig):
         return self.fp8 and self.v_dim > 128
 
     @property
+    def sums_by_mma(self) -> bool:
+        """Whether V.T has eight more rows, of ones, so that PV also sums the rows of P."""
+        is_large = self.tile_m > 2 * GROUP_ROWS and self.tile_n <= ROW_BYTES
+        return self.fp8 and is_large and self.v_dim == 128 and not self.variant
+
+    @property
     def serves_lone_request(self) -> bool:
         return self.follows_decode
 
@@ -169,7 +181,7 @@ class ForwardSm90(ForwardConfig):
         )
         # A chunk of FP8 values must also hold its transpose.
         v_rows = -(-self.tile_n // ROW_BYTES) * ROW_BYTES if self.fp8 else self.tile_n
-        v_bytes = tile_bytes(v_rows, self.channels(self.v_dim))
+        v_bytes = tile_bytes(v_rows + ONES_ROWS * self.sums_by_mma, self.channels(self.v_dim))
         k = Pipe(
             "k",
             "keys",

@@ -48,7 +48,7 @@ class Epilogue(Worker):
         return Promotion(shared_start() + self.config.warp_layout.spare, self.thread(), threads)
 
     def reserve_segment_sum(self) -> Any:
-        return SegmentSum.reserve(self.config.own_channels // 2)
+        return SegmentSum.reserve(self.config.own_channels // 2 + 4 * self.config.sums_by_mma)
 
     def store(
         self, tile_idx: Value, softmax: Softmax, out: Registers, segment_sum: SegmentSum
@@ -58,7 +58,7 @@ class Epilogue(Worker):
         if config.promotion_blocks:
             exists = tile.blocks.last - tile.blocks.first >= config.promotion_blocks
             out = self.promotion().restore(softmax, out, exists & ~self.is_idle(tile))
-        softmax, out = segment_sum.merge(softmax, out, tile.segment)
+        softmax, out = self.merge_segments(tile, softmax, out, segment_sum)
         leads = fragments.leads_row() & (self.value_part() == 0)
         rows = zip(self.rows(), *softmax.finish(), strict=True)
         totals = [
@@ -67,6 +67,17 @@ class Epilogue(Worker):
         factors, wanted = map(list, zip(*totals, strict=True))
         write = self.write_partial_or_final if config.split_kv else self.write
         write(tile, fragments.normalise_rows(out, factors), factors, wanted)
+
+    def merge_segments(
+        self, tile: Tile, softmax: Any, out: Registers, segment_sum: SegmentSum
+    ) -> tuple[Softmax, Registers]:
+        if not self.config.sums_by_mma:
+            return segment_sum.merge(softmax, out, tile.segment)
+        first, second = softmax.rounded_sum  # they merge like further columns of O
+        softmax, out = segment_sum.merge(
+            softmax, (*out, first, first, second, second), tile.segment
+        )
+        return softmax.replace(rounded_sum=out[-4::2]), out[:-4]
 
     def write(self, tile: Tile, out: Registers, factors: list, wanted: list) -> None:
         params = self.params
