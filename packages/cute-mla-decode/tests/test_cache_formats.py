@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 
+from cute_attention import reference
 from cute_mla_decode.cache_formats import CACHE_FORMATS
 from cute_mla_decode.sizes import MISSING_INDEX
 from support.attention import FP8, int32, offsets
 from support.dlpack import mla_decode, sparse_mla
 from support.formats import check, make_dense_call, make_sparse_call
+from support.invariance import Hooks
 from support.overrides import change_config, shorten_segments
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -60,7 +62,6 @@ def test_narrow_dense_keys(target):
 
 
 @slow
-@pytest.mark.arch("sm_100a")
 def test_an_fp8_query_with_descales_of_either_sign(target):
     """One whole block is skipped, and the running maximum of e4m3 also moves down."""
     call = make_sparse_call(target, "512+64", 16, FP8)
@@ -68,6 +69,19 @@ def test_an_fp8_query_with_descales_of_either_sign(target):
     for q_descale, kv_descale in [(0.7, 1.3), (0.5, -1.5), (0.0, 2.0)]:
         descales = number(q_descale, call["q"]), number(kv_descale, call["q"])
         check(sparse_mla, **call, q_descale=descales[0], kv_descale=descales[1])
+
+
+@full
+@pytest.mark.parametrize("heads", [13, 125])
+def test_the_largest_score_of_an_fp8_query_outlasts_cancellation(target, heads):
+    """Two large products cancel, and a sum of 13 bits loses all that lies between them."""
+    call = make_sparse_call(target, "512+64", heads, FP8)
+    q, cache = call.pop("q").float(), call["kv"].view(FP8)
+    q[..., [0, -1]], cache[..., 0], cache[..., -1] = 32.0, 32.0, -32.0
+    out, largest = sparse_mla(q.to(FP8), **call, return_max_score=True)
+    assert torch.equal(out, sparse_mla(q.to(FP8), **call))
+    exact = reference.sparse_mla(q.double(), cache.double(), call["indices"], return_max_score=True)
+    torch.testing.assert_close(largest.double(), exact[1], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("heads", [pytest.param(5, marks=slow), pytest.param(61, marks=full)])
@@ -102,6 +116,13 @@ def test_long_rows_of_an_fp8_cache_are_summed_in_segments(target, monkeypatch, l
     call = make_dense_call(target, "512+64_e4m3", 30, lengths=lengths)
     sink = torch.linspace(0, 12, 30, device=target.torch_device)
     check(mla_decode, **call, sink=sink, out_scale=0.5)
+
+
+@full
+@pytest.mark.arch("sm_90a")
+def test_hooks_over_an_fp8_cache_see_whole_rows(target):
+    call = make_dense_call(target, "512+64_e4m3", 30, lengths=(1100, 0, 75))
+    check(mla_decode, **call, variant=Hooks())
 
 
 @full

@@ -81,6 +81,21 @@ def test_a_token_has_the_same_bits_in_any_step(target, monkeypatch, model):
 
 
 @FULL
+@pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize("model", [MODELS[2], MODELS[3], MODELS[7]], ids=str)
+def test_a_large_batch_folds_some_requests_itself(target, monkeypatch, model):
+    """Most lie whole in one CTA's range. Alone, each is split and left to the fold kernel."""
+    shorten_segments(monkeypatch)
+    sequence = Sequence(target, model, keys=514, tokens=450)
+    short, long = (129, 130), (513, 514)
+    alone = [sequence.run([step], page=64) for step in (short, long)]
+    count = target.device.sm_count
+    together = sequence.run([short] * count + [long] + [short] * count, page=64)
+    expected = [torch.cat([x] * count + [y] + [x] * count) for x, y in zip(*alone, strict=True)]
+    assert_same_bits(together, expected)
+
+
+@FULL
 @pytest.mark.parametrize("model", [MODELS[0], MODELS[2], MODELS[4]], ids=str)
 def test_the_first_tokens_and_small_pages(target, monkeypatch, model):
     shorten_segments(monkeypatch)

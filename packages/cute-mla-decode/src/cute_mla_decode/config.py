@@ -34,6 +34,10 @@ class MlaConfig(ABC):
         """The sparse form of a kernel that `gathers`."""
         return replace(self, sparse=True, extra_format=extra_format)
 
+    def max_score_form(self) -> "MlaConfig":
+        """The form of a sparse kernel for calls that want the largest score."""
+        return self
+
     def invariant_form(self) -> "MlaConfig":
         """Its segments are short enough for an accumulator that truncates."""
         return replace(self, invariant=True, segment_blocks=0)
@@ -96,6 +100,16 @@ class MlaConfig(ABC):
     @property
     def out_dtype(self) -> str:
         return out_dtype(self.dtype)
+
+    @property
+    def partial_dtype(self) -> str:
+        """Of a KV split's result. Whichever it is, a row of the workspace has room for float32."""
+        return "float32"
+
+    @property
+    def folds_whole_requests(self) -> bool:
+        """Whether an invariant kernel itself folds a request of which it gets every segment."""
+        return False
 
     @property
     def replaces_softmax(self) -> bool:

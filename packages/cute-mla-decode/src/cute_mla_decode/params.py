@@ -91,6 +91,10 @@ class Params(Record):
         token, head = self.heads.divide(tile.row + row)
         return tile.position + token, head
 
+    def is_float32(self, tile: Tile, partial_dtype: str) -> Any:
+        """Whether the tile's result is stored so. The scratch slots follow the scheduler's."""
+        return tile.slot >= (0 if partial_dtype == "float32" else self.scheduler.slots)
+
     def tile(self, piece: Piece, tile_m: int, tile_n: int) -> Tile:
         queries, keys = piece.queries, piece.keys
         capacity = clamp(queries.capacity * self.heads.value - piece.row, 0, tile_m)

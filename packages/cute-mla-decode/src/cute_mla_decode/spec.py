@@ -1,6 +1,6 @@
 """What the dense and the sparse kernels' specs share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cute_schedulers
@@ -21,7 +21,8 @@ class MlaSpec(ConfiguredSpec):
     def combine(self) -> Combine:
         """The kernel that follows it."""
         kind = FoldPartials if self.config.invariant else Combine
-        return kind.after(self.arch, self.config.out_dtype, self.config.variant)
+        usual = kind.after(self.arch, self.config.out_dtype, self.config.variant)
+        return replace(usual, part_dtype=self.config.partial_dtype)
 
     @classmethod
     def sources(cls) -> tuple[Path, ...]:

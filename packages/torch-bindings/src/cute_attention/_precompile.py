@@ -113,8 +113,10 @@ def sparse_specs(arch: str, dtype: str, formats: Iterable[str], heads: int = 1) 
             with suppress(NotImplementedError):
                 names = "cache_format", "extra_format"
                 formats_by_name: dict[str, Any] = dict(zip(names, caches, strict=False))
-                own = _for_heads(partial(sparse.kernel_spec, arch, dtype, **formats_by_name), heads)
-                specs += [*own, own[0].combine]
+                spec_for = partial(sparse.kernel_spec, arch, dtype, **formats_by_name)
+                for max_score in (False, True):
+                    own = _for_heads(partial(spec_for, max_score=max_score), heads)
+                    specs += [*own, own[0].combine]
     return list(dict.fromkeys(specs))
 
 

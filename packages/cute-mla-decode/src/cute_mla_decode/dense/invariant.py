@@ -81,6 +81,6 @@ def plan_with_fold(attend: Launch, spec: MlaSpec, sm_count: int) -> Plan:
         variant=params.variant,
         closes_apart=False,
         sm_count=sm_count,
-    )
+    ).replace(reads_marks=spec.config.folds_whole_requests)
     launches = workspace.launches(attend, spec.combine, fold_params)
     return Plan(launches, workspace_bytes=workspace.bytes)

@@ -87,7 +87,8 @@ def _plan_head(given: MlaDecode, device: Device) -> Plan:
     narrow = narrow_tile(specs[0].config, most_rows, call.batch, keys, device.sm_count)
     spec = spec_for(narrow) if narrow else specs[0]
     specs += [spec_for(x.tile_m) for usual in specs for x in narrowings_of(usual.config)]
-    others = [x for x in dict.fromkeys(specs) if x != spec]
+    needed = dict.fromkeys([*specs, *(x.combine for x in specs)])
+    others = [x for x in needed if x not in (spec, spec.combine)]
     sms = sms_for(spec.config, rows, keys, device.sm_count)
     params = make_params(spec.config, call, rows, sms)
     workers = 0 if 0 in call.out.shape else params.scheduler.workers

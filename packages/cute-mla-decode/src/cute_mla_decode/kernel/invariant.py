@@ -2,6 +2,7 @@
 
 from cutlass import Boolean, Int32, cute
 
+from cute_core.attention.invariant.fold import mark_folded
 from cute_core.attention.invariant.segments import Cut
 from cute_core.fast_math import divide, maximum, select
 from cute_core.ptx import Value
@@ -36,13 +37,21 @@ class InvariantSchedule(Schedule):
     def piece_tile(self, piece: Piece) -> Tile:
         """The segments that start inside the piece; or if it is not split, all or nothing.
 
-        A split tile has a `slot` of 0, and also the segments that it does not see.
+        A split tile has a `slot` of 0, and also the segments that it does not see. A CTA group
+        that gets all of a request may spare it the split, and marks that for the fold kernel.
         """
         cut = self.cut(piece.request)
         first, stop = cut.boundary(piece.first), cut.boundary(piece.stop)
         own = piece.replace(first=first, stop=stop)
         tile = self.params.tile(own, self.config.tile_m, self.config.tile_n)
         is_split = cut.partials > 0
+        if self.config.folds_whole_requests:
+            line = self.params.scheduler
+            is_one_pass = line.rows(piece.queries) <= line.pass_rows.value
+            is_whole = is_split & is_one_pass & (first == 0) & (stop == cut.blocks)
+            leads = (piece.row == 0) & (cute.arch.lane_idx() == 0)
+            mark_folded(self.params.partial.lse.address(cut.first_row, 0, 0), is_whole & leads)
+            is_split &= ~is_whole
         return tile.replace(
             active=first < stop,
             last=select(is_split, stop - 1, tile.last),

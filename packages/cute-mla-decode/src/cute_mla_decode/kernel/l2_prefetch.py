@@ -7,6 +7,7 @@ enough to guess where the CTA's own work ends, which is where it begins to read.
 import cutlass
 from cutlass import Int64, cute
 
+from cute_core.attention.combine.params import TASK_BYTES
 from cute_core.device.rows import Rows
 from cute_core.fast_math import WARP_SIZE, divide, maximum, minimum
 from cute_core.ptx import Value, asm
@@ -16,6 +17,7 @@ from ..params import ANY_TILE, Params
 from .addresses import find_page, key_address
 
 _LINE_ENTRIES = 32  # int32s in a line of L2
+_SECTOR_BYTES = 32
 
 
 def prefetch_tables(params: Params) -> None:
@@ -30,6 +32,13 @@ def prefetch_tables(params: Params) -> None:
     address = pages.table + pages.request_stride * request + pages.page_stride * page
     has_entry = (pages.table != 0) & (request < keys.batch) & (keys.tokens > 0)
     asm(text, address, when=has_entry & (thread < WARP_SIZE))
+
+
+def prefetch_tasks(params: Params) -> None:
+    """Tasks fill their sectors only in part, so the combine kernel's reads would go to DRAM."""
+    thread, sectors = cute.arch.thread_idx()[0], 2 * TASK_BYTES // _SECTOR_BYTES
+    address = params.tasks + Int64((cute.arch.block_idx()[0] * sectors + thread) * _SECTOR_BYTES)
+    asm("prefetch.global.L2 [$0];", address, when=(thread < sectors) & (params.tasks != 0))
 
 
 def prefetch_keys(config: MlaConfig, params: Params, back: Value, when: Value) -> None:

@@ -34,7 +34,8 @@ def _kernel_specs(call: SparseMla, device: Device) -> list[MlaSparse]:
     """The call's kernel, then those that it can need with other tokens and another `k`."""
 
     def spec_for(rows: int) -> MlaSparse:
-        return kernel_spec(device.arch, call.q.dtype, rows, call.cache_format, call.extra_format)
+        formats, max_score = (call.cache_format, call.extra_format), call.max_score is not None
+        return kernel_spec(device.arch, call.q.dtype, rows, *formats, max_score=max_score)
 
     heads, tokens = call.q.shape[-2], math.prod(call.q.shape[:-2])
     usual = spec_for(heads)

@@ -1,5 +1,7 @@
 """The sparse latent kernels, as the cache knows them."""
 
+from itertools import product
+
 from cute_core import Record
 from cute_core.runtime.spec import Spec
 from cute_core.runtime.tensors import TensorInfo
@@ -25,9 +27,12 @@ def kernel_spec(
     heads: int,
     cache_format: CacheFormat,
     extra_format: CacheFormat | None = None,
+    *,
+    max_score: bool = False,
 ) -> MlaSparse:
     config = choose_config(arch, dtype, heads, gathers=True, cache_format=cache_format)
-    return MlaSparse(arch, config.sparse_form(extra_format))
+    config = config.sparse_form(extra_format)
+    return MlaSparse(arch, config.max_score_form() if max_score else config)
 
 
 def sparse_kernel_specs(
@@ -45,5 +50,9 @@ def sparse_kernel_specs(
     """
     cache_format = format_named(kv_format or ("v32" if packed else USUAL_FORMAT.name))
     extra = format_named(extra_format, "extra_format") if extra_format else None
-    specs = [kernel_spec(arch, dtype, heads, cache_format, extra) for heads in ROW_CLASSES]
+    choices = product((False, True), ROW_CLASSES)
+    specs = [
+        kernel_spec(arch, dtype, heads, cache_format, extra, max_score=max_score)
+        for max_score, heads in choices
+    ]
     return [*dict.fromkeys(specs), specs[0].combine]

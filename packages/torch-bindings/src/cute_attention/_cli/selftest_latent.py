@@ -109,7 +109,8 @@ class Format(NamedTuple):
 
         attend = spec_for(self.heads)
         narrower = [spec_for(x.tile_m) for x in latent.narrowings_of(attend.config)]
-        return [attend, attend.combine, *narrower]  # a call makes those ready too
+        specs = [attend, *narrower]  # a call makes those ready too
+        return [*specs, *dict.fromkeys(x.combine for x in specs)]
 
     def _cache(self, name: str, count: int, device: str) -> torch.Tensor:
         """Pages of 64, with NaN after `count` keys. Quantised ones are exact in 16 bits."""

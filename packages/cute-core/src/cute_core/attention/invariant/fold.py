@@ -16,6 +16,8 @@ from ..lse import Lse, merge_factors, rounded_product
 from ..variants import emit
 from ..variants.arguments import Arguments
 
+_MARK_OFFSET = 12  # bytes
+
 
 class Fold(Record):
     """A row's result is `earlier result * earlier_factor + O * factor`, and has this `lse`."""
@@ -82,6 +84,15 @@ class Fold(Record):
             )
         )
         return Fold(factor, earlier_factor, self.lse.replace(value=value))
+
+
+def mark_folded(first_record: Value, when: Value) -> None:
+    """Say that a request has left no partial results, in the word that `Fold.store` would clear."""
+    store_global(first_record + _MARK_OFFSET, [Float32(1.0)], when)
+
+
+def is_marked(first_record: Value, when: Value) -> Value:
+    return load_global(first_record + _MARK_OFFSET, [Float32(0.0)], when)[0] != 0.0
 
 
 def scaled(value: Value, factor: Value) -> Value:

@@ -14,7 +14,7 @@ from ...record import Record, Static
 from ..lse import Lse
 from ..variants import emit
 from ..variants.arguments import Place
-from .fold import Fold, add_earlier, scaled
+from .fold import Fold, add_earlier, is_marked, scaled
 from .params import CHANNELS, THREADS, FoldParams
 from .segments import Cut
 
@@ -103,7 +103,10 @@ def run(dtype: str, params: FoldParams) -> None:
     asm("griddepcontrol.wait;")
     request, part = params.spread.divide(cute.arch.block_idx()[0])
     cut = params.splits.cut(request)
-    vectors = select(cut.partials > 0, cut.rows * params.groups.value, 0)
+    is_split = cut.partials > 0
+    first_record = params.partial.lse.address(0, cut.first_row, 0)
+    is_done = is_marked(first_record, is_split & params.reads_marks)
+    vectors = select(is_split & ~is_done, cut.rows * params.groups.value, 0)
     first = part * THREADS + cute.arch.thread_idx()[0]
     for vector in cutlass.range(first, vectors, params.spread.value * THREADS, unroll=1):
         _folder(dtype, params, request, cut, vector).run()

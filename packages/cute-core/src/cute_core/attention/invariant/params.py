@@ -25,3 +25,5 @@ class FoldParams(Record):
     # Under a window, a row's last segments can be empty, and how many depends on its tile. So a
     # kernel with windows applies the variant's hooks in one more step, which is always empty.
     closing_steps: int
+    # The kernel before may have folded a split request after all; see `fold.mark_folded`.
+    reads_marks: bool = False

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from cute_core.attention.variants.program import parse
 from cute_core.device.tma import CHUNK, tile_bytes
 from cute_core.device.warp_layout import WARP_GROUP, Pipe, Role, WarpLayout, flag_pipe
 
@@ -26,8 +27,10 @@ class MlaSm90(MlaConfig):
     stages: int = 2  # more only lengthen DRAM's queues, unless the MMAs hold two
     own_channels: int = 0  # output channels that the QK group computes itself
     l2_prefetch_keys: int = 48  # keys that a CTA prefetches
+    grouped_prefetch_keys: int = 0  # if not 0, the fewer that one in a CTA group does
     loaders: int = 3  # warps; one less than whole groups
     upconverts: bool = False  # e4m3 keys become fp16 in registers; see `upconvert`
+    recomputes_scores: bool = False  # for the largest of them; see `exact_scores`
 
     @classmethod
     def choose(
@@ -47,7 +50,8 @@ class MlaSm90(MlaConfig):
             config = replace(config, stages=config.stages + 2)
         if config.tile_m < ROWS:
             return replace(config, registers=(56, 120, 168), gathers=gathers or row_class == 16)
-        return replace(config, registers=(24, 136, 176), segment_blocks=_SEGMENT_BLOCKS)
+        config = replace(config, l2_prefetch_keys=0)  # the MMAs are the limit, and Q is urgent
+        return replace(config, registers=(32, 128, 176), segment_blocks=_SEGMENT_BLOCKS)
 
     @classmethod
     def _for_format(
@@ -81,7 +85,7 @@ class MlaSm90(MlaConfig):
         # The assembler keeps 26 registers of every thread from the MMAs. Four warp groups could not
         # hold Q and this O, so there are three, and two share O.
         three_stages = replace(three_stages, registers=(24, 256, 224), own_channels=2 * CHUNK)
-        return replace(three_stages, segment_blocks=_SEGMENT_BLOCKS)
+        return replace(three_stages, segment_blocks=_SEGMENT_BLOCKS, grouped_prefetch_keys=KEYS)
 
     def sparse_form(self, extra_format: CacheFormat | None) -> MlaConfig:
         if self.upconverts:  # its QK group has no registers left for `max_score`
@@ -94,6 +98,9 @@ class MlaSm90(MlaConfig):
                 f"got {extra_format.name}"
             )
         return config
+
+    def max_score_form(self) -> MlaConfig:
+        return replace(self, recomputes_scores=self.fp8)
 
     @property
     def swaps_qk(self) -> bool:
@@ -124,8 +131,20 @@ class MlaSm90(MlaConfig):
         return "float16" if self.upconverts else self.dtype
 
     @property
+    def partial_dtype(self) -> str:
+        """P is fp16 here, so a partial result in bf16 errs no more than another kernel's P does."""
+        is_narrow = self.upconverts and self.tile_m == ROWS and self.dtype == "bfloat16"
+        is_plain = not (self.invariant or parse(self.variant).changes_merging)
+        return "bfloat16" if is_narrow and is_plain else "float32"
+
+    @property
+    def folds_whole_requests(self) -> bool:
+        """A swap-AB PV would wait for each load of the earlier segments in turn."""
+        return self.invariant and not self.swaps_pv
+
+    @property
     def exchange_bytes(self) -> int:
-        """Of an `Exchange`: a float for each row and warp."""
+        """Of an exchange in `group_softmax`: a float for each row and warp."""
         return 4 * WARP_GROUP * self.tile_m
 
     @property
@@ -207,6 +226,6 @@ class MlaSm90(MlaConfig):
                 ("load", "qk") if self.sparse else ("load",), 4 if self.swaps_qk else 3
             ),
         )
-        # For block_max, row_sum and row_max; and for the scales of Q's rows.
+        # Three for the softmax, and one for the scales of Q's rows.
         exchanges = 3 * self.swaps_qk + self.upconverts
         return WarpLayout(self.arch, roles, pipes, spare_bytes=exchanges * self.exchange_bytes)

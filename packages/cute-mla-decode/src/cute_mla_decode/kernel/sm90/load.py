@@ -87,7 +87,8 @@ class Loader(GroupWorker):
         rotary = (
             Part(x, range(config.rotary * size), 0, target, policy=policy) for x in addresses[1:]
         )
-        gather_parts((latent, *rotary), rows * ROW_BYTES, count)
+        unroll = 2 if config.gathers else 1  # Q alone is not worth the code
+        gather_parts((latent, *rotary), rows * ROW_BYTES, count, unroll)
         pipeline.publish_copies(item)
 
     @cute.jit

@@ -1,15 +1,21 @@
 """The QK warp group for 64 rows: `S = Q @ K.T`, the softmax, and P."""
 
-from cutlass import Float32, Int32, const_expr, cute
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from cute_core.attention.softmax import Rescale, Softmax
 from cute_core.device.descriptors import MMA_K
 from cute_core.device.score_tile import ScoreTile
 from cute_core.device.sm90 import fragments, wgmma
+from cute_core.device.tma import ROW_BYTES
+from cute_core.fast_math import select
 from cute_core.ptx import Value, pin, store_shared
 
 from ..rows import finish_row, score_scale
 from .config import KEYS, ROWS
+from .exact_scores import KEYS_AT_ONCE, exact_scores
 from .pv import store
 from .worker import GroupWorker, fence_for_mma, sync_qk_group
 
@@ -31,27 +37,32 @@ class Qk(GroupWorker):
             block = tile.last
             max_scores = self.initial_max_scores(rows=2)
             last_whole = self.last_whole(tile, scale)
-            while block >= tile.first:
+            more = Boolean(True)
+            while more:
                 qk = self.issue_qk(tile_idx, step, held)
                 if block != tile.last:
                     self.publish(step - 1, late=True)
                 valid = self.valid_keys(step, first=0, words=2)
                 scores = self.wait_for_scores(qk, tile_idx, block, scale)
                 if const_expr(config.sparse):
-                    scores, max_scores = self.mask_topk(
-                        scores, valid, softmax, max_scores, last_whole
-                    )
+                    scores, raised = self.mask_topk(scores, valid, softmax, max_scores, last_whole)
                 elif block > last_whole:
                     scores = self.masked(scores, tile_idx, block, last_whole)
                 softmax, shifted, rescale = softmax.update_max(scores)
                 softmax, p = softmax.probabilities(shifted)
                 words = fragments.as_operand(p, config.dtype)
+                if const_expr(config.recomputes_scores):
+                    item = self.item(tile_idx, step)
+                    max_scores = self.exact_max_scores(item, valid, softmax, max_scores, last_whole)
+                elif const_expr(config.sparse):
+                    max_scores = raised
                 self.write_p(words, rescale, tile_idx, step)
                 self.publish(step, late=False)
                 if const_expr(config.own_channels):
                     if rescale.needed:
                         out = fragments.scale_rows(out, rescale.factors)
                     out = self.own_pv(out, words, self.item(tile_idx, step))
+                more = block > tile.first
                 block -= 1
                 step += 1
             self.publish(step - 1, late=True)
@@ -105,6 +116,19 @@ class Qk(GroupWorker):
         ends = self.key_ends(tile_idx, block, fragments.rows_of(self.warp()))
         return self.mask_from(scores, ends, last_whole)
 
+    @cute.jit
+    def exact_max_scores(
+        self, item: Value, valid: Registers, softmax: Softmax, max_scores: Any, last_whole: Value
+    ) -> Registers:
+        """`max_scores` after this block. No other result takes these scores."""
+        queries = self.queries.buffer(0) + self.warp() * (fragments.WARP_ROWS * ROW_BYTES)
+        for key in cutlass.range(0, KEYS, KEYS_AT_ONCE, unroll=1):
+            keys = self.keys.buffer(item) + key * ROW_BYTES
+            scores = fragments.as_scores(exact_scores(queries, keys, self.config.cache_format.key))
+            own = (select(key == 0, *valid),)
+            max_scores = self.mask_topk(scores, own, softmax, max_scores, last_whole)[1]
+        return max_scores
+
     def write_p(self, words: Registers, rescale: Rescale, tile_idx: Value, step: Value) -> None:
         sync_qk_group()  # until no warp's MMA reads the rotary chunk
         fragments.store_operand(self.p_at(self.item(tile_idx, step)), self.warp(), words)
@@ -121,12 +145,15 @@ class Qk(GroupWorker):
 
     def finish(self, softmax: Softmax, tile_idx: Value, out: Registers, missing: Value) -> None:
         tile = self.reread(tile_idx)
-        leads = fragments.leads_row()
         self.row_outputs.acquire(tile_idx)
-        rows = fragments.rows_of(self.warp())
-        for row, inverse, lse in zip(rows, *softmax.finish(), strict=True):
-            row_output = finish_row(self.params, tile, row, inverse, lse, leads, missing)
-            self.write_row_output(tile_idx, row, row_output, leads)
+        # Four lanes share two rows. The first two finish one each.
+        lane = cute.arch.lane_idx()
+        odd, leads = lane & 1 == 1, lane & 2 == 0
+        inverses, lses = softmax.finish()
+        row, inverse = (select(odd, x[1], x[0]) for x in (fragments.rows_of(self.warp()), inverses))
+        lse = lses[1].where(odd, lses[0])
+        row_output = finish_row(self.params, tile, row, inverse, lse, leads, missing)
+        self.write_row_output(tile_idx, row, row_output, leads)
         self.row_outputs.publish(tile_idx)
         if out:
             self.row_outputs.wait(tile_idx)

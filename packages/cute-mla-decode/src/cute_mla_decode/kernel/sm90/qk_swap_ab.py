@@ -1,73 +1,24 @@
 """Swap-AB QK, for few rows of 16 bits and for `upconvert`: `S.T = K @ Q.T`, with query rows on N.
 
-That shortens the MMA and spreads the softmax over all four warps. They share every row, but only
-exchange values when a `row_max` moves, and at the end.
+That shortens the MMA and spreads the softmax over all four warps; see `group_softmax`.
 """
 
-import operator
-from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, const_expr, cute
+from cutlass import Boolean, Int32, const_expr, cute
 
-from cute_core import Record
-from cute_core.attention.softmax import Softmax
 from cute_core.device.pipeline import shared_start
 from cute_core.device.score_tile import ScoreTile
 from cute_core.device.sm90 import transposed, wgmma
 from cute_core.fast_math import select
-from cute_core.ptx import Value, asm, load_shared, store_shared
+from cute_core.ptx import Value, asm, store_shared
 
 from ..rows import finish_row, score_scale
 from .config import KEYS
+from .group_softmax import GroupSoftmax, KeptRow
 from .upconvert import Fp16Queries, start_qk
-from .worker import GroupWorker, fence_for_mma, sync_qk_group
-
-
-class Exchange(Record):
-    """A float for each row and warp, in shared memory."""
-
-    start: int
-
-    def write(self, values: Sequence[Value]) -> None:
-        own = self.start + 4 * (cute.arch.warp_idx() & 3)
-        for row, value in zip(transposed.rows(4 * len(values)), values, strict=True):
-            store_shared(own + 16 * row, [value], cute.arch.lane_idx() < 4)
-
-    def read(self, row: Value) -> tuple[Value, ...]:
-        return load_shared(self.start + 16 * row, [Float32] * 4)
-
-
-class GroupSoftmax(Softmax):
-    """It leaves the factors that rescale O in shared memory, as only the PV groups need them."""
-
-    exchange: Exchange = Exchange(0)
-    factors_at: int = 0
-
-    def with_factors_at(self, address: Value) -> "GroupSoftmax":
-        """Call this before each `update_max`. The factors start as ones, and mostly stay so."""
-        thread = cute.arch.thread_idx()[0] & 127
-        store_shared(address + 4 * thread, [Float32(1.0)], thread < 4 * len(self.row_max))
-        return self.replace(factors_at=address)
-
-    def _moved(self, block_max: Sequence[Value]) -> tuple[Softmax, tuple[Value, ...]]:
-        softmax, factors = super()._moved(block_max)
-        leads = cute.arch.thread_idx()[0] & 127 < 4
-        for i, row in list(enumerate(transposed.rows(4 * len(factors))))[::2]:
-            store_shared(self.factors_at + 4 * row, factors[i : i + 2], leads)
-        return softmax, factors
-
-    def _any_in_row(self, flags: Sequence[Value]) -> Value:
-        """A vote of the whole group. It also waits until no warp's MMA reads the rotary chunk."""
-        flag = Boolean(reduce(operator.or_, flags))
-        return asm("bar.red.or.pred $0, 1, 128, $1;", flag, returns=[Boolean])[0]
-
-    def _reduce_block_max(self, block_max: Sequence[Value]) -> list[Value]:
-        self.exchange.write([transposed.across_lanes(x, cute.arch.fmax) for x in block_max])
-        sync_qk_group()
-        rows = transposed.rows(4 * len(block_max))
-        return [reduce(cute.arch.fmax, self.exchange.read(row)) for row in rows]
+from .worker import GroupWorker, fence_for_mma
 
 
 class QkSwapAB(GroupWorker):
@@ -79,12 +30,13 @@ class QkSwapAB(GroupWorker):
         while tile.active:
             scale = score_scale(self.params, tile)
             rows = self.config.tile_m // 4
-            softmax = self.group_softmax(rows, scale)
+            softmax = self.group_softmax(scale)
             is_scaled = self.take_queries(tile_idx)
             block = tile.last
             max_scores = self.initial_max_scores(rows=rows)
             last_whole = self.last_whole(tile, scale)
-            while block >= tile.first:
+            more = Boolean(True)
+            while more:
                 valid = self.valid_keys(step, first=(self.warp() & 2) << 4, words=1)
                 scores = self.compute_scores(
                     tile_idx, step, block, scale, is_scaled, block == tile.last
@@ -95,13 +47,14 @@ class QkSwapAB(GroupWorker):
                     )
                 elif block > last_whole:
                     scores = self.masked(scores, tile_idx, block, last_whole)
-                softmax = softmax.with_factors_at(self.p.buffer(step))
-                softmax, shifted = softmax.update_max(scores)[:2]
+                softmax, shifted, factor = softmax.update_max(scores)
                 softmax, p = softmax.probabilities(shifted)
-                self.send_p(p, step)
+                self.send_p(p, factor, softmax, step)
+                more = block > tile.first
                 block -= 1
                 step += 1
             if const_expr(self.config.publishes_late):
+                fence_for_mma()
                 self.p.publish(step - 1)
             self.queries.done(tile_idx)
             missing = self.missing.receive_flag(tile_idx)
@@ -112,18 +65,17 @@ class QkSwapAB(GroupWorker):
             tile_idx += 1
             tile = self.receive(tile_idx)
 
-    def group_softmax(self, rows: int, scale: Value) -> Any:
-        softmax = self.empty_softmax(GroupSoftmax, rows=rows, scale=scale, lanes_per_row=1)
-        return softmax.replace(exchange=self.exchange(0), factors_at=Int32(0))
+    def group_softmax(self, scale: Value) -> Any:
+        kept: Any = self.empty_softmax(KeptRow, rows=1, scale=scale, lanes_per_row=1)
+        return GroupSoftmax.empty(kept, self.config.tile_m, self.exchange(0))
 
-    def exchange(self, index: int) -> Exchange:
-        config = self.config
-        return Exchange(shared_start() + config.warp_layout.spare + index * config.exchange_bytes)
+    def exchange(self, index: int) -> Value:
+        return shared_start() + self.config.warp_layout.spare + index * self.config.exchange_bytes
 
     @property
     def fp16_queries(self) -> Fp16Queries:
         assert self.params.part_descales
-        return Fp16Queries(self.config, self.params.part_descales, self.exchange(3).start)
+        return Fp16Queries(self.config, self.params.part_descales, self.exchange(3))
 
     def take_queries(self, tile_idx: Value) -> Value:
         """Wait for Q. Returns whether its scores will need `scale_back`."""
@@ -142,6 +94,7 @@ class QkSwapAB(GroupWorker):
     def publish_late(self, step: Value, when: Value) -> None:
         """`p.publish`, but predicated, as it stands among MMAs in flight."""
         if self.config.publishes_late:
+            fence_for_mma()  # here its wait for P's stores is hidden
             asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self.p.ready(step), when=when)
 
     def compute_scores(
@@ -170,30 +123,27 @@ class QkSwapAB(GroupWorker):
     def masked(
         self, scores: ScoreTile, tile_idx: Value, block: Value, last_whole: Value
     ) -> ScoreTile:
-        ends = self.key_ends(tile_idx, block, transposed.rows(self.config.tile_m))
+        """Each lane works out the ends of two rows, and passes them to those that hold these."""
+        lane = cute.arch.lane_idx()
+        pair = self.key_ends(tile_idx, block, [2 * lane, 2 * lane + 1])
+        holders = ((lane & 3) + first for first in range(0, self.config.tile_m // 2, 4))
+        ends = [cute.arch.shuffle_sync(end, holder) for holder in holders for end in pair]
         return self.mask_from(scores, ends, last_whole)
 
-    def send_p(self, p: ScoreTile, step: Value) -> None:
+    def send_p(self, p: ScoreTile, factor: Value, softmax: GroupSoftmax, step: Value) -> None:
+        row, leads = softmax.kept_row()
+        store_shared(self.p.buffer(step) + 4 * row, [factor], leads)
         transposed.store_p(self.p_at(step), self.warp(), p, self.config.mma_dtype)
-        fence_for_mma()
         if not self.config.publishes_late:
+            fence_for_mma()
             self.p.publish(step)
 
-    def finish(self, softmax: Softmax, tile_idx: Value, missing: Value) -> None:
+    def finish(self, softmax: GroupSoftmax, tile_idx: Value, missing: Value) -> None:
         """Finish each row in one thread. The others repeat that, and write nothing."""
         tile = self.reread(tile_idx)
-        thread = cute.arch.thread_idx()[0] & 127
-        row = thread & (self.config.tile_m - 1)
-        row_sum = self.exchange(1)
-        row_max = self.exchange(2)
         self.tiles.done(tile_idx)
-        row_sum.write([transposed.across_lanes(x, operator.add) for x in softmax.row_sum])
-        row_max.write(softmax.row_max)
-        sync_qk_group()
-        whole_sum = reduce(operator.add, row_sum.read(row))
-        own = softmax.replace(row_max=row_max.read(row)[:1], row_sum=(whole_sum,))
-        (inverse,), (lse,) = own.finish()
-        leads = thread == row
+        row, leads = softmax.kept_row()
+        inverse, lse = softmax.finish()
         if self.config.upconverts:
             inverse *= self.fp16_queries.latent_descale()
         if self.config.segment_blocks:  # only the thread that will overwrite it may read their LSE

@@ -20,6 +20,11 @@ def sync_qk_group() -> None:
     asm("bar.sync 1, 128;")
 
 
+def group_thread() -> Value:
+    """This thread's index in its warp group."""
+    return cute.arch.thread_idx()[0] & 127
+
+
 def fence_for_mma() -> None:
     """Make this thread's writes to shared memory visible to the MMAs."""
     cute.arch.fence_proxy("async.shared", space="cta")
