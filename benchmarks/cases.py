@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from . import format_cases, held_out, masks, serving_shapes
+from . import format_cases, held_out, masks, serving_shapes, sparse_step_cases
 from .attention_cases import dense, ragged, variant
 from .case import Case, randn, serving_lengths, size
-from .indexer_cases import indexer_metadata, paged_logits, ragged_logits
+from .indexer_cases import indexer_metadata, paged_logits, ragged_logits, top_k
 from .latent_cases import mla, sparse_decode, sparse_prefill
 from .mask_cases import masked
 from .serving_cases import serving
@@ -90,9 +90,13 @@ CASES: dict[str, Callable[[], Case]] = {
     **format_cases.cases(),
     "indexer/metadata-b64": lambda: indexer_metadata(64),
     "indexer/metadata-b4096": lambda: indexer_metadata(4096),
+    "indexer/paged-b1-32k": lambda: paged_logits([32768], tokens=1),
+    "indexer/paged-b16-8k": lambda: paged_logits([8192] * 16, tokens=1),
+    "indexer/paged-ragged": lambda: paged_logits(CONTEXTS, tokens=1),
     "indexer/paged-b64-32k": lambda: paged_logits([32768] * 64, tokens=1),
     "indexer/paged-b64-32k-q2": lambda: paged_logits([32768] * 64, tokens=2),
     "indexer/ragged-4k-of-32k": lambda: ragged_logits(4096),
+    **sparse_step_cases.cases(),
     # Ten times the context or batch of a case above. TFLOPS and GB/s should not fall.
     "tenfold/gqa-1k": lambda: dense(160, 1024, 1024, (32, 8)),
     "tenfold/chunk-512-of-320k": lambda: dense(1, 512, 327680, (32, 8)),
@@ -101,5 +105,9 @@ CASES: dict[str, Callable[[], Case]] = {
     "tenfold/mla-h16-b1280-4k": lambda: mla([4096] * 1280, 16),
     "tenfold/mla-h16-b1-640k": lambda: mla([655360], 16),
     "tenfold/sparse-prefill-h16": lambda: sparse_prefill(40960, 16),
+    "tenfold/indexer-b1-320k": lambda: paged_logits([327680], tokens=1),
+    "tenfold/indexer-b160-8k": lambda: paged_logits([8192] * 160, tokens=1),
+    "tenfold/topk-b1-320k": lambda: top_k(1, 327680),
+    "tenfold/topk-b640-32k": lambda: top_k(640),
     **held_out.cases(),
 }

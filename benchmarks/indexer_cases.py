@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import cache, partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from triton_paged_metadata import reference
 
 from . import gpu
 from .case import FP8, Call, Case, causal_scores, int32, randn, serving_lengths, size
-from .peers import topk
+from .peers import topk, vllm_indexer
 from .stack import ONE_LAYER, LayerCall, Stack
 
 PAGE, DIM, TOP_K, CONTEXT = 64, 128, 2048, 32768
@@ -23,7 +22,7 @@ _CHECKED_ROWS = 16
 
 
 def _deep_gemm(make: Callable[[Any], Call]) -> dict[str, Callable[[], Call]]:
-    return {"deepgemm": lambda: make(import_module("deep_gemm"))}
+    return {"deepgemm": lambda: make(vllm_indexer.deep_gemm())}
 
 
 def _sm_count() -> int:
@@ -35,7 +34,7 @@ def _equal_to(make: Call) -> Callable[[Tensor], float]:
     return lambda out: 0.0 if torch.equal(out, exact()) else math.inf
 
 
-def _close_to(make: Call, clean: bool) -> Callable[[Tensor], float]:
+def close_to(make: Call, clean: bool) -> Callable[[Tensor], float]:
     """A single row may have three times the limit."""
     exact = cache(make)
 
@@ -73,7 +72,7 @@ def paged_logits(contexts: list[int], tokens: int, heads: int = 64) -> Case:
         return partial(peer.fp8_paged_mqa_logits, q, *inputs, plan, width * PAGE)
 
     rest = *inputs, indexer.get_paged_mqa_logits_metadata(lengths, PAGE, _sm_count()), width * PAGE
-    check = _close_to(lambda: reference.paged_mqa_logits(q.double(), *rest), clean=False)
+    check = close_to(lambda: reference.paged_mqa_logits(q.double(), *rest), clean=False)
     flops, moved = 2 * tokens * heads * DIM, DIM + 4 + 4 * tokens  # for each key
     ours = partial(indexer.paged_mqa_logits, q, *rest)
     case = Case(sum(contexts) * flops, sum(contexts) * moved, _deep_gemm(make), ours, check)
@@ -91,16 +90,9 @@ def ragged_logits(tokens: int, keys: int = CONTEXT, heads: int = 64) -> Case:
     exact = cache(lambda: reference.mqa_logits(q.double(), k, scales, *rest))
     logits = causal_scores(tokens, keys)
     case = Case(2 * logits * heads * DIM, size(q, k, scales) + 4 * logits, peers, ours)
-    case.check = _close_to(exact, clean=True)
-    case.compare = lambda theirs, _: _close_to(exact, clean=False)(theirs)
+    case.check = close_to(exact, clean=True)
+    case.compare = lambda theirs, _: close_to(exact, clean=False)(theirs)
     return case
-
-
-def _same_indices(theirs: Tensor, ours: Tensor) -> float:
-    """In any order. Peers break ties differently, so they may lack a few of ours."""
-    theirs = theirs.to(ours.dtype).sort().values
-    places = torch.searchsorted(theirs, ours).clamp(max=TOP_K - 1)
-    return float((theirs.gather(1, places) != ours).float().mean()) / _LIMIT
 
 
 def top_k(
@@ -125,5 +117,5 @@ def top_k(
         peers=peers,
         ours=lambda logits: indexer.topk_indices(logits, used, TOP_K),
         check=lambda out: equal(out[sample]),
-        compare=_same_indices,
+        compare=topk.difference,
     )

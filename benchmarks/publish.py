@@ -34,6 +34,7 @@ FAMILIES = (
     Family("Mixed batches", "mixed/*", headline=True),
     Family("Sliding windows", "window/*", headline=True),
     Family("Latent decode", "mla/*", headline=True),
+    Family("Sparse decode steps: logits, top-k and attention", "step/*", headline=True),
     Family("Sparse attention", "sparse*", headline=True),
     Family("Latent attention of DeepSeek-V4, GLM-5.3 and Mistral", "formats/*", headline=True),
     Family("Unpaged prefill", "unpaged/*", headline=True),

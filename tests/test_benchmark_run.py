@@ -10,12 +10,21 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import indexer_cases, latent_cases, masks, peers, report, stack, timing
+from benchmarks import (
+    indexer_cases,
+    latent_cases,
+    masks,
+    peers,
+    report,
+    sparse_step_cases,
+    stack,
+    timing,
+)
 from benchmarks.attention_cases import dense, ragged, variant
 from benchmarks.batch import Batch
 from benchmarks.case import Case, same_output
 from benchmarks.mask_cases import masked
-from benchmarks.peers import fa3, libraries, trtllm
+from benchmarks.peers import fa3, libraries, topk, trtllm, vllm_indexer
 from benchmarks.serving_cases import serving
 from benchmarks.serving_shapes import MLA, fp8_all, fp8_cache
 from benchmarks.shape import Shape
@@ -138,6 +147,26 @@ def test_blackwells_peers_are_asked_for_what_we_compute(blackwell, name):
     assert set(case.peers) <= peers.with_settings(peers.NAMES)
     times, absent = timing.measure(replace(case, peers={x: case.peers[x] for x in wanted}))
     assert not absent and times.keys() >= {"ours", *wanted}
+
+
+def test_each_kernel_of_a_sparse_step_is_checked(blackwell, monkeypatch):
+    def select(logits, lengths, out, workspace, k, max_seq_len):
+        out.copy_(reference.topk_indices(logits, lengths, k).flip(1))
+
+    def to_slots(positions, table, page):
+        pages = table.gather(1, positions.view(len(table), -1).clamp(min=0).long() // page)
+        return (pages.view_as(positions) * page + positions % page).where(positions >= 0, -1)
+
+    monkeypatch.setattr(sparse_step_cases, "TOP_K", 128)
+    monkeypatch.setattr(topk, "operators", lambda _: SimpleNamespace(cooperative_topk=select))
+    monkeypatch.setattr(vllm_indexer, "to_slots", to_slots)
+    case = sparse_step_cases.sparse_step([300, 70], heads=4, tokens=2)
+    times, absent = timing.measure(replace(case, peers={"flashmla": case.peers["flashmla"]}))
+    assert times.keys() == {"ours", "flashmla"} and not absent
+    for name in sparse_step_cases.Step._fields:
+        getattr(wrong := case.ours(), name)[-1] = 7
+        assert case.check(wrong) > 1
+        assert name == "logits" or case.compare(wrong, case.ours()) > 1
 
 
 def test_a_peer_runs_only_on_a_gpu_that_it_has_code_for(gpu, monkeypatch):

@@ -11,12 +11,20 @@ from ..stack import LayerCall
 from .libraries import SGLANG_OPS, VLLM_OPS, operators
 
 _MOST_CLUSTERED_ROWS = 64
+_MOST_LACKING = 1e-3
 
 
 class Rows(NamedTuple):
     lengths: Tensor
     longest: int
     k: int
+
+
+def difference(theirs: Tensor, ours: Tensor) -> float:
+    """For `Case.compare`. Peers break ties differently, so they may lack a few of our indices."""
+    theirs = theirs.to(ours.dtype).sort().values
+    places = torch.searchsorted(theirs, ours).clamp(max=theirs.shape[1] - 1)
+    return float((theirs.gather(1, places) != ours).float().mean()) / _MOST_LACKING
 
 
 def _returning(rows: Rows, fill: Callable[[Tensor, Tensor], None]) -> LayerCall:
@@ -28,7 +36,7 @@ def _returning(rows: Rows, fill: Callable[[Tensor, Tensor], None]) -> LayerCall:
     return call
 
 
-def _vllm_decode(rows: Rows) -> LayerCall:
+def vllm_decode(rows: Rows) -> LayerCall:
     """As vLLM chooses: a cluster for each of a few rows, and otherwise a persistent kernel."""
     ops = operators(VLLM_OPS)
     op = ops.cooperative_topk if len(rows.lengths) <= _MOST_CLUSTERED_ROWS else ops.persistent_topk
@@ -61,7 +69,7 @@ def _flashinfer(rows: Rows) -> LayerCall:
 
 
 PEERS = {
-    "vllm-topk": _vllm_decode,
+    "vllm-topk": vllm_decode,
     "vllm-topk-row": _vllm_prefill,
     "sglang-topk": _sglang,
     "fi-topk": _flashinfer,
