@@ -22,8 +22,9 @@ from triton.runtime.jit import JITFunction
 import ptxsim
 from ptxsim.forms import checked_forms
 from support.triton_ptx import OMITTED_FENCES, extents, launch_of
-from triton_paged_metadata import _launch
+from triton_paged_metadata import _launch, _logits_plan
 from triton_paged_metadata._precompile import capability_of
+from triton_paged_metadata._sm90 import plan as hopper
 
 _FLOATS = {
     tl.float8e4nv: torch.float8_e4m3fn,
@@ -102,6 +103,7 @@ def _simulate(spec, grid, arguments, gpu, **options):
 def stand_in(arch=None, sms=2, **options):
     """The interpreter runs the kernels meanwhile; or for Gluon or an `arch`, the PTX simulator.
 
+    Without an `arch`, paged logits take the Triton kernel of other GPUs, which needs no compile.
     Yields a list that gets an entry for each launch: the simulator's report. The `options` are
     `ptxsim.simulate`'s.
     """
@@ -115,7 +117,10 @@ def stand_in(arch=None, sms=2, **options):
         else:
             reports.append(_interpret(spec, grid, arguments))
 
-    with mock.patch.multiple(_launch, stand_in=SimpleNamespace(gpu=gpu, run=run), _plans={}):
+    with (
+        mock.patch.multiple(_launch, stand_in=SimpleNamespace(gpu=gpu, run=run), _plans={}),
+        mock.patch.object(hopper, "plan_paged", (hopper if arch else _logits_plan).plan_paged),
+    ):
         yield reports
     # Without this, a test could end up comparing the reference with itself.
     assert reports, "no kernel ran"

@@ -109,7 +109,7 @@ def triton_kernels():
 
 def test_every_triton_kernel_has_a_case(monkeypatch):
     launched = set()
-    for arch in FIRST_OF_FAMILY.values():
+    for arch in (*FIRST_OF_FAMILY.values(), "sm_120a"):  # which has the plain paged logits
         gpu = _launch.Gpu(capability_of(arch), sms=2)
         stand_in = SimpleNamespace(gpu=gpu, run=lambda spec, *_: launched.add(spec.kernel))
         monkeypatch.setattr(_launch, "stand_in", stand_in)

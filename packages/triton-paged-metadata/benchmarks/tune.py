@@ -17,7 +17,7 @@ from triton import OutOfResources
 from benchmarks.case import OURS, Case, serving_lengths
 from benchmarks.indexer_cases import DIM, PAGE, TOP_K, paged_logits, ragged_logits, top_k
 from benchmarks.timing import WrongResultError, measure
-from triton_paged_metadata import _launch, _logits, _logits_sm90, _tiles, _topk
+from triton_paged_metadata import _launch, _logits, _tiles, _topk
 from triton_paged_metadata._launch import Spec
 from triton_paged_metadata._tiles import LogitsTile, Stages, TopkTile
 
@@ -26,17 +26,9 @@ CONTEXTS = [24000] * 48, serving_lengths(96, 6000, 65536), [1500] * 256, [100_00
 PROMPTS = (2000, 40000), (700, 6000)  # tokens and keys
 #: Keys, warps, stages and programs an SM, by a product's columns.
 PAGED = {
-    64: [
-        (64, 4, 7, 4),
-        (64, 4, 5, 4),
-        (64, 4, 5, 3),
-        (64, 4, 5, 5),
-        (64, 4, 3, 6),
-        (128, 4, 5, 3),
-        (128, 4, 7, 2),
-    ],
-    128: [(64, 4, 7, 3), (64, 4, 5, 3), (64, 4, 3, 3), (64, 4, 5, 2), (64, 4, 7, 2)],
-    256: [(64, 4, 9, 2), (64, 4, 7, 2), (64, 4, 5, 2)],
+    64: [(64, 4, 2, 3), (64, 4, 2, 4), (64, 4, 3, 4), (64, 4, 3, 3), (64, 4, 4, 2)],
+    128: [(64, 4, 2, 3), (64, 4, 3, 3), (64, 4, 4, 3), (64, 4, 4, 2)],
+    256: [(64, 4, 2, 2), (64, 4, 3, 2), (64, 4, 5, 2)],
 }
 RAGGED = {
     128: [(64, 4, 4, 3), (64, 4, 3, 3), (64, 4, 6, 3), (64, 4, 4, 2), (128, 4, 3, 2)],
@@ -72,7 +64,7 @@ def hopper_entries() -> list[Entry]:
     found = []
     for columns in (table := _tiles.SM90_PAGED):
         tokens, tiles = columns // HEADS, list(starmap(LogitsTile, PAGED[columns]))
-        spec = partial(_logits_sm90.paged_spec, tokens, HEADS, DIM, PAGE)
+        spec = partial(_logits.planner(90).paged_spec, tokens, HEADS, DIM, PAGE)
         cases: list[Any] = [partial(paged_logits, contexts, tokens) for contexts in CONTEXTS]
         found.append(Entry(f"SM90_PAGED, {columns}", table, columns, tiles, spec, cases))
     for columns in (table := _tiles.SM90_RAGGED):
@@ -99,7 +91,10 @@ def blackwell_entries(capability: int) -> list[Entry]:
 
 def entries(capability: int) -> list[Entry]:
     found = blackwell_entries(capability) if _tiles.has_tmem(capability) else hopper_entries()
-    key, spec = 100 if _tiles.has_tmem(capability) else 90, partial(_topk.topk_spec, TOP_K)
+    key, spec = (
+        100 if _tiles.has_tmem(capability) else 90,
+        partial(_topk.topk_spec, TOP_K, staged=True),
+    )
     shapes = (48, 30000), (8, 50000), (4, 130000), (24, 100000), (50, 100000), (300, 24000)
     cases: list[Any] = [partial(top_k, *x) for x in shapes]
     topk = list(starmap(TopkTile, TOPK))

@@ -22,7 +22,7 @@ from triton_paged_metadata import (
     _csr,
     _launch,
     _logits,
-    _logits_sm90,
+    _logits_plan,
     _schedule,
     _tiles,
     _topk,
@@ -58,15 +58,24 @@ def check_main_loop(spec, tile, folder):
     [(1, 64, 64), *(rare(n, h, p) for n in (2, 4) for h, p in ((8, 64), (32, 32), (64, 128)))],
 )
 def test_paged_loop(tmp_path, tokens, heads, page, types):
-    tile = _logits_sm90.fit(_tiles.SM90_PAGED, tokens, heads)[0]
-    check_main_loop(_logits_sm90.paged_spec(tokens, heads, 128, page, types), tile, tmp_path)
+    """An assembler that doubts the order waits after each MMA, not after each product."""
+    spec = _logits.planner(90).paged_spec(tokens, heads, 128, page, types)
+    code, (tokens, heads, _, chunk) = machine_code(spec, 90, tmp_path), spec.constants[:4]
+    loops = (Counter(code[i].opcode for i in loop) for loop in sass.loops(code))
+    opcodes = next(loop for loop in loops if sass.count(loop, "QGMMA"))
+    assert sass.count(opcodes, "WARPGROUP.DEPBAR") == tokens * heads // chunk
+    assert sass.count(opcodes, "FMNMX") == tokens * heads // 2 and opcodes["LDS.128"] == 4
+    assert not sass.count(opcodes, "LDL", "STL", "MEMBAR")
+    assert sass.count(opcodes, "PRMT") <= 2  # for bf16 logits: no key is moved byte by byte
+    resident = _logits_plan.fit(_tiles.SM90_PAGED, tokens, heads)[0].resident
+    assert resident * (spec.compile(90).metadata.shared + 1024) <= SHARED_BYTES
 
 
 @pytest.mark.parametrize("types", [Types(), rare(MX_TYPES)], ids=["float32", "mx"])
 @pytest.mark.parametrize("heads", [rare(8), 32])
 def test_ragged_loop(tmp_path, heads, types):
-    tile = _logits_sm90.fit(_tiles.SM90_RAGGED, 4, heads)[0]
-    check_main_loop(_logits_sm90.ragged_spec(heads, 128, types), tile, tmp_path)
+    tile = _logits_plan.fit(_tiles.SM90_RAGGED, 4, heads)[0]
+    check_main_loop(_logits_plan.ragged_spec(heads, 128, types), tile, tmp_path)
 
 
 @pytest.mark.parametrize("types", [Types(), rare(MX_TYPES)], ids=["float32", "mx"])
@@ -83,8 +92,10 @@ def test_wide_ragged_products_overlap_their_sums(tmp_path, heads, types):
 
 
 @pytest.mark.full
-def test_a_gpu_without_wgmma_has_wide_ragged_logits():
-    assert "mma.sync" in _logits.planner(120).ragged_spec(64, 128).compile(120).asm["ptx"]
+def test_a_gpu_without_wgmma_has_logits():
+    planner = _logits.planner(120)
+    for spec in (planner.ragged_spec(64, 128), planner.paged_spec(1, 64, 128, 64)):
+        assert "mma.sync" in spec.compile(120).asm["ptx"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, rare(torch.bfloat16)], ids=str)
@@ -102,18 +113,21 @@ def test_topk_keeps_its_loads_in_flight(tmp_path, capability, dtype):
     assert _topk.RESIDENT * (spec.compile(capability).metadata.shared + 1024) <= SHARED_BYTES
 
 
-def test_topk_waits_for_the_last_kernel_before_it_loads():
-    kernel = _topk.topk_spec(2048).compile(90)
-    before, _ = kernel.asm["ptx"].split("griddepcontrol.wait")
-    assert kernel.metadata.launch_pdl and not re.search(
-        r"(ld|st)\.global|launch_dependents", before
-    )
+def test_an_early_kernel_waits_for_the_last_before_it_loads():
+    paged = _logits.planner(90).paged_spec(1, 64, 128, 64)
+    for spec in (paged, _topk.topk_spec(2048), _topk.topk_spec(2048, staged=True)):
+        kernel = spec.compile(90)
+        before, _ = kernel.asm["ptx"].split("griddepcontrol.wait")
+        assert kernel.metadata.launch_pdl
+        assert not re.search(r"(ld|st)\.global|cp\.async|launch_dependents", before)
 
 
 @pytest.mark.full
 def test_the_largest_k_fits_every_gpu():
     """Those of compute capability 12 give a program 99 KiB."""
     assert _topk.topk_spec(_topk.MOST_K).compile(120).metadata.shared <= 99 << 10
+    assert not _topk.can_stage(2048, 120) and not _topk.can_stage(4097, 90)
+    assert _topk.topk_spec(4096, staged=True).compile(90).metadata.shared + 1024 <= SHARED_BYTES
 
 
 @pytest.mark.parametrize("capability", [90, 100])
@@ -142,9 +156,10 @@ def test_small_kernels_stay_in_registers(tmp_path, capability):
 
 
 def test_paged_ptx():
-    """The longest request has more tiles for each program than there are stages."""
+    """The longest request has more tiles for each program than there are stages, and a gap."""
     with kernel_device("sm_90a") as device:
         inputs = paged_inputs([2100, 0, 70], heads=64, parts=2, device=device)
+        inputs[4][0, 13] = -1
         check_logits(indexer.paged_mqa_logits, *inputs)
 
 
@@ -166,6 +181,7 @@ def call_everything(batch, tokens, extra, scale_format, dtype):
     indexer.mqa_logits(q, k, scales, weights.to(dtype), *spans, clean=True, q_scale=q_scale)
     paging = {"page_table": table, "page_size": 64} if extra else {}
     indexer.topk_indices(logits, lengths.repeat(tokens), 2048 - extra, **paging)
+    indexer.topk_indices(logits.new_empty(batch, 9000 + extra), lengths, 2048)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +205,7 @@ def test_precompile_covers_every_length_batch_and_stride(
     monkeypatch.setattr(_launch, "_plans", {})
     for batch, tokens, extra in ((1, 1, 0), (16, 2, 1), (3, 3, 16), (2, 9, 7), (17, 1, 0)):
         call_everything(batch, tokens, extra, scale_format, dtype)
-    assert len(launched) >= 11 and launched <= compiled
+    assert len(launched) >= 12 and launched <= compiled
 
 
 @pytest.mark.full
@@ -205,7 +221,7 @@ def test_another_process_finds_what_was_precompiled(tmp_path, monkeypatch, arch)
 def test_cache_keys_do_not_depend_on_the_order_of_use():
     script = """
 import sys, triton, triton_paged_metadata as indexer, triton_paged_metadata._sm100.plan
-import triton_paged_metadata._wide_ragged
+import triton_paged_metadata._sm90.plan
 modules = [x for name, x in sorted(sys.modules.items()) if name.startswith(indexer.__name__)]
 found = [x for m in modules for x in vars(m).values() if isinstance(x, triton.JITFunction)]
 kernels = [x for x in found if not x.__name__.startswith("_")]

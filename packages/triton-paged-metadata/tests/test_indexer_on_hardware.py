@@ -157,6 +157,30 @@ def test_a_graph_cuts_rows_into_parts_by_their_lengths(rows):
             assert torch.equal(chosen, reference.topk_indices(-x, lengths, 2048))
 
 
+def test_a_graph_of_layers_that_share_their_buffers():
+    """The logits start early too. They must wait for the queries, and for the last top-k."""
+    q, *rest = paged_inputs([40000, 9000, 70], heads=64, parts=sms(), device="cuda")
+    rest[-1] = 40000  # a width that top-k can stage
+    layers = [torch.randn(q.shape, device="cuda").to(q.dtype) for _ in range(4)]
+    logits = indexer.paged_mqa_logits(q, *rest)
+
+    def run(finish):
+        results = []
+        for x in layers:
+            finish(indexer.paged_mqa_logits(q.copy_(x), *rest, out=logits))
+            results.append(indexer.topk_indices(logits, rest[2], 2048))
+            finish(None)
+            finish(indexer.paged_mqa_logits(layers[0], *rest, out=logits))
+        return results
+
+    wanted = run(lambda _: torch.cuda.synchronize())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = run(lambda _: None)
+    for _ in range(20):
+        graph.replay()
+        assert all(map(torch.equal, results, wanted))
+
+
 def test_many_requests():
     """Copies of a few requests, as the reference is slow."""
     q, cache, weights, lengths, table, _, n = inputs = paged_inputs(

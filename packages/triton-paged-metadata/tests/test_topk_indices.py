@@ -75,9 +75,46 @@ USUAL = "equal", "rising", "some ties", "mostly zero", "mostly masked", "some Na
 
 
 @pytest.mark.parametrize("kind", [x if x in USUAL else rare(x) for x in ROWS])
-def test_kinds_of_row(device, kind):
+@pytest.mark.parametrize("columns", [9000, rare(9001)], ids=["staged", "unaligned"])
+def test_kinds_of_row(device, kind, columns):
     """Those with heavy ties overflow the list."""
-    check(ROWS[kind](torch.randn(2, 9000, device=device)), [9000, 1000], 500)
+    check(ROWS[kind](torch.randn(2, columns, device=device)), [9000, 1000], 500)
+
+
+def is_staged(logits, k):
+    plan = _topk._plan(True, logits, int32([0] * len(logits), logits.device), k, *[None] * 4)
+    return plan.launches[0]._spec.constants[1]
+
+
+@pytest.mark.parametrize(
+    ("length", "k", "dtype"),
+    [
+        (33001, 2048, torch.float32),
+        *(rare(n, 2048, torch.float32) for n in (TILE + 1, 16384, 16385, 65535)),
+        rare(50001, 4096, torch.float32),
+        *(rare(n, 2048, torch.bfloat16) for n in (9001, 50003)),
+    ],
+    ids=str,
+)
+def test_a_staged_row(device, length, k, dtype):
+    """The longer ones go round the ring. Copies end at 16 bytes, among NaNs that must not count."""
+    logits = torch.randn(1, length + -length % 8, device=device).to(dtype)
+    logits[:, length:] = NAN
+    assert is_staged(logits, k)
+    check(logits, [length], k)
+
+
+@pytest.mark.full
+def test_a_floor_of_zero_keeps_both_zeros(device):
+    """The zeros fit the list, and the k-th is among them."""
+    x = torch.randn(1, 12000, device=device)
+    check(torch.where((x > -0.1) & (x < 1.5), (x - 0.5).sign() * 0, x), [12000], 2048)
+
+
+def test_an_unaligned_row_is_not_staged(device):
+    logits = torch.randn(1, 9004, device=device)
+    assert is_staged(logits[:, :9000], 500) and not is_staged(logits[:, :9001], 500)
+    check(logits[:, 1:9001], [9000], 500)
 
 
 @pytest.mark.parametrize("shift", [9, -9], ids=["too few", "too many"])
@@ -106,8 +143,18 @@ def in_parts(device, monkeypatch):
 def test_rows_in_parts(device, kind, lengths):
     """The last part may be shorter than a window, or empty. One part may have every winner."""
     logits, starts = ROWS[kind](torch.randn(2, 30003, device=device)), int32([3, 1], device)
-    assert len(_topk._plan(logits, starts, 600, starts, None, None, None).launches) == 2
+    assert len(_topk._plan(True, logits, starts, 600, starts, None, None, None).launches) == 2
     check(logits, lengths, 600, starts=starts)
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("in_parts")
+@pytest.mark.parametrize("kind", ["rising", "equal", "some NaN"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_staged_rows_in_parts(device, kind, dtype):
+    logits = ROWS[kind](torch.randn(2, 16392, device=device)).to(dtype)
+    assert is_staged(logits, 600)
+    check(logits, [16389, 8193], 600)
 
 
 @pytest.mark.full

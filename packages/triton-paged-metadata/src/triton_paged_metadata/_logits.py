@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv, knobs
 
 from . import _logits_kernels as kernels
-from . import _logits_sm90, _tiles, _validate, reference
+from . import _logits_plan, _tiles, _validate, reference
 from . import arguments as _arguments
 from ._checks import check_address, expect, refuse_gradients
 from ._launch import Gpu, Launch, Spec, gpu_of, output, planned, runs_kernel
@@ -31,11 +31,11 @@ def planner(capability: int) -> ModuleType:
     """It has `paged_spec`, `ragged_spec`, `plan_paged` and `plan_ragged`."""
     # These imports are late because with TRITON_INTERPRET, Gluon cannot call Triton's functions.
     if capability == 90 and not knobs.runtime.interpret:
-        from . import _wide_ragged
+        from ._sm90 import plan as hopper
 
-        return _wide_ragged
+        return hopper
     if not _tiles.has_tmem(capability):
-        return _logits_sm90
+        return _logits_plan
     from ._sm100 import plan
 
     return plan

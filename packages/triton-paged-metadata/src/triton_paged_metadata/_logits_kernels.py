@@ -1,4 +1,4 @@
-"""The indexer's logits on Hopper, and the kernels that clean them on any GPU.
+"""The indexer's logits in plain Triton, for any GPU, and the kernels that clean them.
 
 A product has keys on its rows, and the heads of a few tokens on its columns. A thread then holds
 whole runs of one key's heads, and sums them in its own registers. Programs are small and several

@@ -67,6 +67,7 @@ def precompile(
     specs: list[Spec] = [_schedule.SPEC, _csr.SPEC, *_logits.clean_specs(logits_dtype)]
     specs += [planner.paged_spec(tokens, heads, dim, page_size, types) for tokens in (1, 2, 4)]
     specs += [planner.ragged_spec(heads, dim, types), _topk.topk_spec(k, logits_dtype)]
+    specs += [_topk.topk_spec(k, logits_dtype, staged=_topk.can_stage(k, capability))]
     for dtype in dtypes:
         expect(dtype in SOURCES, "dtypes", f"be among {SOURCES}", dtype, TypeError)
         plain = torch.bfloat16 if dtype == torch.float32 else dtype

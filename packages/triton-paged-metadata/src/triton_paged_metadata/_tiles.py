@@ -34,9 +34,16 @@ class Registers(NamedTuple):
     loaders: int  # the MMA's warp too
 
 
-#: By a product's most columns, tokens x heads. A stage holds keys; a paged tile takes two, as its
-#: page id is fetched as far ahead of it as it is ahead of the product.
+SM90_PAGED_KEYS = 64  # the rows of a warp group's MMA
+#: By a product's most columns, tokens x heads. More pages in flight were slower.
 SM90_PAGED = {
+    64: LogitsTile(SM90_PAGED_KEYS, 4, 2, 3),
+    128: LogitsTile(SM90_PAGED_KEYS, 4, 2, 3),
+    256: LogitsTile(SM90_PAGED_KEYS, 4, 2, 2),
+}
+#: For the Triton kernel. A tile takes two stages, as its page id is fetched as far ahead of it as
+#: it is ahead of the product.
+PORTABLE_PAGED = {
     64: LogitsTile(64, 4, 5, 4),
     128: LogitsTile(64, 4, 5, 3),
     256: LogitsTile(64, 4, 7, 2),
@@ -54,6 +61,11 @@ TOPK = dict.fromkeys((90, 100), TopkTile(65536, 4, 65536, 16384))
 def has_tmem(capability: int) -> bool:
     """Whether products land in tensor memory."""
     return capability // 10 in (10, 11)
+
+
+def has_large_shared_memory(capability: int) -> bool:
+    """227 KiB for a program. Those of compute capability 12 give it 99."""
+    return capability == 90 or has_tmem(capability)
 
 
 def choose(table: dict[int, T], capability: int) -> T:

@@ -9,15 +9,16 @@ from triton import next_power_of_2
 
 from . import _tiles, _validate, reference
 from . import arguments as _arguments
-from ._checks import expect, strides
+from ._checks import ALIGN_BYTES, expect, strides
 from ._formats import MOST
 from ._launch import Launch, Spec, gpu_of, output, planned, runs_kernel
 from ._topk_kernel import topk
 from ._topk_list import COUNT_WORDS
 from ._topk_search import OWN
+from ._wrappers import waited_for
 
 MOST_K = 8192
-_WARPS, RESIDENT = 16, 2  # of a program; programs an SM
+_WARPS, RESIDENT = 16, 2  # of a program; programs an SM, unless one stages its row
 _TILE = 32 * _WARPS * OWN.value
 
 
@@ -32,21 +33,31 @@ def _room(k: int) -> int:
     return max(2 * next_power_of_2(k), _TILE)
 
 
-def topk_spec(k: int, dtype: torch.dtype = torch.float32) -> Spec:
+def can_stage(k: int, capability: int) -> bool:
+    """Whether the ring and both lists fit shared memory."""
+    return _room(k) == _TILE and _tiles.has_large_shared_memory(capability)
+
+
+def topk_spec(k: int, dtype: torch.dtype = torch.float32, staged: bool = False) -> Spec:
     expect(k <= MOST_K, "k", f"be at most {MOST_K}", k, NotImplementedError)
-    pointers, registers = (dtype, *(torch.int32,) * 5), _tiles.registers(_WARPS, RESIDENT)
-    return Spec(topk, pointers, (_room(k),), _WARPS, registers=registers, starts_early=True)
+    pointers = (dtype, *(torch.int32,) * 5)
+    registers = _tiles.registers(_WARPS, 1 if staged else RESIDENT)
+    return Spec(topk, pointers, (_room(k), staged), _WARPS, registers=registers, starts_early=True)
 
 
 @planned
-def _plan(*arguments: Any) -> _Plan:
+def _plan(is_aligned: bool, *arguments: Any) -> _Plan:
+    """`is_aligned` is about the logits' address. Bulk copies need that of every row."""
     shape = _arguments.check_topk(*arguments)
     logits, lengths, k, starts, table, page_size, out = arguments
     wanted = "be torch.float32 or torch.bfloat16"
     expect(logits.dtype != torch.float64, "logits", wanted, logits.dtype, TypeError)
     (rows, columns), gpu = logits.shape, gpu_of(logits.device)
-    launch = partial(Launch, topk_spec(int(k), logits.dtype), logits.device)
     tile, is_crowded = _tiles.choose(_tiles.TOPK, gpu.capability), rows > gpu.sms
+    row_bytes = [n * logits.itemsize for n in (columns, *strides("logits", logits))]
+    is_aligned &= starts is None and not any(n % ALIGN_BYTES for n in row_bytes)
+    staged = is_aligned and not is_crowded and columns > _TILE and can_stage(int(k), gpu.capability)
+    launch = partial(Launch, topk_spec(int(k), logits.dtype, staged), logits.device)
     early = 0 if is_crowded or starts is not None or columns <= k else min(columns, _TILE)
     lengths, paging = lengths[:, None] if lengths.dim() == 1 else lengths, (1, 0, 0, 0)
     if table is not None and rows:
@@ -64,7 +75,9 @@ def _plan(*arguments: Any) -> _Plan:
         return _Plan(shape, 0, [launch(rows if k else 0, False, 1, MOST, early, *scalars)])
     listing = launch(rows * parts, True, parts, longest_whole, 0, *scalars)
     choosing = launch(rows, False, parts, longest_whole, early, *scalars)
-    return _Plan(shape, rows * parts * (room + COUNT_WORDS.value), [listing, choosing])
+    return _Plan(
+        shape, rows * parts * ((1 + staged) * room + COUNT_WORDS.value), [listing, choosing]
+    )
 
 
 def topk_indices(
@@ -110,7 +123,9 @@ def topk_indices(
         return reference.topk_indices(
             logits, lengths, k, starts=starts, page_table=page_table, page_size=page_size, out=out
         )
-    plan = _plan(*arguments)
+    plan = _plan(True, *arguments)
+    if waited_for(logits).data_ptr() % ALIGN_BYTES:
+        plan = _plan(False, *arguments)
     out = output(out, plan.shape, torch.int32, logits)
     scratch = lengths.new_empty(plan.scratch) if plan.scratch else None
     # An absent tensor is never read.

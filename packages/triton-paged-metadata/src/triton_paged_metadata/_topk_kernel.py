@@ -1,7 +1,7 @@
 """Exact top-k. A program takes a row, and the code is a thread's: see `_threads.py`.
 
-1. If the row is long, list the columns that may win (`_topk_list.py`). A launch before this one
-   may have done so, with a program for each part of the row.
+1. If the row is long, list the columns that may win (`_topk_list.py`, `_topk_staged.py`). A launch
+   before this one may have done so, with a program for each part of the row.
 2. Find the k-th best of the list or of the short row (`_topk_search.py`).
 3. Write out the winners, in order.
 
@@ -31,7 +31,7 @@ from ._threads import (
     thread_index,
     transpose_bits,
 )
-from ._topk_list import COUNT_WORDS, WINDOW, join_lists, list_columns, sample_floor, save_list
+from ._topk_list import WINDOW, join_lists, list_columns, sample_floor, save_list
 from ._topk_search import (
     BINS,
     HISTOGRAM,
@@ -43,6 +43,7 @@ from ._topk_search import (
     search,
     warp_has_entries,
 )
+from ._topk_staged import list_staged, open_ring, ring_bytes
 
 MISSING_INDEX = gl.constexpr(_formats.MISSING_INDEX)
 WINNERS = HISTOGRAM  # a tile's take its place once the search is over
@@ -100,7 +101,7 @@ def _write_winners(
 ) -> gl.tuple:
     """Of the tile from entry `first`. Returns how many, and how many of them were ties."""
     THREADS: gl.constexpr = 32 * gl.num_warps()
-    row, count, is_listed = entries
+    row, count, is_listed = entries[0], entries[1], entries[2]
     low, high, ties, all_win, has_nan = found
     marks = 0
     if warp_has_entries(count - first):
@@ -193,15 +194,21 @@ def topk(
     page_size: gl.int32,
     out_stride: gl.int64,
     ROOM: gl.constexpr,
+    STAGED: gl.constexpr,
 ) -> None:
     """A program takes a row; or with `only_lists`, one of its `parts`, for the next launch.
 
     Rows of up to `longest_whole` columns have no parts. `early` columns are prefetched before the
     row's length is known, and `ahead` during the sample. `sharing` rows have one row of the table.
-    Without a table, `page_size` is 0.
+    Without a table, `page_size` is 0. A STAGED row comes through shared memory.
     """
-    # The list; then 512 bytes of small things, and the histogram or up to k winners.
-    shared = reserve_shared(4 * ROOM + 512 + max(4 * BINS, 2 * ROOM)) + 4 * ROOM
+    # The ring and the lists; then 512 bytes of small things, and the histogram or up to k winners.
+    LISTS: gl.constexpr = 2 if STAGED else 1
+    RING: gl.constexpr = ring_bytes(logits.dtype.element_ty, 32 * gl.num_warps())
+    BEFORE: gl.constexpr = 4 * LISTS * ROOM + (RING if STAGED else 0)
+    shared = reserve_shared(BEFORE + 512 + max(4 * BINS, 2 * ROOM)) + BEFORE
+    if STAGED:
+        open_ring(shared)
     index = _divide(gl.program_id(0), gl.where(only_lists != 0, parts, 1))
     request = _divide(index, tokens)
     lengths += request * lengths_stride + (index - request * tokens) * lengths_token_stride
@@ -221,7 +228,7 @@ def topk(
 
     count, has_parts = 0, length > longest_whole
     if has_parts & (only_lists == 0):
-        count = join_lists(scratch + index * parts * (ROOM + COUNT_WORDS), parts, shared, ROOM)
+        count = join_lists(scratch, parts, shared, ROOM, LISTS)
     elif has_parts | ((length > ROOM) & (only_lists == 0)):
         begin, size = 0, length
         if has_parts:
@@ -231,15 +238,18 @@ def topk(
             size = gl.minimum(length - begin * WINDOW, share * WINDOW)
             begin *= WINDOW
         if size > 0:
-            floor = sample_floor(row, length, k, (begin, size), ahead, shared)
-            count = list_columns(row, length, (begin, size), floor, shared, ROOM)
+            floor = sample_floor(row, length, k, (begin, size), ahead, shared, ROOM, STAGED)
+            if STAGED:
+                count = list_staged(row, (begin, size), floor, shared, ROOM)
+            else:
+                count = list_columns(row, length, (begin, size), floor, shared, ROOM)
         if has_parts:
-            save_list(scratch + gl.program_id(0) * (ROOM + COUNT_WORDS), count, shared, ROOM)
+            save_list(scratch, count, shared, ROOM, LISTS)
     if only_lists == 0:
         if length > k:
             is_listed = (count >= k) & (count <= ROOM)
-            entries = row, gl.where(is_listed, count, length), is_listed
-            _select(entries, k, out, paging, shared)
+            count, values = gl.where(is_listed, count, length), shared - 4 * ROOM
+            _select((row, count, is_listed, values if STAGED else None), k, out, paging, shared)
         else:
             _keep_all(row, length, k, gl.where(outside, MISSING_INDEX, -1), out, paging)
 

@@ -34,6 +34,7 @@ from ._topk_search import (
     search,
     warp_has_entries,
 )
+from ._topk_staged import fill_ring
 
 WINDOW = gl.constexpr(1024)  # the columns that a warp compares with the floor at once
 COUNT_WORDS = gl.constexpr(32)  # after a saved list: its count, and padding
@@ -47,11 +48,13 @@ def sample_floor(
     part: gl.tuple,
     ahead: gl.tensor,
     shared: gl.tensor,
+    ROOM: gl.constexpr,
+    STAGED: gl.constexpr,
 ) -> gl.tensor:
-    """A logit that k columns very probably reach. Meanwhile `part` of the row comes into L2.
+    """A logit that k columns very probably reach. Meanwhile `part` of the row sets out.
 
     The sample is runs of 16 columns, `step` apart. In a very long row, where winners are rare, an
-    entry is the best of several.
+    entry is the best of several. The part goes to the ring, or its first `ahead` columns to L2.
     """
     TILE: gl.constexpr = 32 * gl.num_warps() * OWN
     count = gl.minimum(gl.maximum(length >> 3, 2048) & -512, TILE)
@@ -63,7 +66,10 @@ def sample_floor(
         for layer in range(layers):
             more = load_strided(first + layer * (count >> 4) * step, step, OWN)
             keys = gl.minimum(keys, key_of(more))
-    prefetch(row + part[0], gl.minimum(part[1], ahead))
+    if STAGED:
+        fill_ring(row, part, shared, ROOM)
+    else:
+        prefetch(row + part[0], gl.minimum(part[1], ahead))
     # Of the n winners that the sample should have, 1.5n + 16 is over 5 standard deviations away.
     rank = quotient(24 * k, step) + 16
     return logit_of(search(keys, (row, count), rank, rank >> 3, shared)[1])
@@ -108,33 +114,41 @@ def list_columns(
 
 
 @gluon.jit
-def save_list(saved: gl.tensor, count: gl.tensor, shared: gl.tensor, ROOM: gl.constexpr) -> None:
-    """Its columns, and their count at index ROOM."""
-    store_global(saved + ROOM, count, thread_index() == 0)
+def save_list(
+    scratch: gl.tensor, count: gl.tensor, shared: gl.tensor, ROOM: gl.constexpr, LISTS: gl.constexpr
+) -> None:
+    """Its columns, their logits if there are two LISTS, and the count."""
+    saved = scratch + gl.program_id(0) * (LISTS * ROOM + COUNT_WORDS)
+    store_global(saved + LISTS * ROOM, count, thread_index() == 0)
     entry = thread_index()
     while entry < gl.minimum(count, ROOM):
-        store_global(saved + entry, load_shared(list_address(shared, entry)), True)
+        for first in gl.static_range(0, LISTS * ROOM, ROOM):
+            word = load_shared(list_address(shared, first + entry))
+            store_global(saved + first + entry, word, True)
         entry += 32 * gl.num_warps()
 
 
 @gluon.jit
 def join_lists(
-    saved: gl.tensor, parts: gl.tensor, shared: gl.tensor, ROOM: gl.constexpr
+    scratch: gl.tensor, parts: gl.tensor, shared: gl.tensor, ROOM: gl.constexpr, LISTS: gl.constexpr
 ) -> gl.tensor:
-    """A warp copies a part's. It loads the first columns before it knows how many there are."""
+    """A warp copies a part's. It loads the first entries before it knows how many there are."""
+    WORDS: gl.constexpr = LISTS * ROOM + COUNT_WORDS
     warp, lane = thread_index() >> 5, thread_index() & 31
-    counts = gl.load(saved + lane * (ROOM + COUNT_WORDS) + ROOM, lane < parts, other=0)
-    offset = 32 * own_range(16)
-    source = saved + gl.minimum(warp, parts - 1) * (ROOM + COUNT_WORDS) + lane
-    columns = gl.load(source + offset)
+    saved = scratch + gl.program_id(0) * parts * WORDS
+    counts = gl.load(saved + lane * WORDS + LISTS * ROOM, lane < parts, other=0)
+    entry = 32 * (own_range(16 * LISTS) % 16)
+    offset = entry + own_range(16 * LISTS) // 16 * ROOM
+    source = saved + gl.minimum(warp, parts - 1) * WORDS + lane
+    words = gl.load(source + offset)
     count, before = warp_sum(counts), warp_sum(gl.where(lane < warp, counts, 0))
     left = warp_sum(gl.where((lane == warp) & (count <= ROOM), counts, 0)) - lane
     place = list_address(shared, before + lane)
     while left > 0:
-        store_shared(place - 4 * offset, columns, offset < left)
+        store_shared(place - 4 * offset, words, entry < left)
         left, source, place = left - 512, source + 512, place - 4 * 512
         if left > 0:
-            columns = gl.load(source + offset)
+            words = gl.load(source + offset)
     sync_threads()
     return count
 

@@ -28,6 +28,7 @@ BINS = gl.constexpr(1 << BITS.value)
 # Shared memory, in bytes from `shared`. The list lies before it, and grows downwards.
 SUMS = gl.constexpr(0)  # two sets of slots for `prefix_sum`
 FOUND = gl.constexpr(256)  # what a histogram showed
+BARRIERS = gl.constexpr(288)  # of the ring in `_topk_staged.py`
 HISTOGRAM = gl.constexpr(384)  # and one more bin, for the keys that are outside it
 
 
@@ -61,15 +62,22 @@ def load_keys(entries: gl.tuple, first: gl.tensor, shared: gl.tensor) -> gl.tens
     """Of the tile from entry `first`. Half a warp has 256 entries, and a lane every 16th of them.
 
     Entries are the listed columns, or else all. The padding is -inf, and loses its ties because it
-    comes last.
+    comes last. `logits` is the address of the listed columns' logits, or None.
     """
-    row, count, is_listed = entries
+    row, count, is_listed, logits = entries
     first += (thread_index() & -16) * OWN + (thread_index() & 15)
     offset = 16 * own_range(OWN)
     # The masks are spelt differently, or the compiler would work them out first and spill them.
     if is_listed:
-        column = load_shared(list_address(shared, first) - 4 * offset)
-        x = gl.load(row + column, offset < count - first, other=float("-inf"))
+        if logits is None:
+            column = load_shared(list_address(shared, first) - 4 * offset)
+            x = gl.load(row + column, offset < count - first, other=float("-inf"))
+        else:
+            bits = load_shared(list_address(logits, first) - 4 * offset)
+            if row.dtype.element_ty == gl.bfloat16:
+                bits = bits.to(gl.int16)
+            x = bits.to(row.dtype.element_ty, bitcast=True)
+            x = gl.where(offset < count - first, x, float("-inf")).to(x.dtype)
     else:
         x = gl.load(row + first + offset, offset <= count - 1 - first, other=float("-inf"))
     return key_of(x)

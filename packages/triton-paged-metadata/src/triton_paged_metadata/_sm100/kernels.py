@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.blackwell import tma
 
 from .._cache import hash_in_order
+from .._threads import follow_previous_kernel
 from .keys import PagedKeys, RaggedKeys, load_paged, load_ragged
 from .pipelines import allocate
 from .scores import Logits, multiply, sum_heads
@@ -122,6 +123,7 @@ def paged_logits(
         table_keys=table_keys,
     )
     tasks, k_pipeline, scores = allocate(q, GROUPS, Q_STAGES, K_STAGES, S_STAGES)
+    follow_previous_kernel()  # so that top-k's launch overlaps this kernel
     logits = Logits(out, out_stride, from_start=gl.to_tensor(0))
     _start_roles(
         (tasks, k_pipeline, scores), logits,

@@ -1,4 +1,4 @@
-"""Specs and launches of the logits on a GPU without tensor memory."""
+"""Specs and launches of the logits' Triton kernels, which run on any GPU."""
 
 from collections.abc import Callable
 
@@ -33,8 +33,15 @@ def ragged_tile(heads: int) -> tuple[LogitsTile, int, int]:
     return fit(_tiles.SM90_RAGGED, _MOST_TOKENS, heads)
 
 
-def paged_spec(tokens: int, heads: int, dim: int, page: int, types: Types = FLOAT32_TYPES) -> Spec:
-    tile, tokens, heads = fit(_tiles.SM90_PAGED, tokens, heads)
+def paged_spec(
+    tokens: int,
+    heads: int,
+    dim: int,
+    page: int,
+    types: Types = FLOAT32_TYPES,
+    tiles: dict[int, LogitsTile] = _tiles.PORTABLE_PAGED,
+) -> Spec:
+    tile, tokens, heads = fit(tiles, tokens, heads)
     return Spec(
         kernels.paged_logits,
         pointers=(FP8, torch.uint8, types.weights, I32, I32, I32, I32, types.out),
@@ -61,22 +68,29 @@ def ragged_spec(heads: int, dim: int, types: Types = FLOAT32_TYPES) -> Spec:
 
 
 def plan_paged(call: PagedCall, sms: int) -> Callable[..., None]:
-    batch, tokens, heads, dim = call.q.shape
-    tile, grouped, _ = fit(_tiles.SM90_PAGED, tokens, heads)
+    _, tokens, heads, dim = call.q.shape
+    spec = paged_spec(tokens, heads, dim, call.kv_cache.shape[1], call.types)
+    return paged_launch(spec, call, sms, fit(_tiles.PORTABLE_PAGED, tokens, heads)[0].resident)
+
+
+def paged_launch(
+    spec: Spec, call: PagedCall, sms: int, resident: int, *scalars: int
+) -> Callable[..., None]:
+    """With `resident` programs for each SM. `scalars` follow the kernel's usual ones."""
+    (batch, tokens, heads, _), grouped = call.q.shape, spec.constants[0]
     groups, parts = cdiv(tokens, grouped), len(call.schedule) - 1
-    slots = tile.resident * max(1, sms // parts)
+    slots = resident * max(1, sms // parts)
     splits = max(1, slots // max(groups, 1))
     launch = Launch(
-        paged_spec(tokens, heads, dim, call.kv_cache.shape[1], call.types), call.q.device,
-        parts * splits * groups if batch and call.max_context_len else 0,
+        spec, call.q.device, parts * splits * groups if batch and call.max_context_len else 0,
         batch, tokens, heads, call.pages, call.table_keys, call.max_context_len, parts, splits,
         *strides("q", call.q, ALIGN_BYTES), call.page_stride, *weights_layout(call),
         *call.lens_layout, *strides("page_table", call.page_table),
-        *strides("schedule", call.schedule), call.out_stride,
+        *strides("schedule", call.schedule), call.out_stride, *scalars,
     )  # fmt: skip
 
     def score(*tensors: Tensor, requests: Tensor) -> None:
-        """Each row reads its own keys, so `requests` is of no use."""
+        """Each row reads its own keys, so the kernel has no use for `requests`."""
         launch(*tensors)
 
     return score

@@ -4,16 +4,16 @@ Two programs are too few to hide each other's sums. So a program sums half of it
 other half is multiplied, which needs Gluon. All else is as in `_logits_kernels.py`.
 """
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ._cache import hash_in_order
-from ._logits_inputs import column_range, q_factors, ue8m0
-from ._logits_kernels import checked_range
-from ._threads import sync_threads
+from .._cache import hash_in_order
+from .._logits_inputs import column_range, q_factors, ue8m0
+from .._logits_kernels import checked_range
+from .._threads import sync_threads
+from .sums import here, operand_layout, product_layout, sum_heads, token_and_head
 
 #: Triton 3.8 renamed it.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -23,18 +23,6 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 def _rows_layout(dim: int) -> gl.BlockedLayout:
     """A thread copies 16 bytes of a row."""
     return gl.BlockedLayout([1, 16], [512 // dim, dim // 16], [4, 1], [1, 0])
-
-
-@gluon.constexpr_function
-def operand_layout(dim: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=dim, element_bitwidth=8, rank=2)
-
-
-@gluon.jit
-def _token_and_head(column: gl.tensor, TOKENS: gl.constexpr) -> gl.tuple:
-    return (column // 2 % TOKENS).to(gl.int64), (column // (2 * TOKENS) * 2 + column % 2).to(
-        gl.int64
-    )
 
 
 @gluon.jit
@@ -53,35 +41,19 @@ def _load_half(
     q, q_stride, q_head_stride = queries
     weights, weights_stride, q_scale, has_q_scale, q_scale_stride = factors
     ROWS: gl.constexpr = _rows_layout(DIM)
-    token, head = _token_and_head(FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(1, ROWS)), TOKENS)
+    token, head = token_and_head(FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(1, ROWS)), TOKENS)
     rows = (q + token * q_stride + head * q_head_stride)[:, None]
     exists = (token < tokens) & (head < heads)
     values = gl.load(
         rows + gl.arange(0, DIM, gl.SliceLayout(0, ROWS))[None, :], exists[:, None], other=0.0
     )
     operand = gl.allocate_shared_memory(gl.float8e4nv, [COLUMNS, DIM], operand_layout(DIM), values)
-    token, head = _token_and_head(FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(0, MMA)), TOKENS)
+    token, head = token_and_head(FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(0, MMA)), TOKENS)
     exists = (token < tokens) & (head < heads)
     w = gl.load(weights + token * weights_stride + head, exists, other=0.0).to(gl.float32)
     if q_scale is not None:
         w *= q_factors(q_scale + token * q_scale_stride + head, exists & (has_q_scale != 0))
     return operand.permute((1, 0)), w
-
-
-@gluon.jit
-def _sum_heads(scores: gl.tensor, weights: gl.tensor, TOKENS: gl.constexpr) -> gl.tensor:
-    """(keys, tokens)."""
-    KEYS: gl.constexpr = scores.shape[0]
-    HEADS: gl.constexpr = scores.shape[1] // TOKENS
-    terms = gl.maximum(scores, 0.0, tl.PropagateNan.ALL) * weights[None, :]
-    terms = gl.permute(gl.reshape(terms, (KEYS, HEADS // 2, TOKENS, 2)), (0, 2, 1, 3))
-    return gl.sum(gl.reshape(terms, (KEYS, TOKENS, HEADS)), 2)
-
-
-@gluon.jit
-def _here(x: gl.tensor) -> gl.tensor:
-    """Or the compiler would put off a sum until after the product that needs its registers."""
-    return gl.inline_asm_elementwise("", "=f,0", [x], gl.float32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -135,9 +107,9 @@ def wide_ragged_logits(
 ) -> None:
     """It has the parameters and the programs of `ragged_logits`, but `k` is a tensor map."""
     HALF: gl.constexpr = TOKENS * HEADS // 2
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 32])
+    MMA: gl.constexpr = product_layout(HALF)
     zeros = gl.zeros([KEYS, HALF], gl.float32, MMA)
-    SUMS: gl.constexpr = _sum_heads(zeros, gl.sum(zeros, 0), TOKENS).type.layout
+    SUMS: gl.constexpr = sum_heads(zeros, gl.sum(zeros, 0), TOKENS).type.layout
     program = gl.num_programs(0) - 1 - gl.program_id(0)  # causal rows: the longest first
     first_row = (program // splits * TOKENS).to(gl.int64)
     row = first_row + gl.arange(0, TOKENS, gl.SliceLayout(0, SUMS))
@@ -196,12 +168,12 @@ def wide_ragged_logits(
             count += 1
             slot = (count % STAGES).to(gl.int32)
             mbarrier.wait(full.index(slot), (count // STAGES & 1).to(gl.int32), step < stop - first)
-            sums = _here(_sum_heads(scores, w0, TOKENS))
+            sums = here(sum_heads(scores, w0, TOKENS))
             scores = hopper.warpgroup_mma_wait(0, [product])
             product = _multiply(tiles.index(slot), q0, zeros)
             used = ((count + STAGES - 1) % STAGES).to(gl.int32)
             _fetch(k, (tiles, full), used, first + far, far < stop - first)
-            sums += _sum_heads(scores, w1, TOKENS)
+            sums += sum_heads(scores, w1, TOKENS)
             if UE8M0:
                 scale = ue8m0(scale)
             gl.store(targets + first, sums * scale[:, None], (low <= first) & (high > first))
