@@ -16,6 +16,7 @@ from cute_core.runtime.gpus import Device, device_count
 
 DEVICE = "cuda" if device_count() else "cpu"
 _COMPILED = "deep_gemm", "flash_mla", "flashinfer", "sgl_fa3", "sgl_kernel"
+_HOOKED = "flashinfer.decode.", "deep_gemm.fp8_", "deep_gemm.get_"  # functions, not modules
 
 
 class _EmptyPackage(ModuleType):
@@ -35,7 +36,7 @@ class _EmptyPackages:
 
     def find_spec(self, name, path=None, target=None):
         is_compiled = name.partition(".")[0] in _COMPILED
-        is_compiled &= not name.startswith("flashinfer.decode.")  # a hook must find functions there
+        is_compiled &= not name.startswith(_HOOKED)
         return ModuleSpec(name, self, is_package=True) if is_compiled else None
 
     def create_module(self, spec):

@@ -12,8 +12,11 @@ from sglang.kernels.ops.attention import flash_attention, flash_attention_v4, fl
 from sglang.kernels.ops.attention.dsv4.kv_layout import KVLayout
 from sglang.srt.arg_groups import overrides
 from sglang.srt.layers.attention.dsa import utils as indexer
+from sglang.srt.layers.attention.dsv4 import indexer as v4_indexer
+from sglang.srt.layers.attention.dsv4.metadata import NonPagedIndexerPlan, PagedIndexerMetadata
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor import model_runner
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang_environment import DEVICE
@@ -299,13 +302,13 @@ def test_blackwells_default_sparse_call(target):
     assert (out - wanted).norm() < FP8_LIMIT * wanted.norm()
 
 
-def start_deepseek_v4(window, compressed, **arguments):
+def start_deepseek_v4(window, compressed, *indexers, **arguments):
     pool = SimpleNamespace(
         get_swa_key_layout=lambda: window,
         get_extra_key_layout=lambda layer: compressed,
         layer_mapping=[SimpleNamespace(compress_ratio=4)],
     )
-    start("dsv4", [layer(16, 1, 512)], token_to_kv_pool=pool, arguments=arguments)
+    start("dsv4", [layer(16, 1, 512), *indexers], token_to_kv_pool=pool, arguments=arguments)
 
 
 def v4_call(call):
@@ -357,3 +360,66 @@ def test_deepseek_v4s_layouts(layouts, names, log):
 def test_deepseek_v41s_fused_kernel_is_left_to_sglang(log):
     start_deepseek_v4(KVLayout.V41, KVLayout.V41_FP4, dsv4_attn_backend="flashmla_mega")
     assert len(log()) == 1 and "leaves this model to SGLang: --dsv4-attn-backend" in log()[0]
+
+
+def c4_indexer(**attributes):
+    module = object.__new__(v4_indexer.C4Indexer)
+    torch.nn.Module.__init__(module)
+    usual = {"layer_id": 0, "n_heads": 64, "head_dim": 128, "use_fp4_indexer": False}
+    vars(module).update(usual | attributes)
+    return module
+
+
+def c4_step(module, q, weights, keys, lengths, *, paged):
+    """SGLang's own step, from the rounded queries to the chosen positions. It has one request."""
+    rows, table = len(q), ints(2, 0).repeat(len(q), 1)
+    cache = torch.zeros(3, 64, 132, dtype=torch.uint8)
+    reference.append_indexer_cache(cache, keys, (table[0, :, None] * 64 + ints(*range(64))).ravel())
+    slots, positions = torch.zeros(2, rows, 8, dtype=torch.int32)
+    metadata = PagedIndexerMetadata(256, 64, table, lengths, use_topk_v2=False)
+    plan = NonPagedIndexerPlan(table[:1], lengths[-1:], 0 * lengths, lengths, 128, 128, 128, rows)
+    codes, scales = cache.flatten(1)[table[0]].split([64 * 128, 64 * 4], dim=1)
+    backend = v4_indexer.C4IndexerBackendMixin()
+    vars(backend).update(
+        dsa_topk_backend=v4_indexer.DSATopKBackend.TORCH,
+        hisparse_coordinator=None,
+        token_to_kv_pool=SimpleNamespace(
+            get_index_k_with_scale_buffer=lambda layer_id: cache.flatten(1),
+            get_index_k_scale_buffer=lambda **_: (codes.reshape(128, -1), scales.reshape(128, -1)),
+        ),
+        forward_metadata=SimpleNamespace(
+            indexer_metadata=metadata,
+            core_metadata=SimpleNamespace(
+                positions=lengths, c4_sparse_page_indices=slots, c4_sparse_raw_indices=positions
+            ),
+        ),
+        _forward_prepare_normal=lambda **_: (q, weights[..., None]),
+        _get_nonpaged_indexer_plan=lambda **_: None if paged else plan,
+    )
+    backend.forward_c4_indexer(q, q, module, SimpleNamespace(forward_mode=ForwardMode.EXTEND))
+    return positions
+
+
+@without_a_gpu
+@pytest.mark.parametrize("paged", [True, False])
+def test_deepseek_v4s_indexer_gets_our_logits(paged, log):
+    torch.manual_seed(0)
+    module, lengths = c4_indexer(), ints(0, 5, 70, 128)
+    q, weights = randn(4, 64, 128, dtype=FP8), torch.randn(4, 64)
+    keys = torch.randint(-6, 7, (128, 128)).float().index_fill(1, torch.tensor(0), 7)  # exact
+    with idle_gpu("sm_90a") as loaded:
+        start_deepseek_v4(KVLayout.V4, KVLayout.V4, module)
+        ready = set(loaded)
+        c4_step(module, q, weights, keys, lengths, paged=paged)
+    assert loaded == ready and log()[1].startswith("CUTE runs the indexer's logits")
+    chosen = c4_step(module, q, weights, keys, lengths, paged=paged)
+    wanted = reference.topk_indices(
+        (weights[:, None] @ (q.float() @ keys.T).relu())[:, 0], lengths, 8
+    )
+    assert torch.equal(chosen.sort().values, wanted.sort().values)
+
+
+@without_a_gpu
+def test_an_fp4_indexer_is_left_to_sglang(log):
+    start_deepseek_v4(KVLayout.V4, KVLayout.V4, c4_indexer(use_fp4_indexer=True))
+    assert log()[1] == "CUTE leaves the indexer to SGLang: its cache must be FP8, got FP4."

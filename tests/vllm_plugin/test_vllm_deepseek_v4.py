@@ -72,6 +72,7 @@ class Step:
             max_image_tokens=0,
             is_kv_source=True,
             use_pcp=False,
+            indexer=None,
         )
         context = SimpleNamespace(attn_metadata=self._metadata(ratio))
         buffers = SimpleNamespace(

@@ -20,6 +20,8 @@ from triton.runtime.jit import JITFunction
 from vllm_environment import ON_GPU, free_ports
 
 from benchmarks.engines.random_model import NO_WARM_UPS, options_for
+from cute_attention.compat import vllm as compat
+from cute_attention.integrations.vllm import indexer
 
 #: The longest has three chunks, and more keys than a sparse model keeps.
 PROMPTS = prompts_of(2600, 700, 90, 5, 1, 33)
@@ -105,9 +107,21 @@ def test_like_the_default_backend_over_an_fp8_cache(name):
 
 @pytest.mark.gpu
 def test_deepseek_v4_is_like_the_default(monkeypatch):
-    """Its caches are always FP8."""
+    """Its caches are always FP8. The longest prompt has more compressed keys than it keeps."""
     v4_stand_ins.install(monkeypatch)
+    called = set()
+
+    def noted(function):
+        def call(*arguments, **keywords):
+            called.add(function.__name__)
+            return function(*arguments, **keywords)
+
+        return call
+
+    for name in indexer.FUNCTIONS:
+        monkeypatch.setattr(compat, name, noted(getattr(compat, name)))
     assert_like_the_default("deepseek-v4", GAPS["fp8"])
+    assert called == set(indexer.FUNCTIONS)
 
 
 @pytest.mark.gpu

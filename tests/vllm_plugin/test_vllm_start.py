@@ -186,7 +186,7 @@ def test_an_indexer_of_pooled_keys_needs_no_other_kernel(vllm_config, monkeypatc
     model = SimpleNamespace(index_n_heads=8, index_head_dim=128, index_kpool=16)
     monkeypatch.setattr(vllm_config.model_config, "hf_text_config", model)
     with idle_gpu("sm_90a") as loaded:
-        indexer.take_over(vllm_config, calls := WarmUp("cpu"))
+        indexer.take_over(vllm_config, calls := WarmUp("cpu"), page_sizes=[64])
         ready = set(loaded)
         for page_size in (32, 64):
             calls.indexer_logits(heads=32, dim=128, page_size=page_size)

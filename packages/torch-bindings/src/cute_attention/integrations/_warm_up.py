@@ -18,7 +18,7 @@ from .._ops.sparse import sparse_mla
 from ..compat._images import Images
 
 FP8 = torch.float8_e4m3fn
-INDEXER_PAGE_SIZE = 64  # in both engines, unless the keys are pooled
+INDEXER_PAGE_SIZE = 64  # in both engines, but for GLM-5.3's and DeepSeek-V4.1's
 _LONG_LIST = 2048  # one token's is split between the SMs, so the combine kernel is loaded too
 _WIDE_LOGITS = 1 << 15  # a few such rows may have a top-k kernel of their own
 

@@ -1,14 +1,17 @@
-"""FlashMLA in the backend `dsv4`, for DeepSeek-V4 and V4.1.
+"""FlashMLA in the backend `dsv4`, for DeepSeek-V4 and V4.1; and DeepGEMM in V4's indexer.
 
-The caches, the compressor, the indexer and the lists of slots stay SGLang's.
+The caches, the compressor, the top-k and the lists of slots stay SGLang's.
 """
 
 from collections import Counter
 from typing import Any
 
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec
 
+from ...compat import deep_gemm
 from ...compat.sglang import get_mla_metadata
+from .. import _limits
 from .._deepseek_v4 import FlashMla, Layer
 from .hooks import hook
 
@@ -24,6 +27,9 @@ _FORMATS = {
     "v41_fp4_new": "v41_fp4",
 }
 _PADDED_HEADS = 64
+_V4_INDEXER, _V41_INDEXER = "C4Indexer", "DeepseekV41Indexer"
+_OWN_SCHEDULE = "sglang.kernels.ops.attention.dsv4.get_paged_mqa_logits_metadata"
+_OTHER_LOGITS = "SGLANG_OPT_USE_TILELANG_INDEXER", "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH"
 
 _ours: FlashMla  # a model and its draft have one layout
 
@@ -63,6 +69,26 @@ def take_over(runner: Any, *, deterministic: bool) -> None:
     # On Blackwell, V4.1 would make FlashMLA's schedule itself, or decode with a kernel of its own.
     hook(f"{_BACKEND_MODULE}._maybe_precompute_flashmla_sched_meta", _decline)
     hook(f"{_BACKEND_MODULE}.can_use_swapab_attention", _decline)
+
+
+def indexers_of(model: Any) -> list[Any]:
+    return [x for x in model.modules() if type(x).__name__ in (_V4_INDEXER, _V41_INDEXER)]
+
+
+def why_not_indexers(indexers: list[Any]) -> str | None:
+    if any(type(x).__name__ == _V41_INDEXER or x.use_fp4_indexer for x in indexers):
+        return "its cache must be FP8, got FP4"
+    for name in _OTHER_LOGITS:
+        if getattr(envs, name).get():
+            return f"{name} is set"
+    return _limits.why_not_indexer(indexers[0].n_heads, indexers[0].head_dim)
+
+
+def take_over_indexer() -> None:
+    """The backend imports these at each call, so the hooks are on the libraries."""
+    hook(_OWN_SCHEDULE, deep_gemm.get_paged_mqa_logits_metadata)
+    for name in ("get_paged_mqa_logits_metadata", "fp8_paged_mqa_logits", "fp8_mqa_logits"):
+        hook(f"deep_gemm.{name}", getattr(deep_gemm, name))
 
 
 def _decode(**keywords: Any) -> Any:

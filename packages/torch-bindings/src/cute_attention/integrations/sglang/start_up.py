@@ -16,6 +16,7 @@ from .hooks import info_once, warn_once
 
 _OUR_BACKENDS = "fa3", "fa4", "flashmla", "dsa", "dsv4"
 _OUR_SPARSE_KERNELS = "fa3", "flashmla_auto", "flashmla_kv", "flashmla_sparse", "trtllm"
+_RUNS_LOGITS = "CUTE runs the indexer's logits. Its top-k stays SGLang's."
 
 
 class Layer(NamedTuple):
@@ -81,6 +82,14 @@ def _prepare_deepseek_v4(runner: Any, calls: WarmUp, deterministic: bool) -> Non
     for layer, count in deepseek_v4.layers_of(runner, _modules_of(runner.model)).items():
         layer.warm_up(calls)
         info_once(f"CUTE runs {count} layer{'s' * (count > 1)}: {layer}.")
+    if not (indexers := deepseek_v4.indexers_of(runner.model)):
+        return
+    if reason := deepseek_v4.why_not_indexers(indexers):
+        warn_once(f"CUTE leaves the indexer to SGLang: {reason}.")
+    else:
+        deepseek_v4.take_over_indexer()
+        calls.indexer_logits(heads=indexers[0].n_heads, dim=indexers[0].head_dim)
+        info_once(_RUNS_LOGITS)
 
 
 def _prepare_others(runner: Any, backends: set[str], calls: WarmUp, deterministic: bool) -> None:
@@ -130,7 +139,7 @@ def _prepare_sparse(runner: Any, calls: WarmUp) -> None:
         calls.indexer_logits(**shape)
         if flash_mla.has_bf16_prefill_logits():
             calls.indexer_logits(**shape, logits_dtype=torch.bfloat16, paged=False)
-        info_once("CUTE runs the indexer's logits. Its top-k stays SGLang's.")
+        info_once(_RUNS_LOGITS)
 
 
 def _warm_up(

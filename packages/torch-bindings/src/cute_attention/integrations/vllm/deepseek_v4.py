@@ -1,6 +1,6 @@
 """DeepSeek-V4 and V4.1. Their layers choose no backend, so their calls of FlashMLA are rebound.
 
-The caches, the compressor, the indexer and the lists of slots stay vLLM's.
+The caches, the compressor and the lists of slots stay vLLM's. `indexer` has the indexer's logits.
 """
 
 import sys
@@ -15,6 +15,7 @@ FUNCTIONS = "flash_mla_with_kvcache", "flash_mla_sparse_fwd"
 #: Each has a class of this name. Its subclasses have fused kernels of their own.
 _MODULES = "vllm.models.deepseek_v4.nvidia.flashmla", "vllm.models.deepseek_v41.nvidia.flashmla"
 _CLASS = "DeepseekV4FlashMLAAttention"
+_CANDIDATE_SCORERS = "CandidateIndexer", "SparseMQAIndexer"  # Hopper's and Blackwell's
 
 
 def is_ours(layer: Any) -> bool:
@@ -27,6 +28,20 @@ def kind_of(layer: Any) -> Layer:
     compressed = "v41_fp4" if layer.kv_cache_dtype == "nvfp4_ds_mla" else window
     has_two = layer.compress_ratio > (0 if is_v41 else 1)  # V4 gives a ratio of 1 for none
     return Layer(layer.n_local_heads, window, compressed if has_two else None)
+
+
+def indexer_page_sizes(layers: list[Any]) -> set[int]:
+    """In compressed keys, of layers that have an indexer."""
+    return {
+        tokens // cache.compress_ratio
+        for cache in (layer.indexer.k_cache for layer in layers)
+        for tokens in cache.get_attn_backend().get_supported_kernel_block_sizes()
+    }
+
+
+def scores_only_candidates(layer: Any) -> bool:
+    """V4.1's later indexers do, with other kernels than those that `indexer` rebinds."""
+    return type(layer.indexer.indexer_op).__name__ in _CANDIDATE_SCORERS
 
 
 def take_over(layer: Any) -> None:

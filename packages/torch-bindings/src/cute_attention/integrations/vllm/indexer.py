@@ -6,6 +6,7 @@ with the rotary embedding.
 """
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from vllm.config import get_layers_from_vllm_config
@@ -13,7 +14,7 @@ from vllm.utils import deep_gemm
 
 from ...compat import vllm as ours
 from .. import _limits
-from .._warm_up import INDEXER_PAGE_SIZE, WarmUp
+from .._warm_up import WarmUp
 from . import indexer_steps
 from .backend import logger
 from .sparse import Routing
@@ -31,13 +32,13 @@ def rebind(name: str, function: Any) -> None:
             setattr(module, name, function)
 
 
-def take_over(vllm_config: Any, calls: WarmUp) -> None:
+def take_over(vllm_config: Any, calls: WarmUp, page_sizes: Iterable[int]) -> None:
     """For the rest of the worker's process."""
     for name in FUNCTIONS:
         rebind(name, getattr(ours, name))
     model = vllm_config.model_config.hf_text_config
     formats = indexer_steps.Formats.of(vllm_config)
-    heads, page_sizes = model.index_n_heads, (INDEXER_PAGE_SIZE,)
+    heads = model.index_n_heads
     if getattr(model, "index_kpool", 1) > 1:  # GLM-5.3, whose page size is chosen later
         heads, page_sizes = max(heads, _LEAST_POOLED_HEADS), deep_gemm.get_paged_mqa_page_sizes()
     for page_size in page_sizes:

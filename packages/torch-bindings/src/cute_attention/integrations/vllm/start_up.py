@@ -10,7 +10,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 
-from .._warm_up import WarmUp
+from .._warm_up import INDEXER_PAGE_SIZE, WarmUp
 from . import deepseek_v4, indexer
 from .backend import CuteBackend, logger
 from .selection import left_to_vllm
@@ -44,12 +44,21 @@ def prepare(vllm_config: Any) -> None:
     for kind, layers in v4_layers.items():
         logger.info_once("CUTE runs %s: %s.", _count(layers), str(kind))
         kind.warm_up(calls)
-    if any(isinstance(layers[0].impl, SparseImpl) for layers in ours.values()):
-        if why_not := why_not_indexer(vllm_config):
-            logger.warning_once("CUTE leaves the indexer to DeepGEMM: %s.", why_not)
-        else:
-            indexer.take_over(vllm_config, calls)
+    indexed = [x for layers in v4_layers.values() for x in layers if x.indexer is not None]
+    if indexed or any(isinstance(layers[0].impl, SparseImpl) for layers in ours.values()):
+        _prepare_indexer(vllm_config, calls, indexed)
     logger.info_once("CUTE's kernels are ready, after %.1f s.", time.monotonic() - began)
+
+
+def _prepare_indexer(vllm_config: Any, calls: WarmUp, v4_layers: list[Any]) -> None:
+    if why_not := why_not_indexer(vllm_config):
+        logger.warning_once("CUTE leaves the indexer to DeepGEMM: %s.", why_not)
+        return
+    page_sizes = deepseek_v4.indexer_page_sizes(v4_layers) or {INDEXER_PAGE_SIZE}
+    indexer.take_over(vllm_config, calls, page_sizes)
+    if left := list(filter(deepseek_v4.scores_only_candidates, v4_layers)):
+        reason = "it scores only candidate blocks"
+        logger.warning_once("CUTE leaves the indexer of %s to vLLM: %s.", _count(left), reason)
 
 
 def _is_of_an_indexer(backend: Any) -> bool:
