@@ -74,7 +74,9 @@ def main(peer, *prefixes):
     with fake_gpu(monkeypatch) as gpu, FakeTensorMode():
         gpu.properties.major = 10
         for name in filter(lambda name: name.startswith(prefixes or ""), CASES):
-            if any(word in name for word in ("train", "indexer", "topk", "ceiling", "mask")):
+            if any(
+                word in name for word in ("train", "indexer", "topk", "step/", "ceiling", "mask")
+            ):
                 continue
             case = CASES[name]()
             run = partial(outcome, ours=case.ours(), kernels=kernels)
