@@ -232,7 +232,9 @@ def test_a_chunk_that_would_end_long_after_the_others_is_split(target, monkeypat
     """A request has tiles for a third of the SMs."""
     run_steps_beside(monkeypatch, False)
     heads = target.device.sm_count // 6
-    qkv, options = make_batch(target, [140] * len(keys), keys, 64, (heads, heads))
+    tokens = 12 + (128 if target.arch == "sm_90a" else 256)  # two tiles
+    keys = [max(n, tokens) for n in keys]
+    qkv, options = make_batch(target, [tokens] * len(keys), keys, 64, (heads, heads))
     workspace = attention_workspace(qkv[0], qkv[2], **options).fill_(1)
     check(*qkv, causal=True, through=partial(attention, workspace=workspace), **options)
     assert ((workspace != 1).sum() > 128 * 128) == is_split

@@ -19,7 +19,6 @@ MOST_PARTIALS = 32
 SECTOR = 32
 #: A warp's table of the weights in a merge, and what it sets aside during its main loop.
 WEIGHTS_BYTES, PARKED_BYTES = MOST_PARTIALS * GROUP_ROWS * 4, 128
-_O_AND_Q_REGISTERS = 144
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class DecodeConfig:
     tile_n: int  # keys in a block, which one warp takes
     stages: int  # of K, and of V
     warps: int
+    state_registers: int  # the most for O, Q and the softmax
     variant: str = ""  # a `variants.program`
     # The most that a warp sums in one accumulator, which truncates; see `SegmentSum`.
     segment_blocks: int = 2048
@@ -71,7 +71,8 @@ class DecodeConfig:
 
     @property
     def q_in_registers(self) -> bool:
-        return self.outputs + self.tile_m * self.qk_dim // (2 * WARP_SIZE) <= _O_AND_Q_REGISTERS
+        q, softmax = self.tile_m * self.qk_dim // (2 * WARP_SIZE), 4 * self.row_groups
+        return self.outputs + q + softmax <= self.state_registers
 
     def block_bytes(self, dim: int) -> int:
         """Of a block of K or V in shared memory."""

@@ -21,6 +21,8 @@ _TILE_ROWS = 8, 16, 24, 32
 class Heuristics(NamedTuple):
     #: Bytes of K and V that a warp keeps in flight.
     ring_bytes: int
+    #: Q stays in registers if it fits so many, with O and the softmax. With more, the loop spills.
+    state_registers: int
     #: What starting and ending a tile costs a warp, in key blocks.
     tile_overhead: int
     #: A KV split has at least so many key blocks for each warp of its team.
@@ -49,6 +51,7 @@ class Heuristics(NamedTuple):
 
 _H100 = Heuristics(
     ring_bytes=16 << 10,
+    state_registers=156,
     tile_overhead=3,
     shortest_split=2,
     idle_share=1 / 8,
@@ -63,7 +66,7 @@ _H100 = Heuristics(
     long_step_bytes=256 << 20,
 )
 #: Blackwell has not been measured, so it starts from the H100's numbers.
-HEURISTICS = by_family(sm90=_H100, sm100=_H100)
+HEURISTICS = by_family(sm90=_H100, sm100=_H100._replace(state_registers=152))
 
 
 @cache
@@ -90,6 +93,7 @@ def configs(
             tile_n=keys,
             stages=max(tuned.ring_bytes // (keys * key_bytes), 1),
             warps=8 if key_bytes <= 1024 else 4,
+            state_registers=tuned.state_registers,
             variant=variant,
         )
 
