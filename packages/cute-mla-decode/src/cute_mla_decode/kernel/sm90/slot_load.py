@@ -28,9 +28,8 @@ class SlotLoader(Loader):
                 if own < end:
                     self.load_keys(own, self.item(tile_idx, own))
                 if const_expr(self.config.dequantises):
-                    asm("cp.async.commit_group;")
                     if own - late >= first:
-                        self.dequantise(self.item(tile_idx, own - late), late)
+                        self.dequantise(own - late, self.item(tile_idx, own - late))
             step = end
             tile_idx += 1
             tile = self.receive(tile_idx)
@@ -52,8 +51,12 @@ class SlotLoader(Loader):
         if self.config.pv_dequantises:
             self.landed.publish_copies(step)
 
-    def dequantise(self, item: Value, pending: int) -> None:
-        asm(f"cp.async.wait_group {pending};")
+    def dequantise(self, step: Value, item: Value) -> None:
+        if self.config.pv_dequantises:
+            # Not a copy group: racecheck lets nobody read one that its thread has not waited for.
+            self.landed.wait(step)
+        else:
+            asm("cp.async.wait_all;")
         self.quantised_rows(item, *self.own_rows(KEYS)).dequantise()
         fence_for_mma()
         self.keys.publish(item)

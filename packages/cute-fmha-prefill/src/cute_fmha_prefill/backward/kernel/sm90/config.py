@@ -97,12 +97,15 @@ class BackwardSm90(BackwardConfig):
         queries, keys, users = self.tile_m, self.tile_n, ("compute",)
         entry_bytes = _ENTRY_BYTES if self.block_sparse else 0
         statistics = self.statistics_pipe("compute", self.q_stages)
+        grad_out = Pipe(
+            "grad_out", "queries", users, self.q_stages, tile_bytes(queries, self.v_dim)
+        )
         pipes = (
             self.tiles_pipe(followers=("keys", "reduce", "compute")),
             Pipe("k", "keys", users, self.kv_stages, tile_bytes(keys, self.qk_dim)),
             Pipe("v", "keys", users, self.kv_stages, tile_bytes(keys, self.v_dim)),
             Pipe("q", "queries", users, self.q_stages, tile_bytes(queries, self.qk_dim)),
-            Pipe("grad_out", "queries", users, self.q_stages, tile_bytes(queries, self.v_dim)),
+            grad_out._replace(lanes_read=True),  # it frees the statistics too
             statistics._replace(stage_bytes=statistics.stage_bytes + entry_bytes),
             Pipe(
                 "dq_accum",

@@ -89,7 +89,8 @@ class Wide(Compute):
             sync_groups(_P_WRITTEN)
             p_and_slopes = (self.read_p(like=fragments.as_scores(dp)),)
         ds = pin(self.finish_ds(at, p_and_slopes, dp, deltas))
-        self.grad_out.done(at.step_idx)  # which also waits for the warp's loads of P
+        self.grad_out.release(at.step_idx)
+        cute.arch.sync_warp()  # dS takes the place of the other lanes' P
         self.write_ds(self.shared_ds(0), ds)
         grad_k = self.add_product(grad_k, ds, self.q.buffer(at.step_idx))
         cute.arch.fence_proxy("async.shared", space="cta")
