@@ -72,7 +72,7 @@ def outcome(planner, device, tensors):
     launcher, *rest = planner.preparer(device, tensors, {}, PLAIN, allocates=True)(
         sizes_of(tensors)
     )
-    return launcher.enqueue.__code__, launcher.words, launcher.offsets, rest
+    return launcher.make_run.__code__, launcher.words, launcher.distances, rest
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])

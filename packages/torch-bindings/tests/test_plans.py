@@ -29,7 +29,7 @@ def plans(request, monkeypatch):
             if x is not None
         ):
             raise TypeError("the planner names it")
-        return lambda sizes: partial(lambda token, _: token, object())
+        return lambda sizes: partial(lambda token, *_: token, object())
 
     monkeypatch.setattr(module, "runner_maker", runner_maker)
     if request.param == "without":

@@ -124,3 +124,15 @@ def test_eager_and_traced_calls_share_a_plan(warm, monkeypatch):
     monkeypatch.setattr("cute_core.runtime.launch.Launcher.ready", None)
     assert torch.equal(torch.compile(call, backend="eager", fullgraph=True)(q), first)
     assert torch.equal(call(q, return_lse=False), first)
+
+
+def test_other_tensors_leave_the_short_way_with_its_options(warm):
+    _, call, q, _ = warm
+    wide = torch.cat([q, q], dim=-1)[..., : q.shape[-1]]
+    for _ in range(3):
+        expected = call(q, scale=0.3, return_lse=True)
+    for x, y in zip(call(wide, scale=0.3, return_lse=True), expected, strict=True):
+        assert torch.equal(x, y)
+    call(q, scale=0.3, return_lse=True)
+    with pytest.raises(TypeError, match="q"):
+        call(1, scale=0.3, return_lse=True)

@@ -255,3 +255,15 @@ def test_a_profiler_stays_on():
         active = sys.getprofile()
         program(closure()[0])
         assert sys.getprofile() is active
+
+
+def test_a_built_in_variant_that_holds_code_is_guarded():
+    variant = SoftCap(5)
+    usual = bind(variant, None)[0].program
+    variant.cap = True  # a flag is code, and no argument of the kernel
+    assert bind(variant, None)[0].program != usual
+    variant = SoftCap(5)
+    variant.score = lambda score, at: score * FACTOR
+    first = bind(variant, None)[0].program
+    THIS.FACTOR = 2.0
+    assert len({usual, first, bind(variant, None)[0].program}) == 3

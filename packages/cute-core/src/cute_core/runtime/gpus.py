@@ -14,7 +14,8 @@ from .architectures import arch_of
 
 # CUdevice_attribute
 _SM_COUNT, _MEMORY_KHZ, _BUS_BITS, _L2_BYTES, _MAJOR, _MINOR = 16, 36, 37, 38, 75, 76
-_LIBRARY, _OLDEST_DRIVER = "libcuda.so.1", 13000
+_LIBRARY = "libcuda.so.1"
+_OLDEST_DRIVER = 13000
 _OnePointer = c_void_p * 1  # quicker than `byref`
 
 

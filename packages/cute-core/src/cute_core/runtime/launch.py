@@ -31,13 +31,13 @@ class Apart(NamedTuple):
 class Launcher(NamedTuple):
     """A plan's code, which many shapes share, and its numbers."""
 
-    enqueue: Callable[..., None]  # takes the numbers, then what a `Run` takes
+    make_run: Callable[..., Run]  # takes the numbers
     convert: Callable[[Any], Any]
     words: list[Any]  # for each launch
-    offsets: list[int]
+    distances: list[int]  # in bytes
 
     def ready(self) -> Run:
-        return partial(self.enqueue, *map(self.convert, self.words), *self.offsets)
+        return self.make_run(*map(self.convert, self.words), *self.distances)
 
 
 class Plan(NamedTuple):
@@ -56,7 +56,7 @@ class Plan(NamedTuple):
         the error. The result is one expression, as loops over the tensors would cost microseconds:
 
             [(addresses[0] | addresses[1]) % 16 and misaligned(addresses),
-             kernel0(words0, stream, addresses[0], 0, addresses[1] + offset0)]
+             kernel0(words0, stream, addresses[0], 0, addresses[1] + distance0)]
         """
         at = {name: f"addresses[{i}]" for i, name in enumerate(names)}
         launches = [x for x in self.launches if x.grid] if self.launches[0].grid else []
@@ -67,10 +67,17 @@ class Plan(NamedTuple):
         low_bits = " | ".join(at[name] for name in aligned) or "0"
         actions = [f"({low_bits}) % {ALIGN_BYTES} and misaligned(addresses)"]
         scope: dict[str, Any] = {"misaligned": partial(_misaligned, names, aligned)}
-        offsets: list[int] = []
+        distances: list[int] = []
+
+        def variable(distance: int) -> str:
+            """It varies with the shapes, so it is not part of the text."""
+            distances.append(distance)
+            return f"distance{len(distances) - 1}"
+
         for i, pair in enumerate(self.apart):
-            offsets += -pair.solid_bytes[1], pair.solid_bytes[0]
-            overlaps = f"offset{2 * i} < {at[pair.other]} - {at[pair.name]} < offset{2 * i + 1}"
+            ahead, behind = pair.solid_bytes
+            gap = f"{at[pair.other]} - {at[pair.name]}"
+            overlaps = f"{variable(-behind)} < {gap} < {variable(ahead)}"
             differs = f" and {at[pair.other]} != {at[pair.name]}" if pair.may_coincide else ""
             actions.append(f"{overlaps}{differs} and overlapping{i}()")
             scope[f"overlapping{i}"] = partial(expect, False, pair.name, pair.rule, "shared bytes")
@@ -79,28 +86,28 @@ class Plan(NamedTuple):
             if simulated:
                 taken = tuple(dict.fromkeys((*taken, *launch.tensors)))
             scope[f"kernel{i}"] = partial(_simulate, taken) if simulated else _load(launch.spec)
-            addresses = _address_expressions(launch, taken, at, offsets)
+            addresses = _address_expressions(launch, taken, at, variable)
             actions.append(f"kernel{i}(words{i}, stream, {', '.join(addresses)})")
 
         numbers = [f"words{i}" for i in range(len(launches))]
-        numbers += [f"offset{i}" for i in range(len(offsets))]
-        parameters, body = ", ".join([*numbers, "addresses", "stream"]), f"[{', '.join(actions)}]"
+        parameters = ", ".join(numbers + [f"distance{i}" for i in range(len(distances))])
+        run = f"lambda addresses, stream: [{', '.join(actions)}]"
         if simulated:
-            return Launcher(unrolled(parameters, body, **scope), lambda x: x, launches, offsets)
+            return Launcher(unrolled(parameters, run, **scope), lambda x: x, launches, distances)
 
         import tvm_ffi
 
-        def in_context(*arguments: Any) -> None:
+        def in_context(numbers: list[Any], addresses: Sequence[int], stream: int) -> None:
             with made_current(device.ordinal):
-                enqueue(*arguments)
+                make_run(*numbers)(addresses, stream)
 
-        body += f" if is_current() else in_context({parameters})"
+        run += f" if is_current() else in_context([{parameters}], addresses, stream)"
         scope |= {"is_current": context_test(device.ordinal), "in_context": in_context}
-        enqueue = unrolled(parameters, body, **scope)
+        make_run = unrolled(parameters, run, **scope)
         # Words that are the same for all sizes, as the combine kernel's often are, convert once.
         words = [x if has_symbols(x) else tvm_ffi.Array(x) for x in map(Launch.words, launches)]
         return Launcher(
-            enqueue, lambda x: tvm_ffi.Array(x) if type(x) is list else x, words, offsets
+            make_run, lambda x: tvm_ffi.Array(x) if type(x) is list else x, words, distances
         )
 
 
@@ -117,16 +124,15 @@ def _misaligned(names: Sequence[str], aligned: Mapping[str, str], given: Sequenc
 
 
 def _address_expressions(
-    launch: Launch, taken: Sequence[str], at: Mapping[str, str], offsets: list[int]
+    launch: Launch, taken: Sequence[str], at: Mapping[str, str], variable: Callable[[int], str]
 ) -> list[str]:
-    """`at` has an expression for each of the caller's tensors. This appends to `offsets`."""
+    """`at` has an expression for each of the caller's tensors, and `variable` names a number."""
 
     def address(name: str) -> str:
         source = launch.sources.get(name, Source(name))
         if source.name not in at or source.offset == 0:
             return at.get(source.name, "0")
-        offsets.append(source.offset)
-        return f"{at[source.name]} + offset{len(offsets) - 1}"
+        return f"{at[source.name]} + {variable(source.offset)}"
 
     # Nothing is read from an empty tensor, but a tensor map still needs a valid address.
     empty = [name for name, x in launch.tensors.items() if 0 in x.shape]

@@ -126,13 +126,23 @@ def attention(
         key, or are not in use, get zeros and an LSE of `-inf`, or of their sink if they are in use.
     """
     bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink)
-    pack, call = _OP.tensors, _OP.call
+    with_options = _OP.with_options
     if block_mask is not None:
         lists, bound = bind_block_mask(block_mask, bound, q, k, v, sink, cu_seqlens_q, page_table)
-        pack, call = _OP.entry_points_with(lists)
+        with_options = _OP.with_options_and(lists)
     if deterministic is not False:  # a traced call would leave this to the dispatcher
         check_flag("deterministic", deterministic)
-    tensors = pack(
+    call = with_options(
+        causal=causal,
+        window=tuple(window) if type(window) is list else window,
+        scale=scale,
+        batch_invariant=batch_invariant,
+        return_lse=return_lse,
+        deterministic=deterministic,
+        variant=bound,
+        validate=validate,
+    )
+    results = call(
         q=q,
         k=k,
         v=v,
@@ -147,16 +157,5 @@ def attention(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
-    )
-    results = call(
-        tensors,
-        causal=causal,
-        window=tuple(window) if type(window) is list else window,
-        scale=scale,
-        batch_invariant=batch_invariant,
-        return_lse=return_lse,
-        deterministic=deterministic,
-        variant=bound,
-        validate=validate,
     )
     return (results["out"], results["lse"]) if return_lse else results["out"]

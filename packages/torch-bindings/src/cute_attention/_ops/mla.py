@@ -85,7 +85,17 @@ def mla_decode(
         (None, None) if kv_descale is None else split_pair("kv_descale", kv_descale)
     )
     bound, sink = (PLAIN, sink) if variant is None else bind_variant(variant, q, sink)
-    tensors = _OP.tensors(
+    call = _OP.with_options(
+        kv_format=kv_format,
+        causal=causal,
+        scale=scale,
+        out_scale=out_scale,
+        batch_invariant=batch_invariant,
+        return_lse=return_lse,
+        variant=bound,
+        validate=validate,
+    )
+    results = call(
         q=q,
         q_rotary=q_rotary,
         kv_cache=kv,
@@ -100,17 +110,6 @@ def mla_decode(
         sink=sink,
         out=out,
         workspace=workspace,
-    )
-    results = _OP.call(
-        tensors,
-        kv_format=kv_format,
-        causal=causal,
-        scale=scale,
-        out_scale=out_scale,
-        batch_invariant=batch_invariant,
-        return_lse=return_lse,
-        variant=bound,
-        validate=validate,
     )
     return (results["out"], results["lse"]) if return_lse else results["out"]
 

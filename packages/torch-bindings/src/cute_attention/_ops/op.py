@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from cute_core.attention.variants.binding import PLAIN
 from cute_core.operation import Planner
 from cute_core.runtime.unrolled import dict_of, tuple_of, unrolled
 
 from .._runtime.describe import describe
-from .._runtime.plans import Plans, Tensors
+from .._runtime.plans import Call, Plans
 from .._runtime.routes import needs_op, no_backward_pass, requiring_gradient, runs_kernel
 from .registered import Arguments, RegisteredOp, Results
 from .validate import check_values
@@ -34,42 +34,44 @@ class Op:
         """`reference` takes a call that holds tensors. The two names are for `check_values`."""
         self.operation, self.reference = planner.operation, reference
         self.check_values = partial(check_values, cache=cache, lengths=lengths)
-        self.plans = Plans(planner)
+        self.plans = Plans(planner, self.route)
         self.functional = RegisteredOp(
             self.operation, self.execute, backward=self.backward, save=self.save
         )
         if "out" in self.functional.returns:
             self.writing_out = RegisteredOp(self.operation, self.execute, writes_out=True)
-        self.tensors, self.call = self._entry_points()
+        self.with_options = self._entry_point()
 
-    def _entry_points(self) -> tuple[Callable[..., Tensors], Callable[..., Results]]:
-        """A public function calls `call(tensors(q=q, ...), causal=causal, ..., validate=validate)`.
+    def _entry_point(self) -> Callable[..., Call]:
+        """A public function calls `with_options(causal=causal, ..., validate=validate)(q=q, ...)`.
 
-        Both are written out from the declaration, as passing dicts would slow a repeated call by
-        10%. They are two because Python passes more than 15 keywords through a dict.
+        Both steps are written out from the declaration, as passing dicts would slow a repeated call
+        by 10%. They are two because Python passes more than 15 keywords through a dict.
         """
-        tensors, options = self.operation.tensors, self.operation.options
+        options = self.operation.options
         keywords = ", ".join(f"{name}={option.default}" for name, option in options.items())
-        call = unrolled(
-            f"tensors, {keywords}, variant=PLAIN, validate=False",
-            f"not (validate or is_compiling()) and repeat(tensors, {tuple_of(options)}, variant)"
-            f" or route(dict(zip(names, tensors), **{dict_of([*options, 'variant'])}), validate)",
+        return unrolled(
+            f"{keywords}, variant=PLAIN, validate=False",
+            "not (validate or is_dynamo_compiling())"  # other tracers fail the repeater's guards
+            f" and repeater({tuple_of(options)}, variant)"
+            f" or partial(route_tensors, {dict_of([*options, 'variant'])}, validate)",
             PLAIN=PLAIN,
-            names=tuple(tensors),
-            is_compiling=is_compiling,
-            repeat=self.plans.repeat,
-            route=self.route,
+            is_dynamo_compiling=is_dynamo_compiling,
+            repeater=self.plans.repeater,
+            partial=partial,
+            route_tensors=self._route_tensors,
         )
-        keywords = ", ".join(f"{name}=None" for name in tensors)
-        return unrolled(keywords, tuple_of(tensors)), call
 
-    def entry_points_with(self, arguments: Arguments) -> tuple[Any, Any]:
-        """`tensors` and `call`, each with its own of these arguments."""
+    def with_options_and(self, arguments: Arguments) -> Callable[..., Call]:
+        """`with_options`, for a call that has these tensors and options too."""
         tensors = {name: x for name, x in arguments.items() if name in self.operation.tensors}
         options = {name: x for name, x in arguments.items() if name not in tensors}
-        return partial(self.tensors, **tensors), partial(self.call, **options)
+        return lambda **usual: partial(self.with_options(**usual, **options), **tensors)
 
-    def route(self, arguments: Arguments, validate: bool) -> Results:
+    def _route_tensors(self, options: Arguments, validate: bool, **tensors: Any) -> Results:
+        return self.route({**dict.fromkeys(self.operation.tensors), **tensors, **options}, validate)
+
+    def route(self, arguments: Arguments, validate: bool = False) -> Results:
         """The results include those that the options ask for."""
         q, declared = arguments["q"], self.operation.tensors.items()
         labelled = {x.label: arguments[n] for n, x in declared if arguments[n] is not None}

@@ -1,6 +1,7 @@
 """The public `sparse_mla`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -88,7 +89,24 @@ def sparse_mla(
     descale, rotary_descale = (
         (None, None) if kv_descale is None else split_pair("kv_descale", kv_descale)
     )
-    tensors = _OP.tensors(
+    call = _OP.with_options(
+        kv_format=kv_format,
+        causal=causal,
+        scale=scale,
+        out_scale=out_scale,
+        batch_invariant=batch_invariant,
+        return_lse=return_lse,
+        return_max_score=return_max_score,
+        validate=validate,
+    )
+    if extra_kv is not None or extra_indices is not None or extra_topk_length is not None:
+        call = partial(  # apart, as more than 15 keywords are slow
+            call,
+            extra_kv=extra_kv,
+            extra_indices=extra_indices,
+            extra_topk_length=extra_topk_length,
+        )
+    results = call(
         q=q,
         q_rotary=q_rotary,
         kv=kv,
@@ -98,25 +116,11 @@ def sparse_mla(
         page_table=page_table,
         seqlens=seqlens,
         cu_seqlens_q=cu_seqlens_q,
-        extra_kv=extra_kv,
-        extra_indices=extra_indices,
-        extra_topk_length=extra_topk_length,
         q_descale=q_descale,
         kv_descale=descale,
         rotary_descale=rotary_descale,
         sink=sink,
         out=out,
         workspace=workspace,
-    )
-    results = _OP.call(
-        tensors,
-        kv_format=kv_format,
-        causal=causal,
-        scale=scale,
-        out_scale=out_scale,
-        batch_invariant=batch_invariant,
-        return_lse=return_lse,
-        return_max_score=return_max_score,
-        validate=validate,
     )
     return wanted(results, return_lse, return_max_score)

@@ -1,7 +1,6 @@
 """Runs a planned call on PyTorch's memory and stream, without its dispatcher."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +12,15 @@ from cute_core.operation import Planner
 from cute_core.runtime.counters import new_counter, stream_counter
 from cute_core.runtime.gpus import Device
 from cute_core.runtime.hook import device_of
-from cute_core.runtime.launch import Run
 from cute_core.runtime.tensors import CPU, CUDA
-from cute_core.runtime.unrolled import unrolled
 
 from .describe import infos_of
 from .torch_internals import allocate, current_stream, empty_on_gpu
 
-#: Takes all of an operation's tensors, then its variant's, and returns its results by name.
-Runner = Callable[[tuple[Any, ...]], dict[str, Tensor]]
+Results = dict[str, Tensor]
+#: Takes the addresses of the given tensors, in the declared order and then the variant's, and the
+#: results among them. It adds to both what it allocates.
+Runner = Callable[[list[int], Results], Results]
 
 
 def gpu_of(x: Tensor) -> Device:
@@ -36,58 +35,54 @@ def runner_maker(
     infos = infos_of(call, kernel_reads=True)
     first = arguments[next(iter(infos))]
     prepare = planner.preparer(gpu_of(first), infos, arguments, call.variant, allocates=True)
-    place_of = [*call.tensors, *call.variant.named].index
-    addresses_of = unrolled("x", f"[{', '.join(f'x[{place_of(n)}].data_ptr()' for n in infos)}]")
     declared = call.tensors  # a runner must not keep the call's tensors alive
-    written = [(n, place_of(n)) for n in declared if n in infos and declared[n].role == "result"]
-    device, gpu, has_workspace = first.device, first.get_device(), "workspace" in infos
+    has_workspace = "workspace" in infos
+    device, gpu, on_gpu = first.device, first.get_device(), first.is_cuda
 
     def empty_on_host(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
+    empty = empty_on_gpu if on_gpu else empty_on_host
+
     def make_runner(sizes: Sequence[int]) -> Runner:
-        launcher, results, needs_counter, workspace_bytes = prepare(sizes)
+        launcher, missing, needs_counter, workspace_bytes = prepare(sizes)
         made = [
             (name, shape, strides, getattr(torch, dtype), declared[name].fill)
-            for name, (shape, strides, dtype) in results.items()
+            for name, (shape, strides, dtype) in missing.items()
         ]
         workspace_bytes = 0 if has_workspace else workspace_bytes
-        return partial(runner, launcher.ready(), made, needs_counter, workspace_bytes)
+        run = launcher.ready()
+        # Launches find their GPU by themselves; allocators and graph capture do not.
+        needs_current_gpu = on_gpu and bool(made or needs_counter or workspace_bytes)
 
-    def runner(
-        run: Run,
-        made: list[Any],
-        needs_counter: bool,
-        workspace_bytes: int,
-        tensors: tuple[Any, ...],
-    ) -> dict[str, Tensor]:
-        if gpu >= 0 and gpu != current_device():
-            with torch.cuda.device(gpu):
-                return runner(run, made, needs_counter, workspace_bytes, tensors)
-        stream, empty = (current_stream(gpu), empty_on_gpu) if gpu >= 0 else (0, empty_on_host)
-        addresses, results = addresses_of(tensors), {}
-        for name, place in written:
-            results[name] = result = tensors[place]
-            increment_version(result)
-        for name, shape, strides, dtype, fill in made:
-            results[name] = result = empty(shape, strides, dtype)
-            addresses.append(result.data_ptr())
-            if fill is not None:
-                result.fill_(fill)
-        if needs_counter:
-            is_eager = gpu < 0 or not is_current_stream_capturing()
-            addresses.append(stream_counter(gpu, stream) if is_eager else new_counter(gpu))
-        if not workspace_bytes:
-            run(addresses, stream)
-        elif gpu >= 0:
-            addresses.append(workspace_address := allocate(workspace_bytes, stream))
-            try:
+        def runner(addresses: list[int], results: Results) -> Results:
+            if needs_current_gpu and gpu != current_device():
+                with torch.cuda.device(gpu):
+                    return runner(addresses, results)
+            stream = current_stream(gpu) if on_gpu else 0
+            for name in results:
+                increment_version(results[name])
+            for name, shape, strides, dtype, fill in made:
+                results[name] = result = empty(shape, strides, dtype)
+                addresses.append(result.data_ptr())
+                if fill is not None:
+                    result.fill_(fill)
+            if needs_counter:
+                is_captured = stream and is_current_stream_capturing()  # the default never is
+                addresses.append(new_counter(gpu) if is_captured else stream_counter(gpu, stream))
+            if not workspace_bytes:
                 run(addresses, stream)
-            finally:  # it stays the stream's or the graph's until the kernels end
-                caching_allocator_delete(workspace_address)
-        else:
-            workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
-            run([*addresses, workspace.data_ptr()], stream)
-        return results
+            elif on_gpu:
+                addresses.append(workspace_address := allocate(workspace_bytes, stream))
+                try:
+                    run(addresses, stream)
+                finally:  # it stays the stream's or the graph's until the kernels end
+                    caching_allocator_delete(workspace_address)
+            else:
+                workspace = empty((workspace_bytes,), (1,), torch.uint8)
+                run([*addresses, workspace.data_ptr()], stream)
+            return results
+
+        return runner
 
     return make_runner

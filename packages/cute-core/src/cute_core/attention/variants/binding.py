@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ..numbers import DTYPES as SINK_DTYPES
 from .builtin import Alibi, RelativeBias, Sigmoid, Sink, SoftCap
 from .program import parse
 from .trace_cache import cached_trace
-from .tracing import HOOKS, Outline, hooks_of
+from .tracing import HOOKS, Outline, hooks_of, trace
 from .values import ELEMENTS, FLOAT, INT, dtype_of, is_tensor, kind_of
 from .variant import Variant
 
@@ -52,9 +53,25 @@ def own_names(variant: Variant) -> list[str]:
     return sorted([*variant.__dict__, *(name for name in slots if hasattr(variant, name))])
 
 
+@lru_cache(maxsize=256)
+def _built_in_program(outline: Outline) -> str:
+    return trace(outline)
+
+
+def program_of(outline: Outline) -> str:
+    """`trace`, kept. Only a user's hooks need guards."""
+    return _built_in_program(outline) if is_built_in(outline) else cached_trace(outline)
+
+
 def is_built_in(outline: Outline) -> bool:
     """Whether the program depends on nothing but the outline."""
-    return all(x[0] in _BUILT_IN and len(x) == 2 for _, x in outline[1:])
+    for _, (kind, *attributes) in outline[1:]:
+        if kind not in _BUILT_IN or len(attributes) != 1:
+            return False
+        ((_, attribute),) = attributes
+        if attribute[0] not in (FLOAT, "table"):
+            return False
+    return True
 
 
 class _Collector:
@@ -95,7 +112,7 @@ def bind(
     heads: int | None,
     sink: Any = None,
     names: Callable[[Variant], list[str]] = own_names,
-    tracer: Callable[[Outline], str] = cached_trace,
+    tracer: Callable[[Outline], str] = program_of,
 ) -> tuple[Bound, Any]:
     """The `variant` argument as a kernel takes it, and the sink, unless that became part of it."""
     if variant is None:

@@ -44,6 +44,8 @@ def dtype_of(tensor: Any) -> str:
 
 
 def kind_of(number: Any) -> str | None:
+    if type(number) is float:  # the abstract classes are slow to ask
+        return FLOAT
     if isinstance(number, bool) or type(number).__name__ in ("bool", "bool_"):  # NumPy's
         return BOOL
     if isinstance(number, (int, Integral)):

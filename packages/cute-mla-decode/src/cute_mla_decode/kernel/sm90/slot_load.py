@@ -27,7 +27,7 @@ class SlotLoader(Loader):
             for own in cutlass.range(first, end + late, unroll=1):
                 if own < end:
                     self.load_keys(own, self.item(tile_idx, own))
-                if const_expr(self.config.dequantises):
+                if const_expr(self.config.dequantises):  # noqa: SIM102
                     if own - late >= first:
                         self.dequantise(own - late, self.item(tile_idx, own - late))
             step = end
