@@ -3,6 +3,7 @@
 nox -s test -- cute-schedulers -k ragged
 """
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -175,6 +176,15 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
+
+
+@nox.session(venv_backend="none")
+def formats(session: nox.Session) -> None:
+    """Copy the table of cache formats into the Triton package, which stands alone."""
+    shutil.copyfile(
+        "packages/cute-mla-decode/src/cute_mla_decode/cache_formats.py",
+        "packages/triton-paged-metadata/src/triton_paged_metadata/_cache_formats.py",
+    )
 
 
 @nox.session(venv_backend="none")

@@ -1,6 +1,7 @@
 """What a latent cache's bytes mean, and that every format reaches the functions and `compat`."""
 
 import math
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,25 +11,26 @@ import cute_attention
 from cute_attention import append_mla_cache, mla_decode, sparse_mla
 from cute_attention._cli.selftest_latent import Format, cases
 from cute_attention.compat import flash_attn_4, flash_mla, flashinfer, sglang, vllm
-from cute_mla_decode import sparse_kernel_specs
+from cute_mla_decode import cache_formats, sparse_kernel_specs
 from cute_mla_decode.cache_formats import CACHE_FORMATS
 from support.attention import FP8
 from support.formats import make_dense_call, make_sparse_call
-from triton_paged_metadata._latent_formats import LATENT_FORMATS
+from triton_paged_metadata import _cache_formats
 
 BF16 = torch.bfloat16
 CPU = SimpleNamespace(torch_device="cpu")
 ONE = torch.ones(1)
 
 
-def test_the_append_has_the_same_table():
-    for table in (CACHE_FORMATS, LATENT_FORMATS):
-        widths = {name: row.width for name, row in table.items() if row.scales}
-        v41 = {"v41": 528, "v41_fp4": 288, "v41_apart": 528, "v41_fp4_apart": 288}
-        assert widths == {"v32": 656, "v32_no_rope": 528, "v4": 584, **v41}
-    assert [x._asdict() for x in CACHE_FORMATS.values()] == [
-        x._asdict() for x in LATENT_FORMATS.values()
-    ]
+def test_the_append_ships_the_same_table():
+    source, copy = (Path(x.__file__).read_text() for x in (cache_formats, _cache_formats))
+    assert copy == source, "run `nox -s formats`"
+
+
+def test_the_widths_of_packed_keys():
+    widths = {name: row.width for name, row in CACHE_FORMATS.items() if row.scales}
+    v41 = {"v41": 528, "v41_fp4": 288, "v41_apart": 528, "v41_fp4_apart": 288}
+    assert widths == {"v32": 656, "v32_no_rope": 528, "v4": 584, **v41}
 
 
 def value_of(cache, slot, name):

@@ -3,7 +3,7 @@ import torch
 
 from support.indexer import FP8, padded, rare
 from triton_paged_metadata import append_indexer_cache, append_mla_cache, reference
-from triton_paged_metadata._latent_formats import LATENT_FORMATS
+from triton_paged_metadata._cache_formats import CACHE_FORMATS, CacheFormat
 
 SLOTS = [5, -1, 63, 0, 64, 17, -(2**31), 2**31 - 1, 16, 40]  # of 64
 KINDS = [
@@ -74,9 +74,18 @@ def test_latent_pairs_and_cache_shapes(device, dtype, shape):
         assert torch.equal(cache.reshape(64, 576)[17], kv[5].to(dtype))
 
 
-@pytest.mark.parametrize("name", LATENT_FORMATS)
-def test_every_latent_format(device, name):
-    row = LATENT_FORMATS[name]
+#: No model has these. A new row needs no change to the append.
+NEW_ROWS = [
+    CacheFormat("new_inline", 512, 64, "e4m3", coded=512, scales="ue8m0", scale_group=128),
+    CacheFormat("new_apart", 512, 0, "e4m3", 384, "float32", scale_group=128, scales_apart=True),
+    CacheFormat("new_fp4", 256, 64, "e2m1", coded=256, scales="e4m3", scale_group=16),
+]
+
+
+@pytest.mark.parametrize("row", [*CACHE_FORMATS.values(), *NEW_ROWS], ids=lambda row: row.name)
+def test_every_latent_format(device, monkeypatch, row):
+    name = row.name
+    monkeypatch.setitem(CACHE_FORMATS, name, row)
     size = 16 * row.width * (1 if row.codes else 2)
     cache = padded(noise(4, size, device=device)).view(torch.uint8 if row.codes else torch.float16)
     kv = tokens(row.latent + row.rotary, torch.bfloat16, device)

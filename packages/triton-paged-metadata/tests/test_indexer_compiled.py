@@ -27,7 +27,7 @@ from triton_paged_metadata import (
     _tiles,
     _topk,
 )
-from triton_paged_metadata._latent_formats import LATENT_FORMATS
+from triton_paged_metadata._cache_formats import CACHE_FORMATS
 from triton_paged_metadata._logits_calls import Types
 
 SHARED_BYTES = 228 << 10  # of an SM; a program takes 1 KiB more than it asks for
@@ -141,7 +141,7 @@ def test_a_usual_schedule_is_a_short_path(tmp_path, capability):
 def test_quantising_rounds_once(capability):
     """Through fp16, or with an approximate division, some bits would differ from PyTorch's."""
     types = torch.bfloat16, torch.int64
-    latent = _append.mla_spec(LATENT_FORMATS["v32"], torch.uint8, *types)
+    latent = _append.mla_spec(CACHE_FORMATS["v32"], torch.uint8, *types)
     for spec in (_append.indexer_spec(*types, 128), latent):
         ptx = spec.compile(capability).asm["ptx"]
         assert set(re.findall(r"cvt\S*e4m3\S*", ptx)) == {"cvt.rn.satfinite.e4m3x2.f32"}
@@ -242,15 +242,15 @@ def test_it_imports_with_tritons_interpreter_on(monkeypatch):
 def test_precompile_has_the_appends_of_other_formats(monkeypatch):
     compiled, launched = set(), set()
     monkeypatch.setattr(_launch.Spec, "compile", lambda spec, _: compiled.add(spec))
-    indexer.precompile("sm_90a", kv_formats=LATENT_FORMATS)
+    indexer.precompile("sm_90a", kv_formats=CACHE_FORMATS)
     recorder = SimpleNamespace(gpu=_launch.Gpu(90, 132), run=lambda x, *_: launched.add(x))
     monkeypatch.setattr(_launch, "stand_in", recorder)
     monkeypatch.setattr(_launch, "_plans", {})
-    for name, row in LATENT_FORMATS.items():
+    for name, row in CACHE_FORMATS.items():
         kv = torch.zeros(1, row.latent + row.rotary).bfloat16()
         cache = torch.zeros(1, 2, row.width, dtype=torch.uint8 if row.codes else kv.dtype)
         indexer.append_mla_cache(cache, kv, torch.zeros(1).long(), kv_format=name)
-    assert len(launched) == len(LATENT_FORMATS) and launched <= compiled
+    assert len(launched) == len(CACHE_FORMATS) and launched <= compiled
 
 
 def test_precompile_refuses_what_has_no_kernel():

@@ -1,12 +1,14 @@
 """The ways in which a latent cache can hold a key.
 
-Checks, the reference, the kernels' loaders and the tests all follow from a format's row.
+Checks, the reference, the append, the kernels' loaders and the tests all follow from a format's
+row. Two packages that cannot import each other ship this file, so it imports nothing of theirs.
+Edit cute-mla-decode's; `nox -s formats` copies that into triton-paged-metadata.
 """
 
 from typing import NamedTuple
 
-from .sizes import WIDTHS
-
+#: A key's channels: the latent ones, which are also its value, then the rotary ones.
+WIDTHS = ((512, 64), (512, 0), (256, 64))
 _BITS = {"": 0, "e2m1": 4, "e4m3": 8, "ue8m0": 8, "float32": 32}
 
 
@@ -52,6 +54,11 @@ class CacheFormat(NamedTuple):
         return -(-bits // 64) * 8
 
     @property
+    def tail(self) -> int:
+        """The channels of a packed key that stay in bf16."""
+        return self.key - self.coded
+
+    @property
     def tail_offset(self) -> int:
         """The byte at which a packed key's bf16 channels start."""
         return self.code_bytes + (0 if self.scales_apart else self.scale_bytes)
@@ -59,7 +66,7 @@ class CacheFormat(NamedTuple):
     @property
     def row_bytes(self) -> int:
         """Of a packed key, less any scales that lie apart."""
-        return self.tail_offset + 2 * (self.key - self.coded)
+        return self.tail_offset + 2 * self.tail
 
     @property
     def rotary_offset(self) -> int:

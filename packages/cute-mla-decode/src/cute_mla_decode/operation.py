@@ -7,8 +7,8 @@ from cute_core.operation.arguments import Option, tensor
 from cute_core.runtime.checks import check_dtype, expect
 from cute_core.runtime.tensors import TensorInfo
 
-from .cache_formats import CACHE_FORMATS, CacheFormat, format_named
-from .sizes import FP8, FP8_CACHES, WIDTHS
+from .cache_formats import CACHE_FORMATS, WIDTHS, CacheFormat, format_named
+from .sizes import FP8, FP8_CACHES
 
 KV_FORMAT: Any = Option("name", None, lambda name, value: format_named(value, name).name)
 

@@ -1,7 +1,4 @@
-"""The shapes and types of latent attention."""
-
-#: A key's channels: the latent ones, which are also its value, then the rotary ones.
-WIDTHS = ((512, 64), (512, 0), (256, 64))
+"""The types of latent attention, and its special index."""
 
 #: The one invalid index that is not skipped: top-k gives it for a key that is missing.
 MISSING_INDEX = -0x4E614E

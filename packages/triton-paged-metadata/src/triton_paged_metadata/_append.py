@@ -10,9 +10,9 @@ from torch import Tensor
 from . import _append_kernels as kernels
 from . import _validate, reference
 from . import arguments as _arguments
+from ._cache_formats import CacheFormat
 from ._checks import check_address, expect, refuse_gradients, strides
 from ._formats import SCALE_BYTES
-from ._latent_formats import LatentFormat
 from ._launch import Launch, Spec, planned, runs_kernel, written
 from ._logits import DIMS
 
@@ -23,7 +23,7 @@ def indexer_spec(dtype: torch.dtype, slots: torch.dtype, dim: int, ue8m0: bool =
 
 
 def mla_spec(
-    found: LatentFormat, cache: torch.dtype, dtype: torch.dtype, slots: torch.dtype
+    found: CacheFormat, cache: torch.dtype, dtype: torch.dtype, slots: torch.dtype
 ) -> Spec:
     """The `cache`'s dtype matters only if its keys are not quantised."""
     pointers = torch.uint8 if found.codes else cache, dtype, dtype, slots
@@ -31,8 +31,9 @@ def mla_spec(
         widths = found.latent, found.rotary
         return Spec(kernels.append_mla_e4m3, (*pointers, torch.float32), widths, 1)
     tail, channels = (found.tail, found.scale_group) if found.codes else (found.rotary, 128)
-    constants = found.latent, tail, found.scales, channels, found.scales_apart
-    return Spec(kernels.append_mla, pointers, constants, 1)
+    kinds = found.codes, found.scales, channels, found.scales_apart
+    layout = found.coded, found.code_bytes, found.scale_bytes, found.tail_offset
+    return Spec(kernels.append_mla, pointers, (found.latent, tail, *kinds, *layout), 1)
 
 
 @planned
@@ -99,7 +100,7 @@ def _plan_mla(
     (pages, page), kv_stride = cache.shape[:2], strides("kv", kv)[0]
     page_stride, row_stride = strides("cache", cache, SCALE_BYTES // cache.element_size())[:2]
     if found.scales_apart:
-        row_stride = found.width - found.scale_bytes
+        row_stride = found.row_bytes
     tail = kv_stride, found.coded if found.scales else found.latent
     if rotary is not None and found.rotary:
         tail = strides("kv's rotary part", rotary)[0], 0

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from . import _formats, _latent_formats
+from . import _formats
 from ._cache import hash_in_order
 
 E4M3_MAX, LEAST_PEAK = tl.constexpr(_formats.E4M3_MAX), tl.constexpr(_formats.LEAST_PEAK)
-E4M3_LEAST = tl.constexpr(_latent_formats.E4M3_LEAST)
-E2M1_MAX = tl.constexpr(_latent_formats.E2M1_MAX)
+E4M3_LEAST = tl.constexpr(_formats.E4M3_LEAST)
+E2M1_MAX = tl.constexpr(_formats.E2M1_MAX)
 
 
 @triton.jit
@@ -63,6 +63,28 @@ def append_indexer(
 
 
 @triton.jit
+def _store_scales(
+    start: tl.tensor,
+    scales: tl.tensor,
+    group: tl.tensor,
+    KIND: tl.constexpr,
+    COUNT: tl.constexpr,
+    BYTES: tl.constexpr,
+) -> None:
+    """The first `COUNT` scales, and zeros up to so many `BYTES`."""
+    USED: tl.constexpr = COUNT * (4 if KIND == "float32" else 1)
+    if KIND == "float32":
+        tl.store(start.to(tl.pointer_type(tl.float32)) + group, scales, group < COUNT)
+    elif KIND == "ue8m0":
+        tl.store(start + group, scales.to(tl.int32, bitcast=True) >> 23, group < COUNT)
+    else:
+        tl.store(start + group, scales, group < COUNT)
+    if USED < BYTES:
+        padding = USED + tl.arange(0, 8)
+        tl.store(start + padding, 0, padding < BYTES)
+
+
+@triton.jit
 def append_mla(
     cache: tl.tensor,
     latent: tl.tensor,
@@ -79,16 +101,20 @@ def append_mla(
     power_of_two: tl.int32,
     LATENT: tl.constexpr,
     TAIL: tl.constexpr,
+    CODES: tl.constexpr,
     SCALES: tl.constexpr,
     CHANNELS: tl.constexpr,
     APART: tl.constexpr,
+    CODED: tl.constexpr,
+    CODE_BYTES: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
+    TAIL_OFFSET: tl.constexpr,
 ) -> None:
-    """`SCALES` is their type, and each serves so many `CHANNELS`. `TAIL` channels stay 16 bits.
+    """The constants are a `CacheFormat`'s; a scale serves so many `CHANNELS`.
 
-    With UE8M0 scales, those are the last latent channels; else the rotary ones.
+    The `TAIL` channels stay 16 bits. They are the rotary ones, or else the last latent ones.
     """
-    GROUPS: tl.constexpr = LATENT // CHANNELS
-    token, group = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
+    token, group = tl.program_id(0).to(tl.int64), tl.arange(0, LATENT // CHANNELS)
     channel = group[:, None] * CHANNELS + tl.arange(0, CHANNELS)
     if TAIL:
         turned = tl.arange(0, TAIL)
@@ -99,36 +125,25 @@ def append_mla(
     if (slot >= 0) & (slot < count):
         page = cache + slot // page_size * page_stride
         row = page + slot % page_size * row_stride
-        if APART:
-            scale_bytes = page + page_size * row_stride + slot % page_size * GROUPS
-        else:
-            scale_bytes = row + (LATENT // 2 if SCALES == "e4m3" else LATENT)
-        if SCALES == "float32":
-            codes, scales = _quantise(values, power_of_two)
-            tl.store(row.to(tl.pointer_type(tl.float8e4nv)) + channel, codes)
-            floats = scale_bytes.to(tl.pointer_type(tl.float32))
-            tl.store(floats + group, scales)
-            if TAIL:
-                tl.store((floats + GROUPS).to(tl.pointer_type(tl.bfloat16)) + turned, tail)
-        elif SCALES == "ue8m0":
-            CODED: tl.constexpr = LATENT - TAIL
-            codes, scales = _quantise(values, 1)
-            tl.store(row.to(tl.pointer_type(tl.float8e4nv)) + channel, codes, channel < CODED)
-            exponents = tl.where(
-                group * CHANNELS < CODED, scales.to(tl.int32, bitcast=True) >> 23, 0
-            )
-            tl.store(scale_bytes + group, exponents)
-            if TAIL:
-                tl.store((row + CODED).to(tl.pointer_type(tl.bfloat16)) + turned, tail)
-        elif SCALES == "e4m3":
-            codes, scales = _quantise_to_fp4(values)
-            low, high = tl.split(tl.reshape(codes, (LATENT // 2, 2)))
-            tl.store(row + tl.arange(0, LATENT // 2), low + 16 * high)
-            tl.store(scale_bytes + group, scales)
-        else:
+        if CODES == "":
             tl.store(row + channel, values.to(tl.float32))
             if TAIL:
                 tl.store(row + LATENT + turned, tail)
+        else:
+            if CODES == "e2m1":
+                codes, scales = _quantise_to_fp4(values)
+                low, high = tl.split(tl.reshape(codes, (LATENT // 2, 2)))
+                pair = tl.arange(0, LATENT // 2)
+                tl.store(row + pair, low + 16 * high, pair < CODE_BYTES)
+            else:
+                codes, scales = _quantise(values, 1 if SCALES == "ue8m0" else power_of_two)
+                tl.store(row.to(tl.pointer_type(tl.float8e4nv)) + channel, codes, channel < CODED)
+            start = row + CODE_BYTES
+            if APART:
+                start = page + page_size * row_stride + slot % page_size * SCALE_BYTES
+            _store_scales(start, scales, group, SCALES, CODED // CHANNELS, SCALE_BYTES)
+            if TAIL:
+                tl.store((row + TAIL_OFFSET).to(tl.pointer_type(tl.bfloat16)) + turned, tail)
 
 
 @triton.jit

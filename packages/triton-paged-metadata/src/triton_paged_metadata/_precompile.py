@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 
 from . import _append, _csr, _logits, _schedule, _topk
+from ._cache_formats import CACHE_FORMATS
 from ._checks import check_count, expect
-from ._latent_formats import LATENT_FORMATS
 from ._launch import Spec, check_capability
 from ._logits_calls import Types
 from .arguments import SLOTS, SOURCES, check_scale_format
@@ -60,8 +60,8 @@ def precompile(
     floats = torch.float32, torch.bfloat16
     expect(logits_dtype in floats, "logits_dtype", f"be among {floats}", logits_dtype, TypeError)
     names = list(kv_formats)
-    is_known = set(names) <= LATENT_FORMATS.keys()
-    expect(is_known, "kv_formats", f"be among {', '.join(LATENT_FORMATS)}", repr(kv_formats))
+    is_known = set(names) <= CACHE_FORMATS.keys()
+    expect(is_known, "kv_formats", f"be among {', '.join(CACHE_FORMATS)}", repr(kv_formats))
     planner = _logits.planner(capability)
     types = Types(ue8m0=scale_format == "ue8m0", weights=logits_dtype, out=logits_dtype)
     specs: list[Spec] = [_schedule.SPEC, _csr.SPEC, *_logits.clean_specs(logits_dtype)]
@@ -72,6 +72,6 @@ def precompile(
         expect(dtype in SOURCES, "dtypes", f"be among {SOURCES}", dtype, TypeError)
         plain = torch.bfloat16 if dtype == torch.float32 else dtype
         specs += [_append.indexer_spec(dtype, slots, dim, types.ue8m0) for slots in SLOTS]
-        for row in (LATENT_FORMATS[name] for name in names):
+        for row in (CACHE_FORMATS[name] for name in names):
             specs += [_append.mla_spec(row, plain, dtype, slots) for slots in SLOTS]
     return len([spec.compile(capability) for spec in dict.fromkeys(specs)])

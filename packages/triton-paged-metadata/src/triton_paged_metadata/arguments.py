@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._cache_formats import CACHE_FORMATS, WIDTHS, CacheFormat
 from ._checks import check_count, check_flag, check_no_overlap, check_tensor, expect
 from ._formats import SCALE_BYTES
-from ._latent_formats import LATENT_FORMATS, WIDTHS, LatentFormat
 
 FP8 = torch.float8_e4m3fn
 INT32, SLOTS, BYTES = (torch.int32,), (torch.int32, torch.int64), (torch.uint8, FP8)
@@ -176,10 +176,10 @@ def _key_widths(kv: Any, rotary: Any) -> tuple[int, int]:
 
 def check_mla_append(
     cache: Any, kv: Any, rotary: Any, slots: Any, power_of_two: Any, kv_format: Any, descale: Any
-) -> LatentFormat:
+) -> CacheFormat:
     """Returns the cache's format."""
     widths, is_half = _key_widths(kv, rotary), getattr(cache, "dtype", None) in HALVES
-    rows = [x for x in LATENT_FORMATS.values() if x[1:3] == widths and is_half != bool(x.codes)]
+    rows = [x for x in CACHE_FORMATS.values() if x[1:3] == widths and is_half != bool(x.codes)]
     axes = ("pages", "page", 1), ("pages", "page"), ("slots",)
     layouts = [(*first, n) for n in dict.fromkeys(x.width for x in rows) for first in axes]
     check_tensor("cache", cache, BYTES + HALVES, *layouts, beside=kv)
@@ -189,7 +189,7 @@ def check_mla_append(
     wanted = f"be {' or '.join(map(repr, names))} for these tokens and this cache"
     is_clear = kv_format in names or (kv_format is None and len(names) == 1)
     expect(is_clear, "kv_format", wanted, repr(kv_format))
-    found = LATENT_FORMATS[kv_format or names[0]]
+    found = CACHE_FORMATS[kv_format or names[0]]
     if kv_format is None and not found.scales:  # bare bytes may be a slice of packed keys
         wanted = f"be {FP8} at this width, unless kv_format names its bytes"
         expect(cache.dtype != torch.uint8, "cache", wanted, cache.dtype)

@@ -10,8 +10,12 @@ import torch
 from torch import Tensor
 
 from . import arguments as _arguments
+from ._cache_formats import CacheFormat
 from ._checks import refuse_gradients
 from ._formats import (
+    E2M1_MAX,
+    E2M1_STEPS,
+    E4M3_LEAST,
     E4M3_MAX,
     LEAST_PEAK,
     MISSING_INDEX,
@@ -19,7 +23,6 @@ from ._formats import (
     SEGMENT,
     UE8M0_BYTES,
 )
-from ._latent_formats import E2M1_MAX, E2M1_STEPS, E4M3_LEAST, LatentFormat
 from .arguments import FP8
 
 __all__ = [
@@ -255,7 +258,7 @@ def _quantised_to_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
     return _bytes(pairs), _bytes(scales) & 0x7F
 
 
-def _packed(rows: Tensor, found: LatentFormat, power_of_two: bool) -> tuple[Tensor, ...]:
+def _packed(rows: Tensor, found: CacheFormat, power_of_two: bool) -> tuple[Tensor, ...]:
     """The bytes of the codes, the scales and the bf16 channels."""
     groups = rows[:, : found.coded].float().unflatten(1, (-1, found.scale_group))
     if found.codes == "e2m1":
@@ -302,7 +305,7 @@ def append_mla_cache(
     if not found.scales_apart:
         cache[where] = torch.cat([codes, scales, tail], dim=1)
         return
-    sizes = [page * (found.width - found.scale_bytes), page * found.scale_bytes]
+    sizes = [page * found.row_bytes, page * found.scale_bytes]
     fields = cache.flatten(1).split(sizes, dim=1)
     for field, new in zip(fields, (torch.cat([codes, tail], dim=1), scales), strict=True):
         field.unflatten(1, (page, -1))[where] = new

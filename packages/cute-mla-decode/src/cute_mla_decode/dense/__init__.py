@@ -1,8 +1,7 @@
 """Latent attention over all of a request's keys. `__all__` is what bindings need."""
 
-from ..cache_formats import CACHE_FORMATS, CacheFormat, format_named
+from ..cache_formats import CACHE_FORMATS, WIDTHS, CacheFormat, format_named
 from ..heuristics import ROW_CLASSES, narrowings_of, row_class
-from ..sizes import WIDTHS
 from .operation import MlaDecode
 from .plan import MLA_DECODE
 from .spec import kernel_spec
