@@ -39,7 +39,9 @@ class MeanKey(Spec):
     def warp_layout(self):
         roles = Role("announce", range(0, 1), 128), Role("softmax", range(1, 4), 128)
         return WarpLayout(
-            self.arch, roles, (Pipe("mail", "announce", ("softmax",), 3, 32, align=16),)
+            self.arch,
+            roles,
+            (Pipe("mail", "announce", ("softmax",), 3, 32, align=16, lanes_read=True),),
         )
 
     @property

@@ -62,11 +62,13 @@ class Wide(Compute):
         self.grad_out.wait(at.step_idx)
         p, *_ = self.finish_p(scores, pending=0)
         sync_groups(_DS_READ)
-        if not self.config.has_slopes:
+        if self.config.has_slopes:
+            signal(_P_WRITTEN)
+        else:
             values = [x for row in p.values for x in row]
             for i, address in enumerate(self.shared_p()):
                 store_shared(address, values[_VECTOR * i : _VECTOR * (i + 1)])
-        signal(_P_WRITTEN)
+            sync_groups(_P_WRITTEN)  # the other group is there; racecheck ignores a `signal`
         self.q.release(at.step_idx)
         operand = pin(fragments.as_operand(p, self.config.dtype))
         grad_v = self.add_product(grad_v, operand, self.grad_out.buffer(at.step_idx))
