@@ -224,9 +224,10 @@ class WarpLayout:
         for pipe in self.pipes:
             ends = (pipe.producer, *pipe.consumers)
             _require(roles >= set(ends), f"pipe {pipe.name} names an unknown role among {ends}")
+            # A role can meet itself in its other groups, or by a broadcast in the other CTAs.
+            meets_itself = pipe.broadcast or self.role(pipe.producer).groups > 1
             _require(
-                # By a broadcast, a role can meet itself in the other CTAs.
-                len(ends) > 1 and len(set(ends)) >= len(ends) - pipe.broadcast,
+                len(ends) > 1 and len(set(ends)) >= len(ends) - meets_itself,
                 f"pipe {pipe.name} must join a producer to other, distinct roles, got {ends}",
             )
             _require(pipe.stages > 0, f"pipe {pipe.name} needs a stage, got {pipe.stages}")

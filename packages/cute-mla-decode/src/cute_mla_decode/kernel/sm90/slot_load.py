@@ -53,7 +53,6 @@ class SlotLoader(Loader):
 
     def dequantise(self, step: Value, item: Value) -> None:
         if self.config.pv_dequantises:
-            # Not a copy group: racecheck lets nobody read one that its thread has not waited for.
             self.landed.wait(step)
         else:
             asm("cp.async.wait_all;")

@@ -115,6 +115,18 @@ class BackwardSm90(BackwardConfig):
                 self.dq_slices(0)[0].rows * DQ_ACCUM_BYTES,
                 alternating=True,
             ),
+            *[
+                Pipe(
+                    "p",
+                    "compute",
+                    users,
+                    stages=1,
+                    stage_bytes=0,
+                    lanes_write=True,
+                    lanes_read=True,
+                )
+            ]
+            * self.is_wide,
         )
         padding = -WarpLayout(self.arch, roles, pipes).spare % _TILE_ALIGN
         return WarpLayout(

@@ -32,11 +32,17 @@ def run(config: BackwardSm90, params: Params) -> None:
     warp_layout = config.warp_layout
     warp = cute.arch.warp_idx()
     pipelines = open_pipelines(config.warp_layout)
+    own = {"p": pipelines.pop("p")} if config.is_wide else {}
     reducer = DqReducer(
         config, params, **pipelines, reducer=warp - warp_layout.role("reduce").warps.start
     )
     compute = (Wide if config.is_wide else Staggered)(
-        config, params, **pipelines, tile=None, warp=warp - warp_layout.role("compute").warps.start
+        config,
+        params,
+        **pipelines,
+        **own,
+        tile=None,
+        warp=warp - warp_layout.role("compute").warps.start,
     )
     _run_role(warp_layout, warp, LoaderSm90(config, params, **pipelines), reducer, compute)
 

@@ -16,22 +16,21 @@ from cute_core.ptx import Value, load_shared, pin, store_shared
 
 from ...config import MOST_CHANNELS
 from ..worker import DELTA, Position
-from .compute import Compute, Registers, signal, sync_groups, zeros
+from .compute import Compute, Registers, sync_groups, zeros
 from .config import SCORE_STAGES
 
-#: Named barriers. With the first, a group says that it has finished with the last step's dS.
-_DS_READ, _P_WRITTEN, _DS_WRITTEN = 1, 2, 3
+_DS_WRITTEN = 1  # a named barrier
 _VECTOR = 4  # floats in 16 bytes
 
 
 class Wide(Compute):
+    p: Pipeline  # guards the place of P and dS. Both groups publish and release each step
+
     @cute.jit
     def run(self) -> None:
         if self.group() == 0:
             self.run_tiles(Wide.step_of_dv, Wide.store_dv)
-            sync_groups(_DS_READ)
         else:
-            signal(_DS_READ)
             self.run_tiles(Wide.step_of_dk, Wide.store_dk)
 
     @cute.jit
@@ -61,26 +60,25 @@ class Wide(Compute):
         scores = self.issue_s(at)
         self.grad_out.wait(at.step_idx)
         p, *_ = self.finish_p(scores, pending=0)
-        sync_groups(_DS_READ)
-        if self.config.has_slopes:
-            signal(_P_WRITTEN)
-        else:
+        self.p.acquire(at.step_idx)
+        if not self.config.has_slopes:
             values = [x for row in p.values for x in row]
             for i, address in enumerate(self.shared_p()):
                 store_shared(address, values[_VECTOR * i : _VECTOR * (i + 1)])
-            sync_groups(_P_WRITTEN)  # the other group is there; racecheck ignores a `signal`
+        self.p.publish(at.step_idx)
         self.q.release(at.step_idx)
         operand = pin(fragments.as_operand(p, self.config.dtype))
         grad_v = self.add_product(grad_v, operand, self.grad_out.buffer(at.step_idx))
-        return self.dq_after(at, grad_v, self.grad_out, frees_ds=False)
+        return self.dq_after(at, grad_v, self.grad_out)
 
     def step_of_dk(self, at: Position, grad_k: Registers) -> Registers:
+        self.p.publish(at.step_idx)
         if self.config.has_slopes:
             scores = self.issue_s(at)
             dp = self.issue_dp(at)
             p_and_slopes = self.finish_p(scores, pending=1)
             at, dp, deltas = scores.at, wgmma.wait(dp), []
-            sync_groups(_P_WRITTEN)
+            self.p.wait(at.step_idx)
         else:
             dp = self.issue_dp(at)
             self.statistics.wait(at.step_idx)
@@ -88,7 +86,7 @@ class Wide(Compute):
             deltas = self.query_statistics(at.step_idx, DELTA)
             self.q.wait(at.step_idx)
             dp = wgmma.wait(dp)
-            sync_groups(_P_WRITTEN)
+            self.p.wait(at.step_idx)
             p_and_slopes = (self.read_p(like=fragments.as_scores(dp)),)
         ds = pin(self.finish_ds(at, p_and_slopes, dp, deltas))
         self.grad_out.release(at.step_idx)
@@ -96,7 +94,7 @@ class Wide(Compute):
         self.write_ds(self.shared_ds(0), ds)
         grad_k = self.add_product(grad_k, ds, self.q.buffer(at.step_idx))
         cute.arch.fence_proxy("async.shared", space="cta")
-        return self.dq_after(at, grad_k, self.q, frees_ds=True)
+        return self.dq_after(at, grad_k, self.q)
 
     def shared_p(self) -> list[Value]:
         """The thread's vectors of P. They fill its warp's columns in both stages of dS."""
@@ -109,9 +107,7 @@ class Wide(Compute):
         values = [x for at in self.shared_p() for x in load_shared(at, [Float32] * _VECTOR)]
         return like.map(lambda _, row, i: values[row * len(like.values[0]) + i])
 
-    def dq_after(
-        self, at: Position, total: Registers, operand: Pipeline, frees_ds: bool
-    ) -> Registers:
+    def dq_after(self, at: Position, total: Registers, operand: Pipeline) -> Registers:
         """This group's half of dQ. `total` is in flight, and reads a stage of `operand`."""
         sync_groups(_DS_WRITTEN)
         parts = self.config.dq_slices(self.group())
@@ -120,7 +116,6 @@ class Wide(Compute):
         operand.release(at.step_idx)
         self.stage(at.step_idx, 0, wgmma.wait(first, pending=1))
         second = wgmma.wait(second)
-        if frees_ds:
-            signal(_DS_READ)
+        self.p.release(at.step_idx)
         self.stage(at.step_idx, 1, second)
         return total
