@@ -78,6 +78,14 @@ def mixed_kernels(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def layout_kernels(tmp_path_factory):
+    """The folder with the PTX of the copies through tensor memory."""
+    folder = tmp_path_factory.mktemp("layouts")
+    _run_script("layout_cases.py", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def backward_kernels(tmp_path_factory):
     """The folder with the PTX and IR of FlashAttention-4's backward kernels."""
     _require("flash-attn-4", VERSION)

@@ -26,19 +26,20 @@ if TYPE_CHECKING:
     from .warp import Site, Warp
 
 LANES, COLUMNS = 128, 512
+_BAND = 16  # lanes
 
 
 @lru_cache(maxsize=1 << 10)
 def _footprint(lanes: range, columns: range) -> Footprint:
-    """Warps own 32 lanes each, so a cell of the history is one column of such a quarter."""
-    quarters = np.array(lanes[::32]) // 32
-    return Footprint(quarters * COLUMNS + columns.start, len(columns))
+    """A cell of the history is one column of the fewest lanes that an access can have."""
+    bands = np.array(lanes[::_BAND]) // _BAND
+    return Footprint(bands * COLUMNS + columns.start, len(columns))
 
 
 class _TensorHistory(History):
     def describe(self, cell: int) -> str:
-        quarter, column = divmod(cell, COLUMNS)
-        return f"{self._name} at lane {32 * quarter}, column {column}"
+        band, column = divmod(cell, COLUMNS)
+        return f"{self._name} at lane {_BAND * band}, column {column}"
 
 
 class Issue:

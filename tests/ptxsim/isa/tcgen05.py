@@ -94,11 +94,24 @@ def _relinquish(d: Decoder) -> Action:
     return Action(run, d.whole_warp())
 
 
+def _cells(shape: str, repeats: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lane and the column that each register of each thread stands for."""
+    thread = np.arange(WARP_SIZE)
+    if shape == "32x32b":
+        column, lane = np.indices((repeats, WARP_SIZE))
+        return lane, column
+    run = {"16x128b": 1, "16x256b": 2}[shape]  # a thread's adjacent columns
+    repeat, lower, within = np.indices((repeats, 2, run)).reshape(3, -1, 1)
+    return thread // 4 + 8 * lower, (4 * repeat + thread % 4) * run + within
+
+
 @decodes("tcgen05.ld", "tcgen05.st")
 def _transfer(d: Decoder) -> Action:
-    """Shape 32x32b: a thread has one lane, and a register for each column."""
-    d.require("sync", "aligned", "32x32b", "b32")
-    count = int(d.choose(*(f"x{1 << power}" for power in range(8)))[1:])
+    """In 32x32b a thread has one lane. In the others, four threads share two lanes, 8 apart."""
+    d.require("sync", "aligned", "b32")
+    shape = d.choose("32x32b", "16x128b", "16x256b")
+    places = _cells(shape, int(d.choose(*(f"x{1 << power}" for power in range(8)))[1:]))
+    count, (height, width) = len(places[0]), (int(x.max()) + 1 for x in places)
     storing = d.name == "tcgen05.st"
     if storing:
         pointer, names = d.pointer(), d.words()
@@ -111,18 +124,19 @@ def _transfer(d: Decoder) -> Action:
     def run(warp: Warp, lanes: Lanes) -> None:
         need_whole_warp(lanes)
         lane, column = divmod(warp.uniform(pointer.base, lanes) + pointer.offset, 1 << 16)
-        if lane != (own := warp.number % 4 * WARP_SIZE):
+        own = warp.number % 4 * WARP_SIZE
+        if lane not in range(own, own + WARP_SIZE, height):
             error = OutOfBounds(f"lanes from {lane} of tensor memory belong to another warp")
             warp.device.breach(warp.site, "own lanes", error)
             lane = own  # all that its data path reaches
         issue = Issue(warp)
         access = Access(issue.agent, issue.epoch, issue.site, storing)
-        own_lanes, columns = range(lane, lane + WARP_SIZE), range(column, column + count)
+        own_lanes, columns = range(lane, lane + height), range(column, column + width)
         cells = warp.cta.tensor_memory.use(own_lanes, columns, access, issue)
         if storing:
-            cells[...] = warp.views["b32"][rows].T
+            cells[places] = warp.views["b32"][rows]
         else:
-            warp.views["b32"][rows] = cells.T
+            warp.views["b32"][rows] = cells[places]
 
     return Action(run, d.whole_warp())
 
