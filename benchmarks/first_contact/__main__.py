@@ -22,13 +22,13 @@ def steps(full: bool, jobs: int) -> list[Step]:
     selftest = "selftest", "--timeout=20", *([] if full else ["--quick"])
     tuning = {
         "forward": ("torch-bindings", "tune_forward", 12),
-        "backward": ("torch-bindings", "tune_backward", 6),
+        "backward": ("torch-bindings", "tune_backward", 11),
         "indexer": ("triton-paged-metadata", "tune", 6),
     }
     return [
         Step("GPU", ["nvidia-smi", f"--query-gpu={_GPU_FIELDS}", "--format=csv"], share=4),
-        Step("selftest", python("cute_attention", *selftest), share=180 if full else 45),
-        Step("benchmark", python(f"{__package__}.benchmark", DEADLINE, str(jobs)), share=36),
+        Step("selftest", python("cute_attention", *selftest), share=180 if full else 42),
+        Step("benchmark", python(f"{__package__}.benchmark", DEADLINE, str(jobs)), share=34),
         *(
             Step(f"tuning, {name}", python(f"packages.{package}.benchmarks.{script}"), share)
             for name, (package, script, share) in tuning.items()
