@@ -15,7 +15,7 @@ from ptxsim import Work
 from ptxsim.rates import B200
 
 #: The cases that miss the target, and the bound in microseconds that each may not exceed.
-LOSSES = {"sparse/fp8-h64": 70.2, "sparse/v4-h64": 63.7}
+LOSSES = {"mla/fp8-cache-h64": 52.3, "sparse/v4-h64": 51.2}
 #: What CI simulates.
 SLOW = "prefill/d128-4k-full", "mla/h128", "indexer/ragged-h64"
 

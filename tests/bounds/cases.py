@@ -75,6 +75,8 @@ BLACKWELL = {
     "mla/fp8-h128": _mla(296, 2048, 128, page=128, fp8=True),
     "mla/256-h32": _mla(296, 2048, 32, page=128, dims=(256 + ROTARY, 256)),
     "mla/fp8-cache-h16": _mla(296, 2048, 16, page=128, quantised="512+64_e4m3"),
+    "mla/fp8-cache-h64": _mla(296, 2048, 64, page=128, quantised="512+64_e4m3"),
+    "mla/v32-h64": _mla(296, 2048, 64, page=128, quantised="v32"),
     "sparse/prefill-h64": _sparse(1, 64, tokens=4096),
     "sparse/prefill-h128": _sparse(1, 128, tokens=4096),
     "sparse/512-h128": _sparse(1, 128, tokens=4096, dims=_NO_ROTARY),

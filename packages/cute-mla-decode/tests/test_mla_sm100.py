@@ -62,6 +62,68 @@ def test_short_tiles_of_odd_and_even_length(target, name, heads):
     formats.check(sparse_mla, **call, topk_length=int32(lengths, call["q"]))
 
 
+def _one_key_for_each_head(target, size):
+    """Head h scores far higher on one key than on the others. Those lie in every warp and block."""
+    generator = torch.Generator().manual_seed(0)
+    q, keys = torch.randn(1, 64, 576, generator=generator), make_keys(640, generator)
+    q[0, :, 512:], keys[:, 512:] = size * torch.eye(64), 0
+    keys[torch.randperm(640, generator=generator)[:64], 512:] = 32 * torch.eye(64)
+    inputs = q.bfloat16(), sparse.pack(keys), torch.arange(640).int()[None]
+    return [x.to(target.torch_device) for x in inputs]
+
+
+@pytest.mark.slow
+@pytest.mark.arch("sm_100a")
+@pytest.mark.parametrize("size", [12, 2**12])
+def test_each_transposed_row_moves_its_own_maximum(target, size):
+    """The warps decide together whether any row moves, but no row's bits depend on another's."""
+    q, kv, indices = _one_key_for_each_head(target, size)
+    together = sparse.check(q, kv, indices, batch_invariant=True)
+    q[:, 1::2] = 0
+    apart = sparse.check(q, kv, indices, batch_invariant=True)
+    assert all(torch.equal(a[:, ::2], b[:, ::2]) for a, b in zip(together, apart, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.arch("sm_100a")
+def test_nan_stays_in_its_transposed_row_or_tile(target):
+    """A CTA takes several tiles, so what a NaN leaves in its buffers must not reach the next."""
+    q, kv, indices = sparse.make_sparse(target, (7,), 64, 200, packed=True, holes=0)
+    q[0, 37, 5], kv[indices[1, 150], 300] = math.nan, 0x7F
+    is_nan = sparse_mla(q, kv, indices, batch_invariant=True).isnan()
+    expected = torch.zeros_like(is_nan)
+    expected[0, 37] = expected[1] = True
+    assert torch.equal(is_nan, expected)
+
+
+@FULL
+@pytest.mark.arch("sm_100a")
+@pytest.mark.parametrize("descale", [-1.5, (0.25, -2.0)], ids=str)
+def test_transposed_scores_with_descales(target, descale):
+    call = formats.make_sparse_call(target, "512+64_e4m3", 45, torch.float16)
+    numbers = torch.tensor(descale, device=target.torch_device)
+    formats.check(sparse_mla, **call, kv_descale=numbers.unbind() if numbers.ndim else numbers)
+
+
+@FULL
+@pytest.mark.arch("sm_100a")
+@pytest.mark.parametrize("heads", [1, 5, 21])
+def test_the_causal_mask_of_transposed_scores(target, monkeypatch, heads):
+    """The tokens' last keys lie on both sides of the edges of quads, warps and blocks."""
+    change_config(monkeypatch, "mla_decode", segment_blocks=2)
+    call = formats.make_dense_call(target, "v32", heads, lengths=(129, 2, 610, 37, 256))
+    shape = 5, 64 // heads, heads, 576
+    call["q"] = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(call["q"])
+    descale = torch.tensor([1, 0.5, -0.25, -1, 2], device=target.torch_device)
+    formats.check(mla_decode, **call, kv_descale=descale)
+
+
+@FULL
+@pytest.mark.arch("sm_100a")
+def test_a_variant_over_dequantised_keys(target):
+    check_latent(target, "everything", torch.bfloat16, 20, cache_dtype=FP8)
+
+
 @FULL
 @pytest.mark.arch("sm_100a")
 @pytest.mark.sms(2)

@@ -42,7 +42,7 @@ def test_the_mask_hits_the_right_columns(target, heads, packed):
     Each column is skipped in a pattern of its own: its number's bits, and their complement.
     """
     device = target.torch_device
-    width = 128 if target.arch != "sm_90a" and heads > 64 else 64
+    width = 128 if target.arch != "sm_90a" and (heads > 64 or packed) else 64
     columns = torch.arange(2 * width)
     bits = torch.arange(width.bit_length() - 1)[:, None]
     kept = ((columns % width) >> bits & 1) == columns // width
@@ -177,7 +177,8 @@ def test_scales_of_any_size(target):
 @pytest.mark.one_arch
 def test_batch_invariance(target):
     """Alone, a token would be split; among two others it would not."""
-    q, kv, indices = make_sparse(target, (3,), 16, 330, packed=True)
+    k = 330 if target.arch == "sm_90a" else 660  # six blocks
+    q, kv, indices = make_sparse(target, (3,), 16, k, packed=True)
     alone = check(q[1:2], kv, indices[1:2], batch_invariant=True)
     moved = torch.cat([kv[-1:], kv]), torch.where(indices >= 0, indices + 1, indices)
     together = check(q, *moved, batch_invariant=True)

@@ -30,6 +30,9 @@ class MlaConfig(ABC):
     cache_format: CacheFormat = USUAL_FORMAT
     extra_format: CacheFormat | None = None  # of a sparse kernel's second cache
 
+    def variant_form(self, variant: str) -> "MlaConfig":
+        return replace(self, variant=variant)
+
     def sparse_form(self, extra_format: CacheFormat | None) -> "MlaConfig":
         """The sparse form of a kernel that `gathers`."""
         return replace(self, sparse=True, extra_format=extra_format)

@@ -1,7 +1,6 @@
 """Which latent kernel a call gets, and how its work is cut. Any choice gives the right result."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from cute_core.runtime.architectures import by_family, row_for
@@ -77,7 +76,7 @@ def choose_config(
     if cache_format.is_quantised:
         check_dtype("q", dtype, DTYPES[:2], f" over a {cache_format.name} cache")
     config = choose(arch, dtype, row_class(rows), gathers, cache_format)
-    return replace(config, variant=variant)
+    return config.variant_form(variant)
 
 
 def narrowings_of(config: MlaConfig) -> list[Narrowing]:

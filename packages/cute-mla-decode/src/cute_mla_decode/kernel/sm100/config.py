@@ -50,6 +50,18 @@ _DEQUANTISED_REGISTERS = {
     1: {"qk": 80, "pv": 80, "schedule": 80, "rotary": 80, "latent": 136, "queries": 32},
     2: {"latent": 112, "queries": 64},
 }
+#: In a kernel that `swaps_qk`: the roles, and the stages of K in tensor memory.
+_SWAPPED_ROLES = (
+    Role("softmax", range(4), 144),
+    *(
+        Role(name, range(warp, warp + 1), 64)
+        for warp, name in enumerate(("qk", "pv", "schedule", "rotary"), 4)
+    ),
+    Role("latent", range(8, 16), 152, groups=2),
+)
+_KEY_STAGES = 6
+#: There, a float for each row and softmax warp, for the maxima and again for the sums.
+REDUCTION_BYTES = 4 * ROWS * 4
 
 
 def chunks(size: int) -> int:
@@ -60,6 +72,7 @@ def chunks(size: int) -> int:
 @dataclass(frozen=True)
 class MlaSm100(MlaConfig):
     in_terms: bool = False  # e4m3 keys meet a 16-bit Q and P in FP8 MMAs; see `terms`
+    swaps_qk: bool = False  # S is transposed, and K is in tensor memory; see `swapped_load`
 
     @classmethod
     def choose(
@@ -80,17 +93,23 @@ class MlaSm100(MlaConfig):
             cache_format=cache_format,
             in_terms=in_terms,
         )
-        return config._with_blocks()
+        # With 256 channels, one PV MMA would hold up both groups of loading warps.
+        swaps_qk = config.dequantises and ctas == 1 and config.latent == 2 * WIDEST
+        return replace(config, swaps_qk=swaps_qk)._with_blocks()
+
+    def variant_form(self, variant: str) -> "MlaSm100":
+        """A thread of a swapped softmax has 16 rows, and no registers for their hooks."""
+        return replace(self, variant=variant, swaps_qk=self.swaps_qk and not variant)._with_blocks()
 
     def sparse_form(self, extra_format: CacheFormat | None) -> "MlaSm100":
         if self.in_terms:  # only the dense kernel has that form
             usual = self.choose(self.arch, self.dtype, ROWS, True, self.cache_format)
-            return replace(usual, variant=self.variant).sparse_form(extra_format)
+            return usual.sparse_form(extra_format)
         return replace(self, sparse=True, extra_format=extra_format)._with_blocks()
 
     def _with_blocks(self) -> "MlaSm100":
-        keys = 2 * KEYS if self.splits_keys else KEYS
-        overhead = 4 if self.splits_channels else 2
+        keys = 2 * KEYS if self.splits_keys or self.swaps_qk else KEYS
+        overhead = 4 if self.splits_channels else 1 if self.swaps_qk else 2
         return replace(self, tile_n=keys, overhead=overhead, segment_blocks=_SEGMENT_KEYS // keys)
 
     @property
@@ -156,6 +175,11 @@ class MlaSm100(MlaConfig):
         return size // 2 if self.splits_channels else size
 
     @property
+    def key_shares(self) -> int:
+        """How many CTAs, or groups of warps, share out a quantised key's channels."""
+        return 2 if self.splits_channels or self.swaps_qk else 1
+
+    @property
     def part_bytes(self) -> int:
         """The bytes of each key in a latent stage: a *part*. 512 channels of 16 bits make two."""
         return min(self.own(self.latent_bytes), _PART_BYTES)
@@ -174,7 +198,7 @@ class MlaSm100(MlaConfig):
         """The bytes of Q in a lane of tensor memory. A single CTA's are all that fit."""
         if self.holds_all_q:
             return self.own(self.latent_bytes + self.rotary_bytes)
-        if self.ctas > 1:
+        if self.ctas > 1 or self.swaps_qk:
             return 0
         return min(self.latent_bytes, 4 * (_TMEM_COLUMNS - (self.latent + self.qk_columns) // 2))
 
@@ -191,6 +215,8 @@ class MlaSm100(MlaConfig):
 
     @property
     def exchange_bytes(self) -> int:
+        if self.swaps_qk:
+            return EXCHANGE_BYTES + 2 * REDUCTION_BYTES
         return EXCHANGE_BYTES + PARTIAL_SCORES_BYTES * self.splits_channels
 
     @property
@@ -217,8 +243,36 @@ class MlaSm100(MlaConfig):
             first += count
         return tuple(roles)
 
+    def _swapped_layout(self) -> WarpLayout:
+        followers = tuple(role.name for role in _SWAPPED_ROLES if role.name != "schedule")
+        tiles = Pipe("tiles", "schedule", followers, 3, TILE_BYTES, align=16, lanes_read=True)
+        q_bytes = chunks(self.latent_bytes + self.rotary_bytes) * CHUNK_BYTES
+        half_bytes = self.tile_n * self.part_bytes
+        pipes = (
+            tiles,
+            flag_pipe("missing", "schedule", "softmax", tiles),
+            Pipe("q", "latent", ("qk",), stages=1, stage_bytes=q_bytes, lanes_write=True),
+            Pipe("latent", "latent", ("pv",), stages=2, stage_bytes=half_bytes, alternating=True),
+            Pipe("keys", "latent", ("qk",), _KEY_STAGES, 0, alternating=True, lanes_write=True),
+            Pipe("scores", "qk", ("softmax",), stages=1, stage_bytes=0),
+            Pipe("p", "softmax", ("pv",), stages=1, stage_bytes=2 * ROWS * self.tile_n),
+            Pipe("finished", "softmax", ("qk",), stages=1, stage_bytes=0, broadcast=True),
+            *self.key_slots(("softmax",) * self.sparse + ("rotary", "latent"), stages=3),
+        )
+        tmem = (
+            Columns("output", self.latent // 2),
+            Columns("scores", ROWS),
+            Columns("keys", ROW_BYTES // 4, buffers=_KEY_STAGES),
+        )
+        spare = self.exchange_bytes + 4  # and the address of the tensor memory
+        return WarpLayout(
+            self.arch, _SWAPPED_ROLES, pipes, tmem, leaders=("qk", "pv"), spare_bytes=spare
+        )
+
     @cached_property
     def warp_layout(self) -> WarpLayout:
+        if self.swaps_qk:
+            return self._swapped_layout()
         roles = self._roles()
         idle = () if self.copies_rotary else ("rotary",)
         followers = tuple(role.name for role in roles if role.name not in ("schedule", *idle))

@@ -50,20 +50,28 @@ class Epilogue(TensorWorker):
             targets = self.targets(row_output)
             for column in cutlass.range(0, self.config.latent // 2, COLUMNS_AT_ONCE, unroll=1):
                 values, channel = self.load_output(column, row_output.factor)
-                values = list(self.without_negative_zeros(self._cleared(values, row_output)))
-                if tile.earlier >= 0:
-                    values = self._with_earlier(values, tile, row_output, channel)
-                if tile.slot >= 0:
-                    self.write(values, targets, 4 * channel)
-                else:
-                    values = self.apply_output_hook(
-                        tile,
-                        self.row_in_tile(),
-                        values,
-                        (channel, range(len(values))),
-                        row_output.factor,
-                    )
-                    self.write(pack_all(values, self.config.out_dtype), targets, 2 * channel)
+                self.store_run(tile, self.row_in_tile(), row_output, targets, values, channel)
+
+    @cute.jit
+    def store_run(
+        self,
+        tile: Tile,
+        row: Value,
+        row_output: RowOutput,
+        targets: list[Value],
+        values: list[Value],
+        channel: Value,
+    ) -> None:
+        """Store a row's scaled `values`, from `channel` on."""
+        values = list(self.without_negative_zeros(self._cleared(values, row_output)))
+        if tile.earlier >= 0:
+            values = self._with_earlier(values, tile, row, row_output, channel)
+        if tile.slot >= 0:
+            self.write(values, targets, 4 * channel)
+        else:
+            channels = channel, range(len(values))
+            values = self.apply_output_hook(tile, row, values, channels, row_output.factor)
+            self.write(pack_all(values, self.config.out_dtype), targets, 2 * channel)
 
     def load_output(self, column: Value, factor: Value) -> tuple[list[Value], Value]:
         """The thread's part of `COLUMNS_AT_ONCE` columns, times `factor`, and its first channel."""
@@ -80,9 +88,8 @@ class Epilogue(TensorWorker):
         return [select(row_output.factor == 0.0, 0.0, value) for value in values]
 
     def _with_earlier(
-        self, values: list[Value], tile: Tile, row_output: RowOutput, channel: Value
+        self, values: list[Value], tile: Tile, row: Value, row_output: RowOutput, channel: Value
     ) -> list[Value]:
-        row = self.row_in_tile()
         start = self.params.partial.out.address(tile.earlier, row, 0) + 4 * channel
         earlier: list[Value] = []
         for i in range(0, len(values), 4):
@@ -96,6 +103,12 @@ class Epilogue(TensorWorker):
         """The lanes whose rows this one helps to write. Rows four apart use different banks."""
         group = cute.arch.lane_idx() >> 2
         return [first + (group >> 1) + (group & 1) * 4 for first in range(0, WARP_SIZE, 8)]
+
+    def write_directly(self, words: list[Value], targets: list[Value], offset: Value) -> None:
+        """`write`, where a quad has adjacent channels of a row, so that nothing is transposed."""
+        (target,) = targets
+        for i in range(0, len(words), 4):
+            store_global(target + Int64(offset + 4 * i), words[i : i + 4], target != 0)
 
     def write(self, words: list[Value], targets: list[Value], offset: Value) -> None:
         first_row = self.row() & -WARP_SIZE

@@ -13,6 +13,7 @@
     One CTA      Q 16 + latent 6 x 32 + rotary 8 + P 8              O 256 + S 32 + Q 224
     By keys      Q 72 + latent and values 4 x 32 + rotary 8 + P 16  O 256 + S 2 x 64
     By channels  latent 5 x 32 + rotary 5 x 8 + P 8 + scores 16     O 256 + S 64 + Q 144
+    Swapped      Q 72 + latent 2 x 64 + P 16                        O 256 + S 64 + K 6 x 32
 
 A pair's first CTA issues the MMAs for both. If it splits a block by keys, each CTA loads half of
 the keys, and half of the channels of all values. Otherwise the latent stages are also the values.
@@ -21,10 +22,13 @@ In a sparse kernel, and over a quantised cache, the scheduling warp also sends e
 last two roles then have four warps each, and a pair holds Q in tensor memory; in 16 bits, it splits
 by channels. Over a quantised cache, `latent` has two groups of four warps, which load whole keys.
 Up to 16 rows over plain e4m3 keys take the FP8 kernel's loads and MMAs instead; see `term_roles`.
+
+A single CTA that dequantises usually `swaps_qk`: its blocks of 128 keys are QK's A operand, in
+tensor memory. `latent` then loads Q too, and `rotary` prefetches; see the `swapped_` files.
 All sizes are for keys of 512 + 64 channels.
 """
 
-from typing import Any
+from typing import Any, cast
 
 from cutlass import const_expr, cute
 
@@ -46,6 +50,9 @@ from .pv import Pv
 from .qk import Qk
 from .slot_load import SlotLoader
 from .softmax import SoftmaxWarps
+from .swapped_load import SwappedLoader
+from .swapped_qk import SwappedQk
+from .swapped_softmax import SwappedSoftmax
 from .term_roles import TermLoader, TermQk, TermSoftmax
 
 
@@ -59,19 +66,24 @@ def run(config: MlaSm100, params: Any) -> None:
     pipelines, start = tmem.open_with_tmem(
         config.warp_layout, shared_start() + config.warp_layout.spare + config.exchange_bytes
     )
-    absent: dict[str, Any] = dict.fromkeys(("rotary", "key_slots", "q_scales"))
+    absent: dict[str, Any] = dict.fromkeys(("rotary", "key_slots", "q_scales", "keys"))
     pipelines = absent | {"values": pipelines["latent"]} | pipelines
     dense = InvariantSchedule if config.invariant else Schedule
     scheduling = SparseSchedule if config.sparse else dense
-    by_slots = DequantisingLoader if config.dequantises else SlotLoader
-    loading = by_slots if config.sends_slots else Loader
     schedule = scheduling(
         config, params, pipelines["tiles"], pipelines["missing"], pipelines["key_slots"]
     )
-    usual, in_terms = (SoftmaxWarps, Qk, Pv, loading), (TermSoftmax, TermQk, Pv, TermLoader)
-    kinds = in_terms if config.in_terms else usual
-    roles = (role(config, params, **pipelines, tmem=start) for role in kinds)
+    roles = (role(config, params, **pipelines, tmem=start) for role in _role_classes(config))
     _run_role(config.warp_layout, cute.arch.warp_idx(), schedule, *roles)
+
+
+def _role_classes(config: MlaSm100) -> tuple[Any, ...]:
+    if config.in_terms:
+        return TermSoftmax, TermQk, Pv, TermLoader
+    if config.swaps_qk:
+        return SwappedSoftmax, SwappedQk, Pv, SwappedLoader
+    by_slots = DequantisingLoader if config.dequantises else SlotLoader
+    return SoftmaxWarps, Qk, Pv, by_slots if config.sends_slots else Loader
 
 
 def _trade_registers(warp_layout: WarpLayout, role: Role) -> None:
@@ -90,6 +102,7 @@ def _run_role(
     loader: Loader | SlotLoader,
 ) -> None:
     if warp < warp_layout.role("softmax").warps.stop:
+        _trade_registers(warp_layout, warp_layout.role("softmax"))
         softmax.run()
     elif warp < warp_layout.role("rotary").warps.stop:
         _trade_registers(warp_layout, warp_layout.role("qk"))
@@ -102,9 +115,11 @@ def _run_role(
             schedule.run()
         elif const_expr(loader.config.copies_rotary):
             loader.load_rotary()
+        elif const_expr(loader.config.swaps_qk):
+            cast(SwappedLoader, loader).prefetch()
     elif warp < warp_layout.role("latent").warps.stop:
         _trade_registers(warp_layout, warp_layout.role("latent"))
         loader.load_latent()
-    else:
+    elif const_expr(not loader.config.swaps_qk):
         _trade_registers(warp_layout, warp_layout.role("queries"))
         loader.load_queries_and_values()

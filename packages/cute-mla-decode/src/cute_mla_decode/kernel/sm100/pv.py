@@ -43,7 +43,7 @@ class Pv(TensorWorker):
             part, start = divmod(half * size, self.config.part_bytes)
             item = self.latent_item(tile_idx + 1, step, part)
             values = self.values.buffer(item) + chunks(start) * CHUNK_BYTES
-            self.issue_mma(half, values, range(KEYS), accumulate)
+            self.issue_mma(half, values, range(self.config.tile_n), accumulate)
             if start + size == self.config.part_bytes:
                 self.cores().commit(self.values.free(item))
         self.cores().commit(self.p.free(step))

@@ -27,7 +27,7 @@ class SlotLoader(TensorWorker):
         tile = self.receive(tile_idx)
         while tile.active:
             self.tiles.done(tile_idx)
-            self.stage_queries(tile, self.latent_item(tile_idx, step, 0))
+            self.stage_queries(tile, tile_idx, step)
             self.load_blocks(tile, tile_idx, step)
             step += tile.last - tile.first + 1
             tile_idx += 1
@@ -83,7 +83,8 @@ class SlotLoader(TensorWorker):
         row = self.rank() * ROWS + first + cute.arch.lane_idx()
         return query_address(self.params, rows, tile, row)
 
-    def stage_queries(self, tile: Tile, item: Value) -> None:
+    def stage_queries(self, tile: Tile, tile_idx: Value, step: Value) -> None:
+        item = self.latent_item(tile_idx, step, 0)
         for part in range(self.config.q_items):
             self.stage_query_part(tile, item, part)
 

@@ -113,10 +113,14 @@ class SoftmaxWarps(Epilogue):
     def _meet_twin(self) -> None:
         asm(f"bar.sync $0, {ROWS};", 1 + (cute.arch.warp_idx() & 1))
 
+    def score_rows(self) -> list[Value]:
+        """The rows of the thread's scores."""
+        return [self.row_in_tile()]
+
     def masked(self, scores: ScoreTile, tile: Tile, block: Value, last_whole: Value) -> ScoreTile:
-        token = self.params.heads.divide(tile.row + self.row_in_tile())[0]
-        end = self.params.mask.last_key(tile.position + token, tile.key_count) + 1
-        return self.mask_from(scores, [end - block * self.config.tile_n], last_whole)
+        tokens = (self.params.heads.divide(tile.row + row)[0] for row in self.score_rows())
+        ends = (self.params.mask.last_key(tile.position + x, tile.key_count) + 1 for x in tokens)
+        return self.mask_from(scores, [x - block * self.config.tile_n for x in ends], last_whole)
 
     def from_twin(self, value: Value, turn: Value) -> Value:
         """Swap `value` with the twin. Turns alternate buffers, so one barrier is enough."""

@@ -20,12 +20,11 @@ from cute_core.ptx import (
     load_global,
     load_shared,
     pack_all,
-    store_global,
     store_shared,
     unpack,
 )
 
-from ...params import Params, Tile
+from ...params import Tile
 from ..addresses import query_address
 from ..rows import RowOutput
 from . import terms
@@ -33,6 +32,7 @@ from .config import CHUNK_BYTES, KEYS, ROWS, TERMS
 from .epilogue import COLUMNS_AT_ONCE
 from .load import Loader
 from .qk import Qk
+from .quantised_keys import part_descales
 from .softmax import SoftmaxWarps
 
 _LANE_CHANNELS = CHUNK // TERMS  # of each 64 in a row of Q, which a quad loads
@@ -42,12 +42,6 @@ _LANE_KEYS = KEYS // 2 // TERMS
 def _quad() -> Value:
     """Its number among two warps, which is its row."""
     return (cute.arch.thread_idx()[0] & (ROWS - 1)) >> 2
-
-
-def _part_descales(params: Params) -> list[Value]:
-    """Q takes them in place of the keys, and O takes the first in place of the values."""
-    parts = params.part_descales or ()
-    return [load_global(x.start, [Float32(1.0)], x.start != 0)[0] for x in parts]
 
 
 def _load_channels(row_start: Value, channel: Value) -> tuple[Value, ...]:
@@ -66,7 +60,7 @@ class TermLoader(Loader):
         config, row = self.config, _quad()
         starts = [query_address(self.params, rows, tile, row) for rows in self.params.q_parts]
         channels = range(config.latent), range(config.latent, config.cache_format.key)
-        parts = list(zip(starts, channels, _part_descales(self.params), strict=False))
+        parts = list(zip(starts, channels, part_descales(self.params), strict=False))
         sizes = (self._size(start, len(own)) * cute.math.abs(x) for start, own, x in parts)
         scale, inverse = fp16_scale(warp_max(reduce(cute.arch.fmax, sizes), TERMS))
         self.q.acquire(tile_idx)
@@ -144,7 +138,8 @@ class TermSoftmax(SoftmaxWarps):
         return super().from_leader(cute.arch.shuffle_sync(value, first), turn)
 
     def normaliser(self, inverse: Value) -> Value:
-        return inverse * _part_descales(self.params)[0]
+        """Q takes the descales in place of the keys, and O the first in place of the values."""
+        return inverse * part_descales(self.params)[0]
 
     def load_output(self, column: Value, factor: Value) -> tuple[list[Value], Value]:
         values = tmem.load(tmem.own_lanes(self.column("output")) + column, COLUMNS_AT_ONCE)
@@ -155,8 +150,4 @@ class TermSoftmax(SoftmaxWarps):
     def targets(self, row_output: RowOutput) -> list[Value]:
         return [row_output.address]
 
-    def write(self, words: list[Value], targets: list[Value], offset: Value) -> None:
-        """A quad has adjacent channels of its row, so nothing is transposed."""
-        (target,) = targets
-        for i in range(0, len(words), 4):
-            store_global(target + Int64(offset + 4 * i), words[i : i + 4], target != 0)
+    write = SoftmaxWarps.write_directly

@@ -27,6 +27,7 @@ class TensorWorker(Worker):
     rotary: Any  # a `Pipeline`, if keys have such channels
     values: Pipeline
     q_scales: Any  # a `Pipeline` that counts tiles, in a kernel that works `in_terms`
+    keys: Any  # a `Pipeline` of pieces in tensor memory, in a kernel that `swaps_qk`
     scores: Pipeline
     p: Pipeline
     finished: Pipeline
