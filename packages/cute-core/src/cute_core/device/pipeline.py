@@ -83,7 +83,7 @@ class Pipeline(Record):
     def publish_copies(self, item: Value) -> None:
         """Producer, with `lanes_write`: `publish`, once this lane's `cp.async` copies land."""
         # The mask keeps an offset out of the instruction: racecheck misreads a negative one.
-        (barrier,) = asm("and.b32 $0, $1, 0xfffff8;", self.ready(item), returns=[Int32], pure=True)
+        (barrier,) = asm("and.b32 $0, $1, 0xffffff8;", self.ready(item), returns=[Int32], pure=True)
         asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
 
     def wait(self, item: Value) -> None:
