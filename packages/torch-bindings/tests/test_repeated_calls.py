@@ -5,7 +5,9 @@ import weakref
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cute_attention import attention, mla_decode, reference, sparse_mla
@@ -85,6 +87,32 @@ def test_a_dispatch_mode_sees_the_op(warm):
     with Watch():
         call(q), call(q)
     assert seen.count(f"cute_attention::{name}") == 2
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 3])
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_records_the_op(warm, earlier_calls, pre_dispatch):
+    name, call, q, first = warm
+    for _ in range(earlier_calls):
+        call(q)
+    for _ in range(3):
+        graph = make_fx(lambda q: call(q), pre_dispatch=pre_dispatch)(q)
+        assert f"cute_attention.{name}" in graph.code
+    assert torch.equal(graph(q), first)
+
+
+def test_a_fake_mode_launches_nothing(warm, monkeypatch):
+    _, call, q, first = warm
+    call(q), call(q)
+    monkeypatch.setattr(Plans, "run", None)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fake = call(q)
+    assert isinstance(fake, FakeTensor) and fake.shape == first.shape
+
+
+def test_a_whole_float_is_a_window_bound_in_a_first_call_too(target):
+    q, k, v = make_qkv(target, (1, 3), (1, 5), heads=(1, 1))
+    assert torch.equal(attention(q, k, v, window=(2.0, 0)), attention(q, k, v, window=(2, 0)))
 
 
 def test_a_subclass_sees_the_op(warm):

@@ -61,7 +61,9 @@ def _parse_window(name: str, value: Any) -> tuple[int | None, ...]:
     is_pair = isinstance(value, (tuple, list)) and len(value) == 2
     bounds: list[Any] = [bound for bound in value if bound is not None] if is_pair else [None]
     wanted = "be a (left, right) pair of non-negative ints, with None for no bound"
-    expect(all(isinstance(b, (int, Integral)) for b in bounds), name, wanted, value, TypeError)
+    # Plans are kept by options, and 2.0 equals 2.
+    whole = (isinstance(b, (int, Integral)) or (type(b) is float and b % 1 == 0) for b in bounds)
+    expect(all(whole), name, wanted, value, TypeError)
     expect(all(bound >= 0 for bound in bounds), name, wanted, value)
     return tuple(None if bound is None else int(bound) for bound in value)
 

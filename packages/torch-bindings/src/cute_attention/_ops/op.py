@@ -52,7 +52,7 @@ class Op:
         keywords = ", ".join(f"{name}={option.default}" for name, option in options.items())
         return unrolled(
             f"{keywords}, variant=PLAIN, validate=False",
-            "not (validate or is_dynamo_compiling())"  # other tracers fail the repeater's guards
+            "not (validate or is_dynamo_compiling())"  # a repeater notices other tracers itself
             f" and repeater({tuple_of(options)}, variant)"
             f" or partial(route_tensors, {dict_of([*options, 'variant'])}, validate)",
             PLAIN=PLAIN,

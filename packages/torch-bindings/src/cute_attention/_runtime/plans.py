@@ -117,7 +117,7 @@ class Plans:
         if not is_plain(given.values()) or any(x.requires_grad for x in given.values()):
             return _Known(runner, matches)  # autograd or a tracer must see such calls
 
-        is_alike += " and not in_forward_mode()"
+        is_alike += " and not (count_dispatch_modes() or in_forward_mode())"
         if not next(iter(given.values())).is_cuda:
             is_alike += " and runs_host_tensors()"
         addresses = ", ".join(f"{variable}.data_ptr()" for variable in given)
@@ -130,6 +130,7 @@ class Plans:
             runner=runner,
             route=self._route,
             options={name: arguments[name] for name in self._planner.operation.options},
+            count_dispatch_modes=torch_internals.count_dispatch_modes,
             in_forward_mode=torch_internals.in_forward_mode,
             runs_host_tensors=runs_host_tensors,
             **scope,

@@ -18,6 +18,7 @@ from . import torch_internals
 from .torch_internals import TRACED_TYPES, constant, in_forward_mode
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_PRE_DISPATCH = DispatchKey.PreDispatch
 #: Wrappers that the ops cannot take, outermost first. Inductor would drop a negated view's sign.
 _WRAPPERS = (
     (DispatchKey.FuncTorchBatched, "one that vmap has batched: fold that axis into the batch"),
@@ -32,6 +33,7 @@ def is_traced(x: Any) -> bool:
         isinstance(x, TRACED_TYPES)
         or x.is_meta
         or torch_internals.count_dispatch_modes() > 0
+        or torch_internals.has_dispatch_key(_PRE_DISPATCH)  # its modes have a stack of their own
         or torch.jit.is_tracing()
     )
 

@@ -22,8 +22,10 @@ def signature_of(tensors: Iterable[Any], options: Hashable) -> tuple[Hashable, t
 def likeness_test(tensors: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """An expression that says whether its variables are like these, and the names that it uses.
 
-    Dynamo's guards do that quicker than Python. They cover dispatch keys, whether gradients are
-    required, and the thread's modes and transforms too, so no wrapper passes for a plain tensor.
+    Dynamo's guards do that quicker than Python. They cover whether gradients are required, and
+    the tensors' and the thread's dispatch keys, so no wrapper passes for a plain tensor. But they
+    overlook the modes of PyTorch's own tracers.
+
     They take neither None nor the same tensor twice, and a nested one makes them abort the process.
     """
     tests = []

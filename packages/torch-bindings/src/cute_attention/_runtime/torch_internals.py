@@ -49,6 +49,8 @@ allocate = _find(
 TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards", None)
 #: Without it, every call goes through its op, where any mode can see it.
 count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
+#: Of (a dispatch key): whether the thread has turned it on. Without it, as above.
+has_dispatch_key = _find("torch._C:_dispatch_tls_is_dispatch_key_included", lambda key: True)
 #: Without it, planning refuses every tensor that `torch.func` has wrapped.
 in_func_transform = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 #: All that Dynamo can ask of a tensor's wrappers.

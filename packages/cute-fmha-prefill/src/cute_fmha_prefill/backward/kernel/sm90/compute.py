@@ -180,7 +180,7 @@ class Compute(WorkerSm90):
         sizes = config.tile_m, config.dtype, part.rows
         return wgmma.mma_ss_tt(k, config.tile_n, ds, *sizes)
 
-    def stage(self, step_idx: Value, index: int, dq_slice: Registers) -> None:
+    def send_dq(self, step_idx: Value, index: int, dq_slice: Registers) -> None:
         """Pass a slice of dQ to this group's reducer. A thread's two channels lie side by side."""
         assert self.tile is not None
         item = self.dq_item(step_idx, index, self.group())

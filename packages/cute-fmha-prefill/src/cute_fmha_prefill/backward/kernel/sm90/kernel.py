@@ -6,7 +6,8 @@ keys     1      24         tiles ready, k and v free     tiles free, k and v rea
 reduce   2-3    24         tiles, dq_accum, a semaphore  tiles, dq_accum free; the semaphore
 compute  4-11   240        all loads, dq_accum free      all loads free, dq_accum ready
 
-`staggered` has the compute warps' steps up to dim 192, and `wide` from 256 on.
+`staggered` has the compute warps' steps up to dim 192, and `wide` from 256 on. The two groups meet
+at named barriers, and in `wide` also at the pipe `p`.
 
 Shared memory at dim 128: K 32 + V 32 + 2 x (Q 20 + dO 20 + dS 20 + dQ 20) = 224 KiB of 227.
 """

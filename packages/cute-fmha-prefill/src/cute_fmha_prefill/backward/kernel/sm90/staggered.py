@@ -90,7 +90,7 @@ class Staggered(Compute):
             signal(_TURN + 1 - group)
             grad_k = wgmma.wait(grad_k, pending=1)
             self.q.release(step_idx)
-            self.stage_if(has_dq, dq_idx, 0, wgmma.wait(dq_slice))
+            self.send_dq_if(has_dq, dq_idx, 0, wgmma.wait(dq_slice))
             return grad_k, grad_v
         slices = [issue_dq(first)]
         grad_v = wgmma.wait(grad_v, pending=1)  # which frees P's registers
@@ -99,22 +99,22 @@ class Staggered(Compute):
         grad_k = self.add_product(grad_k, ds, self.q.buffer(step_idx))
         signal(_TURN + 1 - group)
         for i, x in enumerate(slices):
-            self.stage_if(has_dq, dq_idx, i, wgmma.wait(x, pending=len(slices) - i))
+            self.send_dq_if(has_dq, dq_idx, i, wgmma.wait(x, pending=len(slices) - i))
         grad_k = wgmma.wait(grad_k)
         self.q.release(step_idx)
         return grad_k, grad_v
 
     @cute.jit
-    def stage_if(self, when: Value, step_idx: Value, index: int, dq_slice: Registers) -> None:
+    def send_dq_if(self, when: Value, step_idx: Value, index: int, dq_slice: Registers) -> None:
         if when:
-            self.stage(step_idx, index, dq_slice)
+            self.send_dq(step_idx, index, dq_slice)
 
     def last_dq(self, tile_idx: Value, step_idx: Value) -> None:
         """Group 0's. It keeps the turn for the next tile's first step."""
         sync_groups(_TURN)
         for i, part in enumerate(self.config.dq_slices(0)):
             dq_slice = self.issue_dq(tile_idx, self.shared_ds(step_idx), part)
-            self.stage(step_idx, i, wgmma.wait(dq_slice))
+            self.send_dq(step_idx, i, wgmma.wait(dq_slice))
 
     def store(self, tile_idx: Value, grad_k: Registers, grad_v: Registers) -> None:
         tile = self.reread(tile_idx)

@@ -1,7 +1,8 @@
 """The steps from head dim 256 on: both groups have the same 64 keys, one their dV, one their dK.
 
 The first computes S and hands P over, in float32. The second computes dP, and then writes dS in
-P's place. A variant's slopes have no room there, so with one, the second computes S as well.
+P's place: P fills both stages of dS, and dS takes the first. A variant's slopes (P's derivatives by
+the scores) have no room there, so with one, the second computes S as well.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,8 @@ _VECTOR = 4  # floats in 16 bytes
 
 
 class Wide(Compute):
-    p: Pipeline  # guards the place of P and dS. Both groups publish and release each step
+    #: Guards one place, which has P and then dS. Both groups read dS, so both release it.
+    p: Pipeline
 
     @cute.jit
     def run(self) -> None:
@@ -72,7 +74,7 @@ class Wide(Compute):
         return self.dq_after(at, grad_v, self.grad_out)
 
     def step_of_dk(self, at: Position, grad_k: Registers) -> Registers:
-        self.p.publish(at.step_idx)
+        self.p.publish(at.step_idx)  # with nothing to write: a pipe counts a role's every warp
         if self.config.has_slopes:
             scores = self.issue_s(at)
             dp = self.issue_dp(at)
@@ -114,8 +116,8 @@ class Wide(Compute):
         first, second = (self.issue_dq(at.tile_idx, self.shared_ds(0), x) for x in parts)
         total = wgmma.wait(total, pending=2)
         operand.release(at.step_idx)
-        self.stage(at.step_idx, 0, wgmma.wait(first, pending=1))
+        self.send_dq(at.step_idx, 0, wgmma.wait(first, pending=1))
         second = wgmma.wait(second)
         self.p.release(at.step_idx)
-        self.stage(at.step_idx, 1, second)
+        self.send_dq(at.step_idx, 1, second)
         return total
