@@ -115,7 +115,8 @@ def test_topk_keeps_its_loads_in_flight(tmp_path, capability, dtype):
 
 def test_an_early_kernel_waits_for_the_last_before_it_loads():
     paged = _logits.planner(90).paged_spec(1, 64, 128, 64)
-    for spec in (paged, _topk.topk_spec(2048), _topk.topk_spec(2048, staged=True)):
+    staged = _topk.topk_spec(2048, staged=True)
+    for spec in (paged, _topk.topk_spec(2048), staged, _topk.ALL_POSITIONS):
         kernel = spec.compile(90)
         before, _ = kernel.asm["ptx"].split("griddepcontrol.wait")
         assert kernel.metadata.launch_pdl

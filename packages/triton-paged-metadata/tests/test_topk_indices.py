@@ -184,6 +184,21 @@ def test_slots(device, page):
     assert torch.equal(slots, (wanted * page + positions % page).where(positions >= 0, -1))
 
 
+def test_logits_no_wider_than_k(device):
+    """Without starts or a table they have a kernel of their own."""
+    logits, lengths = torch.randn(5, 2100, device=device), [2100, 0, 70, -4, 2101]
+    logits[2, 33] = NAN
+    for k in (2100, 2500):
+        for shaped in (lengths, [[n] for n in lengths]):
+            chosen = check(logits, shaped, k)
+            assert (chosen >= 0).sum(1).tolist() == [2100, 0, 70, 0, 0]
+            assert (chosen[4] == MISSING_INDEX).all()
+    strided = padded(int32(lengths, device)[:, None])[:, 0]
+    assert torch.equal(topk_indices(logits, strided, 2500), chosen)
+    assert torch.equal(check(logits[:4], [lengths[:2], lengths[2:4]], 2500), chosen[:4])
+    assert (check(logits, lengths, 2500, starts=int32([1] * 5, device))[0] == MISSING_INDEX).all()
+
+
 def test_positions_without_a_slot(device):
     logits, table = torch.zeros(1, 12, device=device), int32([[3, -1, 2**30, 2**30 - 1]], device)
     slots = check(logits, [12], 10, page_table=table, page_size=2)

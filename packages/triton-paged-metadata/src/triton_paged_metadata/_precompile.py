@@ -64,7 +64,8 @@ def precompile(
     expect(is_known, "kv_formats", f"be among {', '.join(CACHE_FORMATS)}", repr(kv_formats))
     planner = _logits.planner(capability)
     types = Types(ue8m0=scale_format == "ue8m0", weights=logits_dtype, out=logits_dtype)
-    specs: list[Spec] = [_schedule.SPEC, _csr.SPEC, *_logits.clean_specs(logits_dtype)]
+    specs: list[Spec] = [_schedule.SPEC, _csr.SPEC, _topk.ALL_POSITIONS]
+    specs += _logits.clean_specs(logits_dtype)
     specs += [planner.paged_spec(tokens, heads, dim, page_size, types) for tokens in (1, 2, 4)]
     specs += [planner.ragged_spec(heads, dim, types), _topk.topk_spec(k, logits_dtype)]
     specs += [_topk.topk_spec(k, logits_dtype, staged=_topk.can_stage(k, capability))]

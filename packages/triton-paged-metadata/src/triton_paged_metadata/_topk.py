@@ -12,7 +12,7 @@ from . import arguments as _arguments
 from ._checks import ALIGN_BYTES, expect, strides
 from ._formats import MOST
 from ._launch import Launch, Spec, gpu_of, output, planned, runs_kernel
-from ._topk_kernel import topk
+from ._topk_kernel import all_positions, topk
 from ._topk_list import COUNT_WORDS
 from ._topk_search import OWN
 from ._wrappers import waited_for
@@ -20,12 +20,14 @@ from ._wrappers import waited_for
 MOST_K = 8192
 _WARPS, RESIDENT = 16, 2  # of a program; programs an SM, unless one stages its row
 _TILE = 32 * _WARPS * OWN.value
+ALL_POSITIONS = Spec(all_positions, (torch.int32,) * 2, (), _WARPS, starts_early=True)
 
 
 class _Plan(NamedTuple):
     shape: tuple[int, int]
     scratch: int
     launches: list[Launch]
+    reads_logits: bool = True
 
 
 def _room(k: int) -> int:
@@ -53,6 +55,10 @@ def _plan(is_aligned: bool, *arguments: Any) -> _Plan:
     wanted = "be torch.float32 or torch.bfloat16"
     expect(logits.dtype != torch.float64, "logits", wanted, logits.dtype, TypeError)
     (rows, columns), gpu = logits.shape, gpu_of(logits.device)
+    if columns <= k and starts is None and table is None and lengths.shape[1:] in ((), (1,)):
+        sizes = columns, k, lengths.stride(0), k if out is None else strides("out", out)[0]
+        only = Launch(ALL_POSITIONS, logits.device, rows if k else 0, *sizes)
+        return _Plan(shape, 0, [only], reads_logits=False)
     tile, is_crowded = _tiles.choose(_tiles.TOPK, gpu.capability), rows > gpu.sms
     row_bytes = [n * logits.itemsize for n in (columns, *strides("logits", logits))]
     is_aligned &= starts is None and not any(n % ALIGN_BYTES for n in row_bytes)
@@ -127,6 +133,9 @@ def topk_indices(
     if waited_for(logits).data_ptr() % ALIGN_BYTES:
         plan = _plan(False, *arguments)
     out = output(out, plan.shape, torch.int32, logits)
+    if not plan.reads_logits:
+        plan.launches[0](lengths, out)
+        return out
     scratch = lengths.new_empty(plan.scratch) if plan.scratch else None
     # An absent tensor is never read.
     optional = [lengths if x is None else x for x in (starts, page_table, scratch)]

@@ -168,6 +168,30 @@ def _divide(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def all_positions(
+    lengths: gl.tensor,
+    out: gl.tensor,
+    columns: gl.int32,
+    k: gl.int32,
+    lengths_stride: gl.int64,
+    out_stride: gl.int64,
+) -> None:
+    """`topk` of up to k `columns`, without starts or a table. Its time is that of its start.
+
+    So it has little code, few parameters and no shared memory.
+    """
+    THREADS: gl.constexpr = 32 * gl.num_warps()
+    index = gl.program_id(0)
+    follow_previous_kernel()
+    length = gl.load(lengths + index * lengths_stride)
+    out += index * out_stride
+    for first in range(0, k, 4 * THREADS):
+        column = first + thread_index() + THREADS * own_range(4)
+        kept = gl.where(column < length, column, -1)
+        store_global(out + column, gl.where(length > columns, MISSING_INDEX, kept), column < k)
+
+
+@gluon.jit
 def topk(
     logits: gl.tensor,
     lengths: gl.tensor,

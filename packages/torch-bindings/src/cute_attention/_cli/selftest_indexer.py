@@ -120,7 +120,9 @@ class TopK(NamedTuple):
         ours = indexer.topk_indices(logits, lengths, self.k, **options)
         few = indexer.topk_indices(logits[:3], lengths[:3], self.k, **options)
         exact = reference.topk_indices(logits, lengths, self.k, **options)
-        return _judge_bits((ours, exact), (few, exact[:3]))
+        narrow = logits[:, : self.k], lengths.clamp(max=self.k), self.k
+        kept = indexer.topk_indices(*narrow), reference.topk_indices(*narrow)
+        return _judge_bits((ours, exact), (few, exact[:3]), kept)
 
 
 class Appends(NamedTuple):

@@ -103,7 +103,7 @@ class WarmUp:
         sparse_mla(q, cache(kv_format), indices, kv_format=kv_format, **extra)
 
     def topk(self, *, k: int, dtype: torch.dtype) -> None:
-        for columns in (1, _WIDE_LOGITS):
+        for columns in (1, k + 1, _WIDE_LOGITS):
             topk_indices(self.zeros(1, columns, dtype=dtype), self._lengths, k)
 
     def indexer_logits(
