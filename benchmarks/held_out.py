@@ -13,7 +13,7 @@ from .serving_shapes import MLA, fp8_all, fp8_cache
 from .shape import Shape
 
 SHAPES_A_FAMILY = 6
-_SEED = 2
+_SEED = 3
 _GROUPS = 3, 5, 6, 7, 9, 12  # each family has each of them once
 _LATENT_HEADS = 8, 12, 20, 40, 64, 96
 _MOST_KEYS = 1 << 19  # of a batch, if every request were as long as the longest
@@ -113,8 +113,8 @@ _UNPAGED = {
         (65, 503, 24, 2, 128),
     ),
     "fp8": (
-        (1, 303, 32, 8, 128),
-        (2, 429, 32, 8, 128),
+        (3, 483, 12, 4, 128),
+        (3, 507, 6, 2, 128),
         (2, 11449, 4, 1, 256),
         (12, 2581, 14, 2, 64),
     ),

@@ -17,7 +17,7 @@ from support.fake_gpu import fake_gpu
 #: For each peer: its module, and what it has no kernel for.
 PEERS = {
     "fa4": ("flash_attn", {"wide/d512-4k fa4"}),
-    "fi-trtllm": ("flashinfer", {"held-out-mla/b11-2481-q3-h96 fi-trtllm"}),
+    "fi-trtllm": ("flashinfer", {"held-out-mla/b163-2095-q3-h96 fi-trtllm"}),
 }
 
 

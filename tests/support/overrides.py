@@ -10,6 +10,7 @@ from cute_core.fast_math import Divisor
 from cute_core.operation import forget_plans
 from cute_fmha_prefill import decode
 from cute_fmha_prefill.decode import heuristics as decode_heuristics
+from cute_fmha_prefill.decode import plan as decode_plan
 from cute_fmha_prefill.decode import spec as decode_spec
 from cute_fmha_prefill.forward import invariant as prefill_invariant
 from cute_fmha_prefill.forward import plan as prefill_plan
@@ -49,6 +50,11 @@ def tune_decode(monkeypatch, arch, **fields):
     tuned = decode_heuristics.HEURISTICS
     monkeypatch.setitem(tuned, arch, tuned[arch]._replace(**fields))
     forget_plans()
+
+
+def choose_decode_tile(monkeypatch, rows):
+    """Steps take the decode kernel of so many `rows`, in as many row tiles as they need."""
+    _patch(monkeypatch, decode_plan, "tile_rows", lambda *_: rows)
 
 
 def change_decode_configs(monkeypatch, **fields):

@@ -23,7 +23,12 @@ from support.attention import (
     offsets,
 )
 from support.dlpack import attention, attention_workspace
-from support.overrides import change_decode_configs, record_attention_plans, tune_decode
+from support.overrides import (
+    change_decode_configs,
+    choose_decode_tile,
+    record_attention_plans,
+    tune_decode,
+)
 from support.variants import NAMES, expected, make_case, run, sinks, some
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -57,13 +62,41 @@ def every_kernel():
 
 
 @pytest.mark.parametrize(("dims", "types", "rows"), every_kernel(), ids=str)
-def test_every_kernel(target, plans, dims, types, rows):
+def test_every_kernel(target, monkeypatch, plans, dims, types, rows):
     """Two speculative tokens, with rows to spare. One request is split, and one has no keys."""
+    choose_decode_tile(monkeypatch, rows)
     heads = rows - 2, 2
     qkv, options = make_batch(target, [2] * 4, [500, 0, 2, 70], 16, heads, dims)
     options |= descales(qkv[0], 4, 2) if types[1].itemsize == 1 else {}
     check(*cast(qkv, types), causal=True, sink=sinks(heads[0], qkv[0].half()), **options)
     assert plans[0].launches[0].spec.config.tile_m == rows
+
+
+@pytest.mark.parametrize(
+    ("rows", "types"),
+    [
+        (8, TYPES[0]),
+        (16, TYPES[1]),
+        *(pytest.param(n, x, marks=pytest.mark.full) for n in (24, 32) for x in TYPES[:2]),
+    ],
+    ids=str,
+)
+def test_row_tiles(target, monkeypatch, plans, rows, types):
+    """They end inside a token. One request leaves some of them empty, and one takes two tiles."""
+    choose_decode_tile(monkeypatch, rows)
+    qkv, options = make_batch(target, [5, 1, 9, 5], [300, 40, 70, 0], 16, (7, 1))
+    options |= descales(qkv[0], 4, 1) if types[1].itemsize == 1 else {}
+    check(*cast(qkv, types), causal=True, sink=sinks(7, qkv[0].half()), **options)
+    assert plans[0].launches[0].params.row_tiles.value == -(-35 // rows)
+
+
+@pytest.mark.one_arch
+@pytest.mark.sms(6)
+def test_split_row_tiles_of_a_group_wider_than_a_tile(target, monkeypatch, plans):
+    choose_decode_tile(monkeypatch, 8)
+    qkv, options = make_batch(target, [1], [600], 16, (11, 1))
+    check(*qkv, **options)
+    assert plans[0].workspace_bytes > 0
 
 
 @pytest.mark.parametrize("page", [1, 3, 48, 256])
@@ -190,7 +223,24 @@ def test_random_steps(target, monkeypatch, seed):
     heads, page = (group * kv_heads, kv_heads), rng.choice([1, 16, 64])
     qkv, options = make_batch(target, [tokens] * batch, keys, page, heads, seed=seed)
     qkv = cast(qkv, TYPES[seed % 3])
+    tune_decode(monkeypatch, target.arch, hidden_chunk=1 << 20, many_tiles=1 << 10)
+    options |= {"causal": True, "window": (rng.choice([None, 300]), None)}
+    out, _ = check(*qkv, **options)
+    assert all(torch.equal(attention(*qkv, **options), out) for _ in range(10))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_random_row_tiles(target, monkeypatch, seed):
+    rng = random.Random(seed)
+    choose_decode_tile(monkeypatch, 8 * (1 + seed % 4))
     tune_decode(monkeypatch, target.arch, hidden_chunk=1 << 20)
+    group, kv_heads = rng.choice([3, 7, 8, 12, 40]), rng.choice([1, 2, 3])
+    tokens, batch = rng.choice([3, 5, 8]), rng.choice([1, 2, 13, 70])
+    keys = [int(2 ** rng.uniform(2, 15 - batch.bit_length() / 2)) for _ in range(batch)]
+    heads = group * kv_heads, kv_heads
+    qkv, options = make_batch(target, [tokens] * batch, keys, 16, heads, seed=seed)
+    qkv = cast(qkv, TYPES[seed % 3])
     options |= {"causal": True, "window": (rng.choice([None, 300]), None)}
     out, _ = check(*qkv, **options)
     assert all(torch.equal(attention(*qkv, **options), out) for _ in range(10))

@@ -47,12 +47,13 @@ def full(cases):
     [((128, 128), TYPES[0]), *full(itertools.product(DIMS, TYPES))],
     ids=str,
 )
-def test_dense(target, dims, types):
+def test_dense(target, monkeypatch, dims, types):
     q, k, v = make_qkv(target, (2, 70), (2, 500), (4, 2), dims)
     k[1, 333:] = v[1, 333:] = math.nan
     options = descales(q, 2, 2) | {"seqused_k": int32([500, 333], q)}
     check(*quantised((q, k, v), types), causal=True, **options)
     if dims == (128, 128):
+        prefer_tile(monkeypatch, large=False)  # in place of the short form
         check(*quantised((q[:1], k[:1], v[:1]), types))
 
 

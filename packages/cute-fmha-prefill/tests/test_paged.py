@@ -101,6 +101,16 @@ def test_a_lone_request_between_margins(target, monkeypatch, tokens):
     assert (out[:3] == 0).all() and (out[-70:] == 0).all()
 
 
+@pytest.mark.parametrize("padding", [0, 300])
+def test_padding_alone_is_left_in_the_queue(target, monkeypatch, padding):
+    """The line takes the requests' tiles, and only the first of the padding's."""
+    split_keys(monkeypatch, True)
+    (q, k, v), options = make_batch(target, [100, 30], [300, 30], 16, (1, 1))
+    q = torch.cat([q, q.new_full((padding, *q.shape[1:]), math.nan)])
+    out, _ = check(q, k, v, causal=True, **options)
+    assert not out[130:].any()
+
+
 @pytest.mark.sms(6)
 def test_heads_of_a_decode_step_go_through_their_keys_together(target, monkeypatch):
     split_keys(monkeypatch, True)

@@ -169,6 +169,27 @@ def test_which_kernels_a_servers_call_takes(batch, tokens, keys, kernels):
     assert kernels_of(planned.others) == [*prefill, "short 128", "split", *decode]
 
 
+@pytest.mark.parametrize(
+    ("batch", "tokens", "keys", "dim", "tiles"),
+    [
+        (1, 6, 4096, 128, (6, 8)),
+        (4, 8, 4096, 128, (4, 16)),
+        (1, 6, 1 << 20, 128, None),  # six readers of so many keys would be bound by L2
+        (1, 4, 1 << 20, 128, (2, 16)),
+        (64, 4, 1 << 16, 256, (2, 16)),
+        (64, 4, 4096, 128, (1, 32)),
+        (400, 4, 1024, 128, None),
+        (400, 2, 1024, 128, (1, 16)),
+        (1, 6, 256, 128, None),
+    ],
+)
+def test_how_many_row_tiles_of_how_many_rows(batch, tokens, keys, dim, tiles):
+    q, k = (TensorInfo.contiguous((batch, *n, dim), "bfloat16") for n in ((tokens, 8), (keys, 1)))
+    made = plan_for(q, k).launches[0]
+    is_step = isinstance(made.spec, FmhaDecode)
+    assert ((made.params.row_tiles.value, made.spec.config.tile_m) if is_step else None) == tiles
+
+
 @pytest.mark.parametrize(("left", "is_split"), [(200, False), (20_000, True)])
 def test_a_window_leaves_too_few_keys_to_split(left, is_split):
     q, k = (TensorInfo.contiguous((1, n, 2, 128), "bfloat16") for n in (200, 32768))

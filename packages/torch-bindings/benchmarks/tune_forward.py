@@ -67,6 +67,11 @@ SHORT_STEPS: Shapes = [
     for batch, keys in ((1, 3000), (1, 12000), (3, 6000), (12, 1500))
     for heads in (8, 40)
 ]
+DRAFTS: Shapes = [
+    partial(dense, batch, tokens, keys, (32, 8), page=16)
+    for batch, keys in ((1, 3000), (3, 6000), (12, 1500), (40, 900))
+    for tokens in (7, 11)
+]
 SHORT_PROMPTS: Shapes = [
     partial(dense, 1, tokens, tokens, (24, 6), page=16) for tokens in (200, 450, 900, 1300)
 ]
@@ -147,6 +152,9 @@ def choices(arch: str) -> Iterator[Choice]:
     decode = partial(heuristic, arch, decode_heuristics)
     yield decode("sm_gbps", SHORT_STEPS, 25, 38, 70)
     yield decode("shortest_split", SHORT_STEPS, 1, 8)
+    yield decode("reread_bytes", DRAFTS, 0, 40 * 10**6, 160 * 10**6)
+    yield decode("few_tiles", DRAFTS, 0, 1)
+    yield decode("many_tiles", DRAFTS, 0.5, 8)
     yield decode("tile_overhead", STEPS, 1, 6)
     yield decode("aligned_share", STEPS, 0, 10, 40)
     yield decode("aligned_slack", STEPS, 2, 24)

@@ -116,6 +116,17 @@ class MixedQueue(RaggedOrder):
         blocks = _blocks(queries.capacity, self.block_rows)
         return select(blocks > _blocks_on_line(queries, self.block_rows, self.most), blocks, 0)
 
+    def may_have_tiles(self) -> Any:
+        """In a kernel. If the line took all tiles, only padding is left, and there is seldom any.
+
+        A CTA's last tile waits for this answer, which a search would give microseconds later.
+        """
+        from .warp_search import has_blocks
+
+        exists = self.size > 0
+        may_be_empty = exists & (self.most == _ANY)
+        return branch(may_be_empty, lambda: (has_blocks(self),), lambda: (exists,))[0]
+
     def work(self, cursor: Cursor) -> WorkTile:
         tile = cursor.tile
         on_line = _blocks_on_line(

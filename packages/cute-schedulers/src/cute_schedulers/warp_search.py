@@ -41,6 +41,18 @@ def find_request(
 
 
 @cute.jit
+def has_blocks(order: Any) -> Value:
+    """Whether any request or margin of a `RaggedOrder` has blocks."""
+    covered = Int32(0)
+    found = Boolean(False)
+    for first in cutlass.range(0, order.requests, WARP_SIZE, unroll=1):
+        own = first + cute.arch.lane_idx()
+        covered = maximum(covered, warp_max(order.end(own)))
+        found |= order.blocks(own, covered) > 0
+    return Boolean(cute.arch.vote_any_sync(found))
+
+
+@cute.jit
 def find_disjoint(order: Any, index: Value) -> tuple[Value, Value, Value]:
     """For a `DisjointOrder`: the index's span, the indices before that, and the tokens."""
     place = Int32(0)

@@ -29,7 +29,7 @@ class DecodeConfig:
     kv_dtype: str  # the query's, or FP8
     qk_dim: int  # the head dims, rounded up
     v_dim: int
-    tile_m: int  # query rows: tokens x the query heads of one KV head
+    tile_m: int  # a team's query rows, of the tokens x the query heads of one KV head
     tile_n: int  # keys in a block, which one warp takes
     stages: int  # of K, and of V
     warps: int
@@ -68,6 +68,11 @@ class DecodeConfig:
     def outputs(self) -> int:
         """The floats of O that a thread holds."""
         return self.tile_m * self.v_dim // WARP_SIZE
+
+    @property
+    def merged_tiles(self) -> int:
+        """How many tiles of 16 channels a warp merges at a time, to overlap their latencies."""
+        return 2 if self.row_groups == 1 else 4
 
     @property
     def q_in_registers(self) -> bool:

@@ -1,9 +1,12 @@
 """Which calls the decode kernel takes, and how it cuts them. Any choice gives the right result."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from cute_core.attention.mask import Mask
 from cute_core.device.tma import CHUNK
+from cute_core.fast_math import ceil_div
 from cute_core.runtime.architectures import by_family, row_for
 from cute_core.runtime.gpus import Device
 from cute_core.runtime.specialize import opaque
@@ -16,6 +19,8 @@ from .config import DecodeConfig
 #: A thread holds `tile_m * v_dim / 32` floats of the output.
 _MOST_OUTPUTS = 32 * 128
 _TILE_ROWS = 8, 16, 24, 32
+#: Larger tiles take microseconds longer to start and to merge, and smaller ones more for each key.
+_USUAL_ROWS = 16
 
 
 class Heuristics(NamedTuple):
@@ -37,6 +42,15 @@ class Heuristics(NamedTuple):
     sm_gbps: int
     #: With fewer bytes of a key for each row, an SM is bound by its arithmetic instead.
     least_row_bytes: int
+    #: A small call takes row tiles if they read so many bytes from L2 in all; half, at 8 rows each.
+    reread_bytes: int
+    #: One whose rows exceed every tile must also have up to so many, and over `few_keys` keys.
+    most_rows: int
+    few_keys: int
+    #: With up to so many tiles an SM, a call of any size takes two row tiles for one over 16 rows.
+    few_tiles: float
+    #: With more than so many, the prefill kernel is quicker for over 16 rows.
+    many_tiles: float
     #: The part of the bandwidth that it aims for beside a prefill kernel, which needs some too.
     mixed_percent: int
     #: In a mixed batch, requests of up to so many query rows a KV head count as decode steps.
@@ -59,6 +73,11 @@ _H100 = Heuristics(
     aligned_slack=8,
     sm_gbps=51,
     least_row_bytes=16,
+    reread_bytes=80 * 10**6,
+    most_rows=512,
+    few_keys=512,
+    few_tiles=1 / 4,
+    many_tiles=2,
     mixed_percent=80,
     mixed_rows=64,
     step_tokens=8,
@@ -123,13 +142,45 @@ def rows_with_one_list(call: Attention) -> int | None:
     return min(rows_of_a_step(call) or rows, rows)
 
 
+def _token_bytes(call: Attention) -> int:
+    return call.k.shape[-2] * (call.k.shape[-1] + call.v.shape[-1]) * call.k.element_bytes
+
+
+def tile_rows(sizes: Sequence[int], call: Attention, device: Device, rows: int) -> int | None:
+    """Which of the `sizes` to take, in as many row tiles as `rows` need. None leaves it to prefill.
+
+    Small row tiles mean fewer KV splits and a short merge, but each reads all the keys from L2.
+    That keeps up with DRAM for two of them.
+    """
+    tuned, sms = HEURISTICS[device.arch], device.sm_count
+    tiles = call.batch * call.k.shape[-2]
+    mask = Mask.of(call.causal, call.window)
+    keys = min(call.most_keys, mask.left + mask.right + call.q.shape[-3])
+    size = min(call.most_keys_in_all, call.batch * keys) * _token_bytes(call)
+    whole = next((n for n in sizes if rows <= n), None)
+    if whole or (rows <= tuned.most_rows and keys > tuned.few_keys):
+        most_teams = sms if whole else sms // 2
+        for n in sizes:
+            count = ceil_div(rows, n)
+            most_bytes = tuned.reread_bytes * min(n, _USUAL_ROWS) // _USUAL_ROWS
+            if n != whole and count * size <= most_bytes and count * tiles <= most_teams:
+                return n
+            if n == whole:
+                break
+    if rows <= _USUAL_ROWS:
+        return whole
+    has_few_tiles = tiles <= (tuned.few_tiles * sms if whole else sms)
+    if rows <= 2 * _USUAL_ROWS and _USUAL_ROWS in sizes and has_few_tiles:
+        return _USUAL_ROWS
+    return whole if tiles <= tuned.many_tiles * sms else None
+
+
 def may_hide_a_chunk(call: Attention, arch: str) -> bool:
     """A mixed batch's requests divide its tokens by chance, or if both are at a server's limits."""
     tuned, spare_tokens = HEURISTICS[arch], call.q.shape[0] - call.batch
     if call.cu_seqlens_q is None or spare_tokens < tuned.hidden_chunk:
         return False
-    key_bytes = call.k.shape[-2] * (call.k.shape[-1] + call.v.shape[-1]) * call.k.element_bytes
-    return call.most_keys_in_all * key_bytes >= tuned.long_step_bytes
+    return call.most_keys_in_all * _token_bytes(call) >= tuned.long_step_bytes
 
 
 def is_mostly_steps(call: Attention, arch: str) -> bool:
@@ -163,16 +214,17 @@ def sms_for(config: DecodeConfig, device: Device, tiles: int, leaves_room: bool)
 
 @opaque
 def teams(
-    batch: int, kv_heads: int, sms: int, all_sms: int, warps: int, fewest: int, idle: float
+    batch: int, columns: int, sms: int, all_sms: int, warps: int, fewest: int, idle: float
 ) -> tuple[int, int, int]:
-    """The log2 of a team's warps, at least `fewest`; how many teams each KV head gets on `all_sms`;
+    """The log2 of a team's warps, at least `fewest`; how many teams each column gets on `all_sms`;
     and how many of them, on `sms`, divide the batch evenly. That is 0 if too many would be idle.
 
-    Teams are as large as leaves one for each tile: a second tile or a KV split each cost a merge.
+    A column is a row tile of a KV head. Teams are as large as leaves one for each request and
+    column: a second request or a KV split each cost a merge.
     """
-    tiles = max(batch, 1) * kv_heads
+    tiles = max(batch, 1) * columns
     team_log2 = min(max(sms * warps // tiles, fewest), warps).bit_length() - 1
-    most, count = (max((n * warps >> team_log2) // kv_heads, 1) for n in (sms, all_sms))
+    most, count = (max((n * warps >> team_log2) // columns, 1) for n in (sms, all_sms))
     batch = max(batch, 1)
     even = most // batch * batch if batch <= most else -(-batch // -(-batch // most))
     return team_log2, count, even if even >= most * (1 - idle) else 0

@@ -48,13 +48,18 @@ class Params(Record):
     pages: Pages
     pack: Divisor  # query heads for each KV head
     kv_heads: Divisor
-    line: Proportional  # each of its workers is a team for every KV head
+    row_tiles: Divisor  # teams that take `tile_m` of a tile's rows each, over the same keys
+    line: Proportional  # each of its workers is a team for every KV head and row tile
     team_log2: int  # a team has 2**this warps
     radix: Divisor  # the most partial results that a team merges at a time
     workspace: Address
     descales: Descales | None
     variant: Arguments | None
     key_lists: KeyLists | None
+
+    @property
+    def teams(self) -> int:
+        return self.line.workers.count * self.kv_heads.value * self.row_tiles.value
 
     def tile(self, split: KvSplit, kv_head: Any, config: DecodeConfig) -> Tile:
         queries, keys, tokens = split.queries, split.keys, self.line.tile_tokens.value

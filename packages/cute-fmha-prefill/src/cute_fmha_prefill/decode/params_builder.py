@@ -26,10 +26,7 @@ def _smallest_team(config: DecodeConfig) -> int:
 
 
 def workspace_bytes(config: DecodeConfig, params: Params) -> int:
-    splits = params.line.workers.count > 1
-    return (
-        2 * params.line.workers.count * params.kv_heads.value * slot_bytes(config) if splits else 0
-    )
+    return 2 * params.teams * slot_bytes(config) if params.line.workers.count > 1 else 0
 
 
 def largest_workspace(config: DecodeConfig, sm_count: int) -> int:
@@ -44,6 +41,7 @@ def make_params(
     config: DecodeConfig,
     call: Attention,
     device: Device,
+    row_tiles: int = 1,
     most_tokens: int = UNBOUNDED,
     leaves_room: bool = False,
 ) -> Params:
@@ -53,12 +51,13 @@ def make_params(
     _, tokens, heads, dim = q.shape
     kv_heads = k.shape[2]
     pack = max(heads // kv_heads, 1)
-    tiles = call.batch * kv_heads
-    sms = sms_for(config, device, tiles, leaves_room)
+    columns = kv_heads * row_tiles
+    tiles = call.batch * columns
+    sms = sms_for(config, device, tiles, leaves_room) if row_tiles == 1 else device.sm_count
     # Ragged requests need spare teams to align their splits. Few tiles leave enough as it is.
     all_sms = sms if leaves_room or call.batch == 1 or 4 * tiles <= sms else device.sm_count
     team_log2, count, if_equal = teams(
-        call.batch, kv_heads, sms, all_sms, config.warps, _smallest_team(config), tuned.idle_share
+        call.batch, columns, sms, all_sms, config.warps, _smallest_team(config), tuned.idle_share
     )
     workers = Workers(
         count=count,
@@ -72,7 +71,7 @@ def make_params(
         cu_seqlens=pointers.cu_seqlens_k,
         seqused=pointers.seqused_k,
     )
-    tile_tokens = config.tile_m // pack
+    tile_tokens = config.tile_m * row_tiles // pack
     if config.block_sparse:  # a tile has one list
         tile_tokens = max(n for n in range(1, tile_tokens + 1) if call.block_queries % n == 0)
     line = Proportional.of(
@@ -104,6 +103,7 @@ def make_params(
         pages=Pages.of(pointers.page_table, table, k),
         pack=Divisor.of(pack),
         kv_heads=Divisor.of(kv_heads),
+        row_tiles=Divisor.of(row_tiles),
         line=line,
         team_log2=team_log2,
         radix=Divisor.of(

@@ -124,6 +124,8 @@ def kernel_specs(
             for ragged, masked in product((False, True), repeat=2):
                 found += [kernel_spec(*shape, ragged=ragged, masked=masked, **form)]
             found += [kernel_spec(*shape, paged=True, gathers=x, **form) for x in (False, True)]
+        for ragged, masked in product((False, True), repeat=2):
+            found += [kernel_spec(*shape, short=True, ragged=ragged, masked=masked, **fixed)]
         found += [kernel_spec(*shape, short=True, paged=True, **fixed)]
         found += decode_specs(*shape, **fixed)
         for specs in (invariant_specs, split_kv_specs):

@@ -145,8 +145,11 @@ class Step(NamedTuple):
 
     def verdict(self, device: str, tokens: int = 4000) -> str:
         torch.manual_seed(0)
-        q = torch.randn(3 * 2, 4 * self.rows // 2, self.dims[0], device=device)
-        return _paged_verdict(self, q, [2, 2, 2], [tokens, 2 * tokens - 9, 3])
+        keys = [tokens, 2 * tokens - 9, 3]
+        if self.rows > 8:  # few requests would take several row tiles of a smaller kernel
+            keys = [tokens // 4, tokens // 2 - 9, 3] * 7
+        q = torch.randn(len(keys) * 2, 4 * self.rows // 2, self.dims[0], device=device)
+        return _paged_verdict(self, q, [2] * len(keys), keys)
 
 
 class Paged(NamedTuple):
@@ -233,9 +236,9 @@ def cases(arch: str, quick: bool) -> list[Prefill | Step | Paged | LongRow]:
         for others in (few_heads, [case._replace(has_lse=False) for case in prompts]):
             pairs = zip(others, prompts, strict=True)
             found += (x for x, y in pairs if x.specs(arch) != y.specs(arch))
-        paged = Prefill(q, dims, True, True, cache=kv, large_tile_m=False, page=_PAGES[0])
-        if (short := paged._replace(short=True)).specs(arch) != paged.specs(arch):
-            found += [short]
+        for case in (x._replace(large_tile_m=False) for x in prompts):
+            if (short := case._replace(short=True)).specs(arch) != case.specs(arch):
+                found += [short]
         found += (case for case in steps if case.specs(arch))
         invariance = flags[:1] if quick and dims != (128, 128) else flags
         for page, invariant in product(_PAGES, invariance):

@@ -26,7 +26,7 @@ class Epilogue(Worker):
     v_descale: float | None
 
     def read_sinks(self, pair: Value, when: Value) -> Registers:
-        rows = (self._row(2 * pair + i) for i in (0, 1))
+        rows = (self.token_and_head(2 * pair + i) for i in (0, 1))
         return tuple(self.params.sink.read(head, when, -math.inf) for _, head in rows)
 
     def finish_rows(
@@ -41,7 +41,7 @@ class Epilogue(Worker):
         params, tile = self.params, self.tile
         factors = []
         for i, (inverse, lse, sink) in enumerate(zip(inverses, lses, sinks, strict=True)):
-            token, head = self._row(2 * pair + i)
+            token, head = self.token_and_head(2 * pair + i)
             inverse, lse = _with_sink(params.sink.start != 0, sink, inverse, lse)
             if self.v_descale is not None:
                 inverse *= self.v_descale
@@ -64,18 +64,13 @@ class Epilogue(Worker):
         config, params, tile = self.config, self.params, self.tile
         channel = channel_tile * M + transposed.first_channel(0, config.fp8_cache)
         for i, factor in enumerate(factors):
-            token, head = self._row(2 * pair + i)
+            token, head = self.token_and_head(2 * pair + i)
             place = tile.position + token, head
             two = transposed.channel_pair(values, i, config.fp8_cache)
             two = emit.output(params.variant, tile.place, place, two, (channel, (0, 1)), factor)
             address = params.out.address(tile.batch, tile.token + token, head) + Int64(2 * channel)
             wanted = (token < tile.capacity) & (channel < params.value_dim)
             store_global(address, pack_all(two, config.out_dtype), wanted)
-
-    def _row(self, row: Value) -> tuple[Value, Value]:
-        """Its token in the tile, and its head."""
-        token, head = self.params.pack.divide(row)
-        return token, self.kv_head * self.params.pack.value + head
 
 
 @cute.jit

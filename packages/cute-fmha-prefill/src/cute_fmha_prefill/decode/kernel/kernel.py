@@ -1,7 +1,8 @@
 """The decode kernel: one CTA on each SM, whose warps all do the same.
 
 A *team* of 1 to 8 warps takes one KV head over a range of the stream-K line. Adjacent teams take
-the other heads over the same range, so together they read whole pages. For each KV split in it:
+the other heads over the same range, so together they read whole pages. With more than `tile_m`
+rows, they also take a *row tile* each, and share the keys through L2. For each KV split:
 
     find it                           cute_schedulers/proportional_search.py
     start to load Q, K and V          load.py; each warp has stages of its own
@@ -16,6 +17,7 @@ the other heads over the same range, so together they read whole pages. For each
 from cutlass import Int32, cute
 
 from cute_core.device import gather
+from cute_core.fast_math import select
 from cute_core.ptx import Value, asm
 from cute_schedulers import proportional_search
 from cute_schedulers.proportional import KvSplit
@@ -38,7 +40,7 @@ def run(config: DecodeConfig, params: Params) -> None:
     params.sink.prefetch(params.kv_heads.value * params.pack.value)
     warp = cute.arch.warp_idx()
     team = (_spread_cta() * config.warps + warp) >> params.team_log2
-    own = Worker(config, params, *params.kv_heads.divide(team), warp, cute.arch.lane_idx())
+    own = Worker.of(config, params, team, warp)
     search = proportional_search.begin(params.line, own.worker, own.scratch, config.warps)
     while search.active:
         search, split = search.next(params.line, own.worker)
@@ -60,7 +62,9 @@ def _run_split(own: Worker, search: Search, split: KvSplit) -> Search:
     params = own.params
     own = own.after(split.index)
     tile = params.tile(split, own.kv_head, own.config)
+    tile = tile.replace(stop=select(own.first_row < tile.used * params.pack.value, tile.stop, 0))
     is_only_reader = split.queries.capacity <= params.line.tile_tokens.value
+    is_only_reader &= params.row_tiles.value == 1
     attend = Attend(**vars(own), tile=tile, policy=gather.streaming(is_only_reader))
     ahead, missing = attend.fill()
 

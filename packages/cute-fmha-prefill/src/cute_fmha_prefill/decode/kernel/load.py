@@ -52,8 +52,7 @@ class Loader(Worker):
     def load_q(self) -> None:
         """Q joins the group of the first keys."""
         config, params, tile = self.config, self.params, self.tile
-        token, head = params.pack.divide(self.lane)
-        head += self.kv_head * params.pack.value
+        token, head = self.token_and_head(self.lane)
         address = params.q.address(tile.batch, tile.token + token, head)
         size = element_bytes(config.dtype)
         rows = gather.Part(

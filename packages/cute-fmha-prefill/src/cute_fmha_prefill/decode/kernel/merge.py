@@ -10,6 +10,7 @@ channels, in which eight lanes have four floats each, and then the two LSEs.
 
 import math
 import operator
+from itertools import cycle
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -20,7 +21,7 @@ from cute_core.attention.softmax import Softmax
 from cute_core.device import arrivals
 from cute_core.device.sm90 import transposed
 from cute_core.device.warp_mma import M
-from cute_core.fast_math import WARP_SIZE, divide, log2, maximum, minimum, select
+from cute_core.fast_math import WARP_SIZE, clamp, divide, log2, maximum, minimum, select
 from cute_core.ptx import Value, asm, load_shared, store_global, store_shared
 from cute_schedulers.proportional import slot_of
 
@@ -53,8 +54,9 @@ class Partials(Record):
 class Merger(Epilogue):
     @property
     def pairs(self) -> Value:
-        """The tile's pairs of rows."""
-        return (self.tile.capacity * self.params.pack.value + 1) >> 1
+        """The team's pairs of rows."""
+        rows = self.tile.capacity * self.params.pack.value - self.first_row
+        return (clamp(rows, 0, self.config.tile_m) + 1) >> 1
 
     def leave_own(self, softmax: Softmax, out: Registers, missing: Value) -> None:
         """Put this warp's partial result in the place of its stages."""
@@ -113,6 +115,7 @@ class Merger(Epilogue):
     def slot(self, level: Level, index: Value) -> Value:
         slot = slot_of(level.first_worker, index * level.step)
         slot = slot * self.params.kv_heads.value + self.kv_head
+        slot = slot * self.params.row_tiles.value + self.row_tile
         return self.params.workspace + Int64(slot) * slot_bytes(self.config)
 
     @cute.jit
@@ -133,6 +136,7 @@ class Merger(Epilogue):
         parts = maximum(divide(self.team_warps, config.row_groups)[0], 1)
         group, part = self.member >> (cute.arch.popc(parts - 1)), self.member & (parts - 1)
         lane = self.lane
+        step = config.merged_tiles
         while group * _PAIRS < self.pairs:
             pair = group * _PAIRS + (lane & 3)
             is_live = pair < self.pairs
@@ -146,13 +150,16 @@ class Merger(Epilogue):
             else:  # a whole sector, or L2 would fetch the rest from DRAM
                 fills = is_live & (part == 0) & (16 * (lane >> 2) < SECTOR)
                 store_global(target + self._lse_offset, _words(*lses), fills)
-            for tile in cutlass.range(part, config.v_dim // M, parts, unroll=1):
+            for tile in cutlass.range(part * step, config.v_dim // M, parts * step, unroll=1):
                 values = self.weighted_sum(partials, start + tile * _TILE_BYTES + 16 * (lane >> 2))
                 values = _scaled(values, factors)
                 if is_final:
-                    self.store(pair, tile, values, factors)
+                    for i in cutlass.range_constexpr(step):
+                        self.store(pair, tile + i, values[4 * i : 4 * i + 4], factors)
                 else:
-                    store_global(target + Int64(tile * _TILE_BYTES), values, is_live)
+                    at = target + Int64(tile * _TILE_BYTES)
+                    for i in cutlass.range_constexpr(step):
+                        store_global(at + i * _TILE_BYTES, values[4 * i : 4 * i + 4], is_live)
             group += self.team_warps
 
     @cute.jit
@@ -185,11 +192,12 @@ class Merger(Epilogue):
 
     @cute.jit
     def weighted_sum(self, partials: Partials, start: Value) -> Registers:
-        total = (Float32(0.0),) * 4
-        for i in cutlass.range(partials.count, unroll=4):
+        tiles = self.config.merged_tiles
+        total = (Float32(0.0),) * (4 * tiles)
+        for i in cutlass.range(partials.count, unroll=2):
             weights = load_shared(self._weights(i), [Float32] * 2)
-            values = load_shared(start + i * partials.stride, [Float32] * 4)
-            total = tuple(map(cute.math.fma, values, weights * 2, total))
+            values = _read_tiles(start + i * partials.stride, tiles)
+            total = tuple(map(cute.math.fma, values, weights * (2 * tiles), total))
         return total
 
     def _weights(self, partial: Value) -> Value:
@@ -212,6 +220,10 @@ def _words(even: Lse, odd: Lse) -> list[Value]:
     return [Float32(x) for x in (even.value, even.residual, odd.value, odd.residual)]
 
 
+def _read_tiles(start: Value, count: int) -> list[Value]:
+    return [x for i in range(count) for x in load_shared(start + i * _TILE_BYTES, [Float32] * 4)]
+
+
 def _read_lses(partials: Partials, start: Value, index: Value) -> tuple[Lse, ...]:
     exists = index < partials.count
     words = load_shared(start + index * partials.stride, [Float32] * 4, exists)
@@ -224,4 +236,4 @@ def _weight(lse: Lse, highest: Value) -> Value:
 
 def _scaled(values: Registers, factors: Registers) -> Registers:
     """A factor of zero also clears NaN."""
-    return tuple(select(f == 0.0, 0.0, x * f) for x, f in zip(values, factors * 2, strict=True))
+    return tuple(select(f == 0.0, 0.0, x * f) for x, f in zip(values, cycle(factors)))

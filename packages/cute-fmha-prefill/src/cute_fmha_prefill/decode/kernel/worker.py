@@ -37,8 +37,15 @@ class Worker(Record):
     params: Params
     worker: int  # the team's range on the line
     kv_head: int
+    row_tile: int
     warp: int
     lane: int
+
+    @classmethod
+    def of(cls, config: DecodeConfig, params: Params, team: Value, warp: Value) -> "Worker":
+        rest, row_tile = params.row_tiles.divide(team)
+        worker, kv_head = params.kv_heads.divide(rest)
+        return cls(config, params, worker, kv_head, row_tile, warp, cute.arch.lane_idx())
 
     def after(self, count: Value) -> "Worker":
         """The same, but nothing that follows from it can be computed before `count` is known.
@@ -46,9 +53,8 @@ class Worker(Record):
         The assembler would otherwise move such work ahead of the first load, and spill its results.
         """
         (zero,) = asm("shr.u32 $0, $1, 31;", count, returns=[Int32], pure=True)
-        return self.replace(
-            kv_head=self.kv_head + zero, warp=self.warp + zero, lane=self.lane + zero
-        )
+        names = "kv_head", "row_tile", "warp", "lane"
+        return self.replace(**{name: getattr(self, name) + zero for name in names})
 
     @property
     def team_warps(self) -> Value:
@@ -58,6 +64,11 @@ class Worker(Record):
     def member(self) -> Value:
         """This warp's number in its team."""
         return self.warp & (self.team_warps - 1)
+
+    @property
+    def first_row(self) -> Value:
+        """The team's, among the tile's rows."""
+        return self.row_tile * self.config.tile_m
 
     @property
     def memory(self) -> Value:
@@ -104,10 +115,15 @@ class Worker(Record):
         words = (x for start in starts for x in load_shared(self.weights + start, [Int32] * 4))
         return rebuild(like, (kind(word) for kind, word in zip(kinds, words, strict=False)))
 
+    def token_and_head(self, row: Value) -> tuple[Value, Value]:
+        """Of one of the team's rows. The token counts from the tile's first."""
+        token, head = self.params.pack.divide(self.first_row + row)
+        return token, self.kv_head * self.params.pack.value + head
+
     def place(self, tile: Tile, row: Value) -> tuple[Value, Value]:
         """A row's position among the keys, and its head."""
-        token, head = self.params.pack.divide(row)
-        return tile.position + token, self.kv_head * self.params.pack.value + head
+        token, head = self.token_and_head(row)
+        return tile.position + token, head
 
     def sync_team(self) -> None:
         asm("bar.sync $0, $1;", *self._barrier())

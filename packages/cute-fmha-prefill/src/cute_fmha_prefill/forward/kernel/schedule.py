@@ -110,8 +110,8 @@ class Schedule(Loader):
     @cute.jit
     def run_queue(self, line: MixedLine, worker: Value, tile_idx: Value, step: Value) -> Value:
         """Work through the queue. Returns how many tiles the CTA has had in all."""
-        if self.params.scheduler.queue.size > 0:
-            queue = self.params.scheduler.queue.replace(most=line.most)
+        queue = self.params.scheduler.queue.replace(most=line.most)
+        if queue.may_have_tiles():
             cursor = self.next_in_queue(queue, START, worker, tile_idx)
             while cursor.active:
                 tile_idx, step = self.announce(

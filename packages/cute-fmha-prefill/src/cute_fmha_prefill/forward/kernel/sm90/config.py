@@ -78,10 +78,12 @@ class ForwardSm90(ForwardConfig):
         return _PROMOTION_KEYS if self.fp8 else None
 
     def short_form(self) -> "ForwardSm90":
-        if not self.paged or self.gathers or (self.qk_dim, self.v_dim, self.tile_m) != (128,) * 3:
+        if self.gathers or (self.qk_dim, self.v_dim, self.tile_m) != (128,) * 3:
             return self
         if self.fp8:
             return replace(self, tile_n=128, kv_stages=3, promotion_blocks=_PROMOTION_KEYS // 128)
+        if not self.paged:  # it would gain 2%
+            return self
         return replace(self, tile_n=64, q_stages=2, kv_stages=4, convert_group=False)
 
     def form_without_lse(self) -> "ForwardSm90":
