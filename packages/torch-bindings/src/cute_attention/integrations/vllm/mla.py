@@ -22,7 +22,7 @@ from . import mla_prefill
 from .backend import FP8_CACHES, PAGE_MULTIPLE, PLAIN_CACHES, CuteBackend
 from .mla_dcp import OneTokenRequests
 from .mla_prefill import ExpandingImpl, Expansion
-from .steps import Requests, Step, are_plain
+from .steps import Requests, Step, are_plain, shared_fields
 
 #: Absorbed, a score takes 3.4 times the FLOPs. Expanding the cached keys costs as much as that
 #: does for 170 query tokens, and a dozen more launches, which outweigh few heads' FLOPs.
@@ -84,15 +84,7 @@ class MlaBuilder(base.MLACommonMetadataBuilder):
             requests = Requests.leading(batch, decodes)
             decode = DecodeMetadata(requests.page_table, requests.lengths, None, requests)
         return MlaMetadata(
-            num_reqs=batch.num_reqs,
-            max_query_len=batch.max_query_len,
-            max_seq_len=batch.max_seq_len,
-            num_actual_tokens=batch.num_actual_tokens,
-            query_start_loc=batch.query_start_loc,
-            slot_mapping=batch.slot_mapping,
-            num_decodes=decodes,
-            num_decode_tokens=decode_tokens,
-            num_prefills=batch.num_reqs - decodes,
+            **shared_fields(batch, decodes=decodes, decode_tokens=decode_tokens),
             prefill=prefill,
             decode=decode,
             expansion=expansion,

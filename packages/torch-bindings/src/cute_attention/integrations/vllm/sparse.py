@@ -27,7 +27,7 @@ from . import mla_prefill
 from .backend import PLAIN_CACHES, CuteBackend
 from .mla import why_not_width
 from .mla_prefill import ExpandingImpl, Expansion
-from .steps import Requests, Step, are_plain, upload
+from .steps import Requests, Step, are_plain, shared_fields, upload
 
 PACKED_FP8 = "fp8_ds_mla"
 _OTHER_NAMES_OF_PACKED_FP8 = "fp8", "fp8_e4m3"
@@ -129,17 +129,9 @@ class SparseBuilder(base.SparseMLACommonMetadataBuilder):
             decodes, decode_tokens = len(absorbed.lengths), absorbed.tokens
             (visible_keys,) = upload(absorbed.visible_keys(), device=self.device)
         return SparseMetadata(
-            num_reqs=batch.num_reqs,
-            max_query_len=batch.max_query_len,
-            max_seq_len=batch.max_seq_len,
-            num_actual_tokens=batch.num_actual_tokens,
-            query_start_loc=batch.query_start_loc,
-            slot_mapping=batch.slot_mapping,
+            **shared_fields(batch, decodes=decodes, decode_tokens=decode_tokens),
             block_table=batch.block_table_tensor,
             req_id_per_token=None,
-            num_decodes=decodes,
-            num_decode_tokens=decode_tokens,
-            num_prefills=batch.num_reqs - decodes,
             prefill=prefill,
             expansion=expansion,
             requests=Requests.leading(batch, decodes),

@@ -93,6 +93,21 @@ class Step(NamedTuple):
             at = end
 
 
+def shared_fields(batch: Any, *, decodes: int, decode_tokens: int) -> dict[str, Any]:
+    """Of vLLM's metadata, dense or sparse. It calls the absorbed requests decodes."""
+    return {
+        "num_reqs": batch.num_reqs,
+        "max_query_len": batch.max_query_len,
+        "max_seq_len": batch.max_seq_len,
+        "num_actual_tokens": batch.num_actual_tokens,
+        "query_start_loc": batch.query_start_loc,
+        "slot_mapping": batch.slot_mapping,
+        "num_decodes": decodes,
+        "num_decode_tokens": decode_tokens,
+        "num_prefills": batch.num_reqs - decodes,
+    }
+
+
 def upload(*arrays: np.ndarray, device: torch.device) -> tuple[Tensor, ...]:
     """As int32, in one copy that does not wait for the GPU."""
     joined = async_tensor_h2d(np.concatenate(arrays, dtype=np.int32), device)
