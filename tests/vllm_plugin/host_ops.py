@@ -2,7 +2,9 @@
 and top-k. They have the names and the arguments of `vllm._custom_ops`."""
 
 import torch
-from triton.runtime.interpreter import InterpretedFunction
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from vllm.distributed import get_dcp_group
 from vllm.forward_context import get_forward_context
 from vllm.utils import deep_gemm
 
@@ -93,6 +95,18 @@ def top_k_per_row_decode(logits, next_n, seq_lens, out, rows, stride0, stride1, 
     out.copy_(reference.topk_indices(logits, seq_lens.flatten(), k))
 
 
+def _merge_ranks_top_k(logits, lists, k, rank, ranks, interleave, row_starts=None, **unused):
+    """Each rank's lists of its own keys become the best of all ranks', as positions."""
+    if ranks == 1:
+        return
+    columns = lists.clamp(min=0) + (0 if row_starts is None else row_starts[:, None])
+    scores = logits.gather(1, columns.long().clamp(max=logits.shape[1] - 1)).float()
+    positions = (lists // interleave * ranks + rank) * interleave + lists % interleave
+    own = scores.masked_fill(lists < 0, -torch.inf), positions.masked_fill(lists < 0, -1)
+    scores, positions = (get_dcp_group().all_gather(x, dim=1) for x in own)
+    lists.copy_(positions.gather(1, scores.argsort(descending=True, stable=True)[:, :k]))
+
+
 def _quantise_rows(x, group_size, column_major_scales, use_ue8m0):
     """vLLM has this in Triton, but the interpreter would take a minute over a prompt's heads."""
     scales = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
@@ -112,8 +126,19 @@ _STAND_INS = (
 )
 
 
+def _splat(builder, block_type, scalar, splat=InterpreterBuilder.create_splat):
+    """The interpreter gives a comparison its operands' type, so a broadcast one becomes integers.
+
+    Triton 3.9's then refuses that as a mask. Its compiler has no such fault.
+    """
+    if scalar.data.dtype == bool:
+        scalar = TensorHandle(scalar.data, tl.int1)
+    return splat(builder, block_type, scalar)
+
+
 def install():
     from vllm import _custom_ops
+    from vllm.model_executor.layers import sparse_attn_indexer
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
     from vllm.model_executor.models import deepseek_v2
 
@@ -123,11 +148,13 @@ def install():
     for function in _STAND_INS:
         setattr(_custom_ops, function.__name__, function)
     deepseek_v2.per_token_group_quant_fp8 = _quantise_rows
+    sparse_attn_indexer._merge_dcp_topk_global = _merge_ranks_top_k
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     # With either feature, vLLM would ask its CPU extension to pack the weights.
     torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     torch.cuda.get_device_capability = lambda device=None: (9, 0)  # vLLM's Triton backend asks
     InterpretedFunction.constexprs = ()  # vLLM counts them, to launch a compiled kernel again
+    InterpreterBuilder.create_splat = _splat
     SparseAttnIndexer.forward_cpu = SparseAttnIndexer.forward_cuda
 
 

@@ -99,7 +99,9 @@ def test_like_the_default_backend(name, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3", "gpt-oss", "deepseek-v3", "deepseek-v3.2", "glm-5.3"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "gpt-oss", "gemma4", "deepseek-v3", "deepseek-v3.2", "glm-5.3"]
+)
 def test_like_the_default_backend_over_an_fp8_cache(name):
     cache = "fp8_ds_mla" if name == "glm-5.3" else "fp8"  # vLLM's FlashMLA needs the full name
     assert_like_the_default(name, GAPS["fp8"], kv_cache_dtype=cache)

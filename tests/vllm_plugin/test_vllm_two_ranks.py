@@ -25,15 +25,17 @@ CASES = {
         "float16",
     ),
     "sparse-tp": ("sparse", {"dtype": "bfloat16", "block_size": 64}, "fp8"),
+    "sparse-dcp": ("sparse", DCP | {"dtype": "bfloat16", "block_size": 64}, "fp8"),
 }
 
 
-def run_a_rank(results, *models_and_ports):
+def run_a_rank(results, *cases):
     mla._MOST_ABSORBED_TOKENS_OF_FEW_HEADS = sparse._MOST_ABSORBED_TOKENS = 8
     served = {}
-    for (case, (name, options, _)), given in zip(CASES.items(), models_and_ports, strict=True):
+    for given in cases:
         # A port each, or a rank that is ahead would meet the last engine's store as it closes.
-        model, _, os.environ["MASTER_PORT"] = given.rpartition(":")
+        case, os.environ["MASTER_PORT"], model = given.split(":", 2)
+        name, options, _ = CASES[case]
         ranks = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
         with our_log() as log, engine(model, seed=0, **ranks | options) as llm:
             served[case] = serve_a_mix(llm, longest=TOP_K + 30 if name == "sparse" else 100), log
@@ -41,17 +43,17 @@ def run_a_rank(results, *models_and_ports):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    """By each rank. One start of vLLM serves all cases."""
+def served(request, tmp_path_factory):
+    """By each rank. One start of vLLM serves all selected cases."""
     if ON_GPU and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs, or none")
     folder = tmp_path_factory.mktemp("ranks")
     place = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2"}
-    models = [
-        checkpoint_with_mtp(name) if "speculative_config" in options else checkpoint(name)
-        for name, options, _ in CASES.values()
-    ]
-    given = [f"{model}:{port}" for model, port in zip(models, free_ports(len(models)), strict=True)]
+    tests, given = [x for x in request.session.items if x.module is request.module], []
+    for test, port in zip(tests, free_ports(len(tests)), strict=True):
+        name, options, _ = CASES[case := test.callspec.params["case"]]
+        model = checkpoint_with_mtp(name) if "speculative_config" in options else checkpoint(name)
+        given.append(f"{case}:{port}:{model}")
     ranks = [
         subprocess.Popen(
             [sys.executable, __file__, folder / rank, *given],
@@ -67,7 +69,9 @@ def served(tmp_path_factory):
     return [pickle.loads((folder / rank).read_bytes()) for rank in "01"]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=[pytest.mark.full] * (x == "sparse-dcp")) for x in CASES]
+)
 def test_two_ranks(case, served):
     name, _, gap = CASES[case]
     for results, log in (rank[case] for rank in served):
