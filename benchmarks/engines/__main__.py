@@ -1,6 +1,6 @@
 """Times whole runs of vLLM on a GPU, with its default attention backend and with CUTE.
 
-A model's two engines take turns, and each one's best run counts.
+A model's two engines take turns. Of all pairs of neighbouring runs, the median one counts.
 """
 
 import argparse
@@ -9,11 +9,11 @@ import traceback
 from contextlib import ExitStack, closing
 from itertools import product
 from pathlib import Path
-from time import monotonic
 
 from . import report
 from .loads import LOADS
 from .models import MODELS
+from .turns import Pair, take_turns
 from .worker import Worker
 
 BACKENDS = {"default": None, "CUTE": "CUTE"}
@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--repeats", type=int, default=3, help="the fewest turns of a case")
     parser.add_argument(
-        "--seconds", type=float, default=10, help="a case has more turns until it has taken so long"
+        "--seconds", type=float, default=3, help="a case has more turns until it has taken so long"
     )
     parser.add_argument(
         "--at-once", type=int, default=1, help="models to start together; each takes up to 25 GB"
@@ -39,11 +39,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def time_case(case: str, load: str, pair: list[Worker], options: argparse.Namespace) -> report.Row:
-    """Most runs are bound by the host, where a short one is easily disturbed."""
-    turns, end = list[list[report.Run]](), monotonic() + options.seconds
-    while len(turns) < options.repeats or monotonic() < end:
-        turns.append([x.measure("whole_run", LOADS[load]) for x in pair])
-    seconds, firsts, gaps = zip(*(min(runs) for runs in zip(*turns, strict=True)), strict=True)
+    def turn() -> Pair:
+        return Pair(*(worker.measure("whole_run", LOADS[load]) for worker in pair))
+
+    median = take_turns(turn, fewest=options.repeats, seconds=options.seconds)
+    seconds, firsts, gaps = zip(*median, strict=True)
     return report.Row(case, *seconds, *(1e3 * x for x in (*firsts, *gaps)))
 
 

@@ -11,6 +11,7 @@ from benchmarks.engines import report, runs
 from benchmarks.engines.loads import Request
 from benchmarks.engines.models import Model, config_of, gqa
 from benchmarks.engines.random_model import options_for
+from benchmarks.engines.turns import Pair, take_turns
 
 TINY = config_of("Qwen3", "qwen3", hidden_size=128, intermediate_size=128, **gqa(2, 1, 64))
 
@@ -48,6 +49,28 @@ def test_it_reports_both_sides(monkeypatch, tmp_path, capsys):
     printed, errors = capsys.readouterr()
     assert "| tiny/two |" in printed and "Geometric mean" in printed
     assert "broken failed" in errors and "out of memory" in errors
+
+
+@pytest.mark.parametrize(
+    "paces",
+    [
+        [1, 1, 1, 1, 1, 1],
+        [1, 1.5, 1.5, 1.5, 1.5, 1.5],  # only the default's first run has a quiet host
+        [1.5, 1.5, 1.5, 1.5, 1.5, 1],
+        [1, 1.2, 1.5, 1.5, 1.5, 1.5],
+        [1, 1, 1, 1.5, 1, 1],
+        [1, 1.5, 1, 1.2, 1, 1, 1, 1, 1, 1],  # three turns disagree
+    ],
+)
+def test_a_noisy_host_does_not_change_the_speed(paces):
+    """Each run, the default's and ours in turn, is slower by its pace."""
+    left = iter(paces)
+
+    def turn():
+        return Pair(*(report.Run(seconds * next(left), 0, 0) for seconds in (5, 4)))
+
+    assert take_turns(turn, fewest=3, seconds=0).speed == pytest.approx(1.25)
+    assert not list(left)
 
 
 def test_kernels_that_overlap_count_once():
