@@ -101,6 +101,7 @@ def start():
     dsa_backend.DeepseekSparseAttnBackend._multi_ctas_kv_counter_for = lambda *_: None
     dsa_backend.make_persistent_multi_ctas_kv_counter_buffer = lambda *_, **__: None
     if DEVICE == "cpu":
+        import triton.language as tl
         from sglang.srt.layers.attention import (
             attention_registry,
             deepseek_v4_backend,
@@ -108,6 +109,7 @@ def start():
         )
         from sglang.srt.mem_cache import memory_pool
 
+        tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None  # interpreted
         _limits.numbered_gpu = lambda ordinal: Device.any_of("sm_90a")
         for module in (attention_registry, flashattention_backend, torch.cuda):
             module.get_device_capability = lambda *device: (9, 0)

@@ -1,10 +1,11 @@
 """SGLang's own attention test kit, with the plug-in under its backends."""
 
 from dataclasses import replace
-from unittest import TestCase
+from unittest import TestCase, mock
 
 import pytest
 import torch
+from sglang.srt.layers.attention import flashinfer_mla_backend
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
@@ -116,6 +117,38 @@ def test_mla_of_rank_256(kit, case):
     mla_attention.run_mla_attention_case(kit, case, **MLA | {"kv_lora_rank": 256})
 
 
+@each(MLA_CASES[:3])
+def test_mla_without_a_rotary_part(kit, case):
+    mla_attention.run_mla_attention_case(kit, case, **MLA | {"qk_rope_head_dim": 0})
+
+
+@pytest.fixture
+def flashmla_case(monkeypatch):
+    """That backend's prefill is FlashInfer's, and its pages have 64 keys."""
+    for name in ("BatchMLAPagedAttentionWrapper", "BatchPrefillWithRaggedKVCacheWrapper"):
+        monkeypatch.setattr(flashinfer_mla_backend, name, mock.Mock(), raising=False)
+    if DEVICE == "cpu":  # FlashInfer's plans are pinned, which needs a driver
+        zeros = torch.zeros
+        monkeypatch.setattr(torch, "zeros", lambda *a, pin_memory=False, **k: zeros(*a, **k))
+    return replace(
+        decode_case(MLA_CASES), backend="flashmla", page_size=64, prefix_lens=(5, 63, 70)
+    )
+
+
+def test_flashmla_decodes(kit, flashmla_case):
+    mla_attention.run_mla_attention_case(kit, flashmla_case, max_context_len=128, **MLA)
+
+
+def test_flashmla_verifies_drafts(kit, flashmla_case):
+    case = replace(verify_case([flashmla_case]), page_size=64)
+    drafts.run_mla_eagle_verify_case(kit, case, topk=1, **MLA)
+
+
+@pytest.mark.gpu
+def test_flashmla_in_a_graph(kit, flashmla_case):
+    graphs.run_mla_cuda_graph_decode_case(kit, flashmla_case, max_context_len=128, **MLA)
+
+
 @each(V4_CASES)
 def test_deepseek_v4s_window(kit, case):
     """The kit's cases with a compressed cache need nvcc."""
@@ -155,6 +188,17 @@ def test_mla_in_a_graph(kit):
 @pytest.mark.gpu
 def test_sparse_in_a_graph(kit):
     graphs.run_dsa_sparse_cuda_graph_decode_case(kit, decode_case(SPARSE_CASES), **ON)
+
+
+@pytest.mark.gpu
+def test_deepseek_v4s_window_in_a_graph(kit):
+    graphs.run_dsv4_cuda_graph_decode_case(kit, decode_case(V4_CASES), **ON)
+
+
+@pytest.mark.gpu  # SGLang expands its lengths only there
+def test_sparse_verifies_drafts(kit):
+    case = replace(verify_case(SPARSE_CASES), page_size=64, prefix_lens=(128, 190))
+    dsa_attention.run_dsa_sparse_speculative_forward_mode_case(kit, case, **ON)
 
 
 @pytest.mark.parametrize("width", [1, 2])

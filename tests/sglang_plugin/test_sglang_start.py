@@ -11,79 +11,28 @@ import torch
 from sglang.kernels.ops.attention import flash_attention, flash_attention_v4, flash_mla_interface
 from sglang.kernels.ops.attention.dsv4.kv_layout import KVLayout
 from sglang.srt.arg_groups import overrides
-from sglang.srt.layers.attention.dsa import utils as indexer
-from sglang.srt.layers.attention.dsv4 import indexer as v4_indexer
-from sglang.srt.layers.attention.dsv4.metadata import NonPagedIndexerPlan, PagedIndexerMetadata
-from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.model_executor import model_runner
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang_environment import DEVICE
+from sglang_runner import (
+    BF16,
+    FP8,
+    LATENT,
+    ints,
+    layer,
+    randn,
+    start,
+    start_deepseek_v4,
+    start_sparse,
+    without_a_gpu,
+)
 
 from cute_attention import reference
 from cute_attention.integrations import sglang as plug_in
 from cute_attention.integrations._warm_up import WarmUp
-from cute_attention.integrations.sglang import hooks
 from cute_mla_decode.cache_formats import CACHE_FORMATS
 from support.attention import FP8_LIMIT
 from support.formats import make_sparse_call
 from support.idle_gpu import idle_gpu
-
-BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
-LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
-SPARSE = SimpleNamespace(index_topk=2048, index_n_heads=64, index_head_dim=128)
-without_a_gpu = pytest.mark.skipif(DEVICE == "cuda", reason="plans for host tensors")
-
-
-class BackendsAreBuilt(Exception):
-    pass
-
-
-def layer(heads, kv_heads, dim, **options):
-    return RadixAttention(heads, dim, dim**-0.5, kv_heads, layer_id=0, **options)
-
-
-def start(backend, layers, *, latent=None, arguments=None, **attributes):
-    """Runs `ModelRunner.init_attention_backends` up to SGLang's own first step."""
-    runner = model_runner.ModelRunner.__new__(model_runner.ModelRunner)
-    vars(runner).update(
-        model=torch.nn.ModuleList(layers),
-        model_config=SimpleNamespace(hf_text_config=SPARSE, **latent or {}),
-        use_mla_backend=latent is not None,
-        device=DEVICE,
-        dtype=BF16,
-        kv_cache_dtype=BF16,
-        page_size=1,
-        spec_algorithm=SpeculativeAlgorithm.NONE,
-        spec_aux_config=mock.Mock(),
-        is_draft_worker=False,
-        draft_attention_backend=None,
-    )
-    vars(runner).update(attributes)
-    first_step = mock.Mock(side_effect=BackendsAreBuilt)
-    with (
-        get_context().override_server_args(attention_backend=backend, **arguments or {}),
-        mock.patch.object(model_runner, "configure_aux_hidden_state_capture", first_step),
-        pytest.raises(BackendsAreBuilt),
-    ):
-        runner.init_attention_backends()
-
-
-@pytest.fixture
-def log(caplog):
-    hooks.info_once.cache_clear()
-    hooks.warn_once.cache_clear()
-    caplog.set_level("INFO", "sglang.cute_attention")
-    return lambda: [x.message for x in caplog.records if x.name == "sglang.cute_attention"]
-
-
-def randn(*shape, dtype=BF16):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 def test_the_log_names_each_kind_of_layer_once(log):
@@ -174,35 +123,6 @@ def test_gemmas_image_mask_is_ours(left, log, monkeypatch):
     weights = (q.float() @ keys.mT / 8).masked_fill(~seen[:, None], -torch.inf).softmax(-1)
     torch.testing.assert_close(out.float(), weights @ values, atol=0.02, rtol=0.02)
     assert not any("leaves" in line for line in log())
-
-
-def start_sparse():
-    kernels = {"dsa_prefill_backend": "flashmla_sparse", "dsa_decode_backend": "tilelang"}
-    layers = [layer(16, 1, 576, v_head_dim=512), layer(16, 16, 192, v_head_dim=128)]
-    start("dsa", layers, latent=LATENT, page_size=64, arguments=kernels)
-
-
-def test_the_indexer_gets_our_logits(log):
-    start_sparse()
-    assert any("leaves --dsa-decode-backend tilelang" in line for line in log())
-    q, k = randn(3, 64, 128, dtype=FP8), randn(70, 128, dtype=FP8)
-    weights, scales = randn(3, 64, dtype=torch.float32), randn(70, dtype=torch.float32).abs()
-    starts, ends = ints(0, 0, 0), ints(70, 70, 70)
-    ragged = indexer.resolve_fp8_mqa_logits_fn()(
-        q, (k, scales), weights, starts, ends, clean_logits=False
-    )
-    expected = torch.einsum("thd,kd->thk", q.float(), k.float()).relu() * weights[..., None]
-    torch.testing.assert_close(ragged, expected.sum(1) * scales, atol=0.5, rtol=1e-2)
-    narrow = indexer.fp8_mqa_logits_bf16(q, (k, scales), weights, starts, ends)
-    assert narrow.dtype == BF16 and torch.equal(narrow, ragged.to(BF16))
-
-    page = torch.cat([k[:64].view(torch.uint8).flatten(), scales[:64].view(torch.uint8)])
-    lengths = ints([64], [64], [64])
-    schedule = indexer.resolve_paged_mqa_logits_metadata_fn()(lengths, 64, 132)
-    paged = indexer.resolve_fp8_paged_mqa_logits_fn()(
-        q[:, None], page.view(1, 64, 1, 132), weights, lengths, ints([0], [0], [0]), schedule, 64
-    )
-    torch.testing.assert_close(paged, ragged[:, :64], atol=0.5, rtol=1e-2)
 
 
 def paged_call(lengths, heads, k, v, dtype=BF16, **options):
@@ -302,15 +222,6 @@ def test_blackwells_default_sparse_call(target):
     assert (out - wanted).norm() < FP8_LIMIT * wanted.norm()
 
 
-def start_deepseek_v4(window, compressed, *indexers, **arguments):
-    pool = SimpleNamespace(
-        get_swa_key_layout=lambda: window,
-        get_extra_key_layout=lambda layer: compressed,
-        layer_mapping=[SimpleNamespace(compress_ratio=4)],
-    )
-    start("dsv4", [layer(16, 1, 512), *indexers], token_to_kv_pool=pool, arguments=arguments)
-
-
 def v4_call(call):
     """As the backend `dsv4` makes it."""
     return flash_mla_interface.flash_mla_with_kvcache(
@@ -360,66 +271,3 @@ def test_deepseek_v4s_layouts(layouts, names, log):
 def test_deepseek_v41s_fused_kernel_is_left_to_sglang(log):
     start_deepseek_v4(KVLayout.V41, KVLayout.V41_FP4, dsv4_attn_backend="flashmla_mega")
     assert len(log()) == 1 and "leaves this model to SGLang: --dsv4-attn-backend" in log()[0]
-
-
-def c4_indexer(**attributes):
-    module = object.__new__(v4_indexer.C4Indexer)
-    torch.nn.Module.__init__(module)
-    usual = {"layer_id": 0, "n_heads": 64, "head_dim": 128, "use_fp4_indexer": False}
-    vars(module).update(usual | attributes)
-    return module
-
-
-def c4_step(module, q, weights, keys, lengths, *, paged):
-    """SGLang's own step, from the rounded queries to the chosen positions. It has one request."""
-    rows, table = len(q), ints(2, 0).repeat(len(q), 1)
-    cache = torch.zeros(3, 64, 132, dtype=torch.uint8)
-    reference.append_indexer_cache(cache, keys, (table[0, :, None] * 64 + ints(*range(64))).ravel())
-    slots, positions = torch.zeros(2, rows, 8, dtype=torch.int32)
-    metadata = PagedIndexerMetadata(256, 64, table, lengths, use_topk_v2=False)
-    plan = NonPagedIndexerPlan(table[:1], lengths[-1:], 0 * lengths, lengths, 128, 128, 128, rows)
-    codes, scales = cache.flatten(1)[table[0]].split([64 * 128, 64 * 4], dim=1)
-    backend = v4_indexer.C4IndexerBackendMixin()
-    vars(backend).update(
-        dsa_topk_backend=v4_indexer.DSATopKBackend.TORCH,
-        hisparse_coordinator=None,
-        token_to_kv_pool=SimpleNamespace(
-            get_index_k_with_scale_buffer=lambda layer_id: cache.flatten(1),
-            get_index_k_scale_buffer=lambda **_: (codes.reshape(128, -1), scales.reshape(128, -1)),
-        ),
-        forward_metadata=SimpleNamespace(
-            indexer_metadata=metadata,
-            core_metadata=SimpleNamespace(
-                positions=lengths, c4_sparse_page_indices=slots, c4_sparse_raw_indices=positions
-            ),
-        ),
-        _forward_prepare_normal=lambda **_: (q, weights[..., None]),
-        _get_nonpaged_indexer_plan=lambda **_: None if paged else plan,
-    )
-    backend.forward_c4_indexer(q, q, module, SimpleNamespace(forward_mode=ForwardMode.EXTEND))
-    return positions
-
-
-@without_a_gpu
-@pytest.mark.parametrize("paged", [True, False])
-def test_deepseek_v4s_indexer_gets_our_logits(paged, log):
-    torch.manual_seed(0)
-    module, lengths = c4_indexer(), ints(0, 5, 70, 128)
-    q, weights = randn(4, 64, 128, dtype=FP8), torch.randn(4, 64)
-    keys = torch.randint(-6, 7, (128, 128)).float().index_fill(1, torch.tensor(0), 7)  # exact
-    with idle_gpu("sm_90a") as loaded:
-        start_deepseek_v4(KVLayout.V4, KVLayout.V4, module)
-        ready = set(loaded)
-        c4_step(module, q, weights, keys, lengths, paged=paged)
-    assert loaded == ready and log()[1].startswith("CUTE runs the indexer's logits")
-    chosen = c4_step(module, q, weights, keys, lengths, paged=paged)
-    wanted = reference.topk_indices(
-        (weights[:, None] @ (q.float() @ keys.T).relu())[:, 0], lengths, 8
-    )
-    assert torch.equal(chosen.sort().values, wanted.sort().values)
-
-
-@without_a_gpu
-def test_an_fp4_indexer_is_left_to_sglang(log):
-    start_deepseek_v4(KVLayout.V4, KVLayout.V4, c4_indexer(use_fp4_indexer=True))
-    assert log()[1] == "CUTE leaves the indexer to SGLang: its cache must be FP8, got FP4."

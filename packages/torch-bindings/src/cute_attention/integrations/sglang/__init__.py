@@ -4,8 +4,9 @@ Its models keep lists of backend names, so a new name would be refused. Instead 
 with their graphs, tree drafts and context parallelism, and hooks replace the kernels they call.
 
 flash_attention   the backends `fa3` and `fa4`, and all other callers of FlashAttention
-flash_mla         the backends `flashmla` and `dsa`, and the indexer
+flash_mla         the backends `flashmla` and `dsa`, and the indexer's logits
 deepseek_v4       the backend `dsv4`
+top_k             the indexer's top-k, in `dsa` and `dsv4`
 start_up          which of those a model gets, the warm-up, and the log
 """
 

@@ -1,6 +1,6 @@
 """FlashMLA in the backend `dsv4`, for DeepSeek-V4 and V4.1; and DeepGEMM in V4's indexer.
 
-The caches, the compressor, the top-k and the lists of slots stay SGLang's.
+The caches, the compressor and the window's lists of slots stay SGLang's.
 """
 
 from collections import Counter

@@ -42,7 +42,7 @@ def take_over_trtllm() -> None:
 
 
 def take_over_indexer() -> None:
-    """The three go together, as the schedule is for the paged logits. Top-k stays SGLang's."""
+    """The three go together, as the schedule is for the paged logits."""
     hook(f"{_INDEXER}.resolve_paged_mqa_logits_metadata_fn", _find_schedule)
     hook(f"{_INDEXER}.resolve_fp8_paged_mqa_logits_fn", _find_paged_logits)
     hook(f"{_INDEXER}.resolve_fp8_mqa_logits_fn", _find_logits)

@@ -11,12 +11,11 @@ from cute_core import SoftCap
 
 from .. import _limits
 from .._warm_up import FP8, WarmUp
-from . import deepseek_v4, flash_attention, flash_mla
+from . import deepseek_v4, flash_attention, flash_mla, top_k
 from .hooks import info_once, warn_once
 
 _OUR_BACKENDS = "fa3", "fa4", "flashmla", "dsa", "dsv4"
 _OUR_SPARSE_KERNELS = "fa3", "flashmla_auto", "flashmla_kv", "flashmla_sparse", "trtllm"
-_RUNS_LOGITS = "CUTE runs the indexer's logits. Its top-k stays SGLang's."
 
 
 class Layer(NamedTuple):
@@ -86,10 +85,19 @@ def _prepare_deepseek_v4(runner: Any, calls: WarmUp, deterministic: bool) -> Non
         return
     if reason := deepseek_v4.why_not_indexers(indexers):
         warn_once(f"CUTE leaves the indexer to SGLang: {reason}.")
+        return
+    deepseek_v4.take_over_indexer()
+    calls.indexer_logits(heads=indexers[0].n_heads, dim=indexers[0].head_dim)
+    if not (reason := top_k.why_not(runner)):
+        top_k.take_over_deepseek_v4(calls, k=indexers[0].index_topk)
+    _log_indexer(why_not_top_k=reason)
+
+
+def _log_indexer(*, why_not_top_k: str | None) -> None:
+    if why_not_top_k:
+        info_once(f"CUTE runs the indexer's logits. Its top-k stays SGLang's: {why_not_top_k}.")
     else:
-        deepseek_v4.take_over_indexer()
-        calls.indexer_logits(heads=indexers[0].n_heads, dim=indexers[0].head_dim)
-        info_once(_RUNS_LOGITS)
+        info_once("CUTE runs the indexer's logits and top-k.")
 
 
 def _prepare_others(runner: Any, backends: set[str], calls: WarmUp, deterministic: bool) -> None:
@@ -124,10 +132,12 @@ def _prepare_sparse(runner: Any, calls: WarmUp) -> None:
     flash_mla.take_over_sparse()
     if _uses_trtllm():
         flash_mla.take_over_trtllm()
+    why_not_top_k = top_k.why_not_sparse(runner)
     for flag in ("dsa_prefill_backend", "dsa_decode_backend"):
         if (kernel := getattr(get_exec().kernel, flag)) not in _OUR_SPARSE_KERNELS:
             option = f"--{flag.replace('_', '-')}"
             warn_once(f"CUTE leaves {option} {kernel} to SGLang: choose flashmla_auto.")
+            why_not_top_k = f"{kernel} reads the lists"  # and does not know `MISSING_INDEX`
     model = runner.model_config.hf_text_config
     shape = {"heads": model.index_n_heads, "dim": model.index_head_dim}
     if get_exec().kernel.dsa_paged_mqa_logits_backend == "cutedsl":  # it would get our schedule
@@ -137,9 +147,13 @@ def _prepare_sparse(runner: Any, calls: WarmUp) -> None:
     else:
         flash_mla.take_over_indexer()
         calls.indexer_logits(**shape)
+        dtypes = [torch.float32]
         if flash_mla.has_bf16_prefill_logits():
             calls.indexer_logits(**shape, logits_dtype=torch.bfloat16, paged=False)
-        info_once(_RUNS_LOGITS)
+            dtypes.append(torch.bfloat16)
+        if not why_not_top_k:
+            top_k.take_over_sparse(calls, k=model.index_topk, dtypes=dtypes)
+        _log_indexer(why_not_top_k=why_not_top_k)
 
 
 def _warm_up(
