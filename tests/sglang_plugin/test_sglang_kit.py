@@ -211,3 +211,11 @@ def test_gqa_verifies_a_tree_of_drafts(kit, width):
 def test_mla_verifies_a_tree_of_drafts(kit, width):
     kit.tree_width = width
     drafts.run_mla_eagle_verify_case(kit, verify_case(MLA_CASES), topk=width, **MLA)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the kit captures nothing: it tests only metadata")
+def test_drafts_are_verified_from_a_graphs_buffers(kit):
+    """The kit writes a prefix again without shuffling its pages, so that must fit one."""
+    gqa, mla = (replace(verify_case(x), page_size=16) for x in (gqa_cases("fa3"), MLA_CASES))
+    drafts.run_dense_spec_verify_cuda_graph_case(kit, gqa, topk=1, **GQA)
+    drafts.run_mla_eagle_verify_cuda_graph_case(kit, mla, topk=1, **MLA)

@@ -11,6 +11,7 @@ import torch
 from sglang.kernels.ops.attention import flash_attention, flash_attention_v4, flash_mla_interface
 from sglang.kernels.ops.attention.dsv4.kv_layout import KVLayout
 from sglang.srt.arg_groups import overrides
+from sglang.srt.layers.attention.flashmla_backend import FlashMLABackend
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang_environment import DEVICE
 from sglang_runner import (
@@ -123,6 +124,18 @@ def test_gemmas_image_mask_is_ours(left, log, monkeypatch):
     weights = (q.float() @ keys.mT / 8).masked_fill(~seen[:, None], -torch.inf).softmax(-1)
     torch.testing.assert_close(out.float(), weights @ values, atol=0.02, rtol=0.02)
     assert not any("leaves" in line for line in log())
+
+
+def test_flashmla_reads_past_the_columns_that_a_graph_captured():
+    start("flashmla", [], latent=LATENT, page_size=64)
+    q, cache = randn(2, 1, 16, 576), randn(4, 64, 1, 576)
+    table, lengths = ints([3, 0, 1], [2, 1, 1], [0, 0, 0])[:2], ints(130, 9)
+    out, _ = FlashMLABackend._call_flash_mla_with_kvcache(
+        None, q=q, k_cache=cache, block_table=table[:, :1], cache_seqlens=lengths, head_dim_v=512,
+        tile_scheduler_metadata=ints([0] * 8), softmax_scale=0.04, causal=True,
+    )  # fmt: skip
+    expected = reference.mla_decode(q, cache[:, :, 0], table, lengths, scale=0.04)
+    torch.testing.assert_close(out, expected, atol=0.02, rtol=0.02)
 
 
 def paged_call(lengths, heads, k, v, dtype=BF16, **options):

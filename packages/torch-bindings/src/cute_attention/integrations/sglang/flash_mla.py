@@ -23,13 +23,13 @@ _INDEXER = "sglang.srt.layers.attention.dsa.utils"
 
 def take_over_dense() -> None:
     hook(f"{_DENSE}._call_get_mla_metadata", _plan)
-    hook(f"{_DENSE}._call_flash_mla_with_kvcache", _decode)
+    hook(f"{_DENSE}._call_flash_mla_with_kvcache", _dense_decode)
 
 
 def take_over_sparse() -> None:
     hook(f"{_SPARSE}._call_get_mla_metadata", _plan)
     hook(f"{_SPARSE}._dcp_flashmla_sched_meta", _no_plan)
-    hook(f"{_SPARSE}._call_flash_mla_with_kvcache", _decode)
+    hook(f"{_SPARSE}._call_flash_mla_with_kvcache", _sparse_decode)
     hook(f"{_SPARSE}._call_flash_mla_sparse_fwd", _sparse_prefill)
     # SGLang would pad the heads to 64 or 128, or pack tokens to fill those.
     hook(f"{_SPARSE_MODULE}._flashmla_kv_padded_heads", _unpadded)
@@ -64,7 +64,17 @@ def _no_plan(backend: Any, *arguments: Any) -> None:
     return None
 
 
-def _decode(backend: Any, **keywords: Any) -> Any:
+def _dense_decode(backend: Any, *, block_table: Tensor, **keywords: Any) -> Any:
+    """The table is the first columns of a wider buffer, and in a graph's capture only one of them.
+
+    FlashMLA ignores the width, but to our kernels a key past the table is NaN.
+    """
+    requests, width = len(block_table), block_table.stride(0)
+    whole_rows = block_table.as_strided((requests, width), (width, 1))
+    return ours.flash_mla_with_kvcache(block_table=whole_rows, **keywords)
+
+
+def _sparse_decode(backend: Any, **keywords: Any) -> Any:
     return ours.flash_mla_with_kvcache(**keywords)
 
 
