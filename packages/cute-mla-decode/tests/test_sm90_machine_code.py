@@ -33,8 +33,11 @@ def every_kernel():
 
 @pytest.mark.parametrize("spec", list(every_kernel()))
 def test_main_loops_have_no_spills_and_asynchronous_products(tmp_path, spec):
-    (tmp_path / "kernel.cubin").write_bytes(build(spec).cubin)
+    built = build(spec)
+    (tmp_path / "kernel.cubin").write_bytes(built.cubin)
     code = sass.read(tmp_path / "kernel.cubin")
+    # The assembler has been seen to repeat such a barrier, which hangs; the simulator cannot tell.
+    assert sum(x.opcode.startswith("BAR.RED") for x in code) == built.ptx.count(b"bar.red")
     # The innermost loops that hold products are those of the score and the output groups.
     seen, rounds = set(), []
     for loop in sass.loops(code):

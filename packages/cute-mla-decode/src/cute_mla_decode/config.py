@@ -115,6 +115,11 @@ class MlaConfig(ABC):
         return False
 
     @property
+    def writes_tasks_first(self) -> bool:
+        """Whether a sparse scheduler lacks the registers to keep a task until its tile is sent."""
+        return False
+
+    @property
     def replaces_softmax(self) -> bool:
         """Whether the variant replaces softmax."""
         return parse(self.variant).replaces_softmax

@@ -12,7 +12,7 @@ from cute_core.attention.combine.kernel import write_task
 from cute_core.attention.sequences import entry
 from cute_core.fast_math import WARP_SIZE, clamp, divide, select
 from cute_core.ptx import Value, load_global
-from cute_schedulers.static_split import SPLIT_ROUNDS
+from cute_schedulers.static_split import SPLIT_ROUNDS, Split
 
 from ..params import ANY_TILE, Tile
 from ..sizes import MISSING_INDEX
@@ -41,13 +41,20 @@ class SparseSchedule(Worker):
                 request = self.find_request(token, request)
             query = self.query(batch, token, request, split.valid)
             tile = params.sparse_tile(split, query, config.tile_m, config.tile_n)
+            if const_expr(config.writes_tasks_first):
+                self.leave_task(split, tile, worker, turn, writes)
             if split.valid:
                 tile_idx, step = self.send(tile_idx, step, tile, query, schedule.slots + worker)
-            place = (turn - schedule.rounds) * schedule.workers + worker
-            write_task(
-                params.tasks, place, task_of(split, tile, config.tile_m), writes & (place >= 0)
-            )
+            if const_expr(not config.writes_tasks_first):
+                self.leave_task(split, tile, worker, turn, writes)
         self.tiles.send(tile_idx, ANY_TILE)
+
+    def leave_task(self, split: Split, tile: Tile, worker: Value, turn: Value, when: Value) -> None:
+        """For the combine kernel, in the rounds that may split."""
+        schedule = self.params.scheduler
+        place = (turn - schedule.rounds) * schedule.workers + worker
+        task = task_of(split, tile, self.config.tile_m)
+        write_task(self.params.tasks, place, task, when & (place >= 0))
 
     @cute.jit
     def find_request(self, token: Value, request: Value) -> Value:

@@ -19,6 +19,7 @@ ROW_OUTPUT_BYTES = 16  # a `rows.RowOutput`
 #: Up to here, the accumulator loses less than the rounding of fp16.
 _SEGMENT_BLOCKS = 1024
 _WIDEST_LATENT = 512
+_FEWEST_REGISTERS = 24  # that a role can have
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,20 @@ class MlaSm90(MlaConfig):
         return self.tile_m == ROWS and not self.fp8 and not self.dequantises
 
     @property
+    def waits_under_own_pv(self) -> bool:
+        """Whether the QK group waits for its next keys, and fences P, while its own PV runs."""
+        return self.publishes_late and self.own_channels > 0
+
+    @property
+    def upconverts_64_rows(self) -> bool:
+        """That kernel is bound by its MMAs from the start, so its Q is urgent."""
+        return self.upconverts and self.tile_m == ROWS
+
+    @property
+    def writes_tasks_first(self) -> bool:
+        return self.registers[0] <= _FEWEST_REGISTERS
+
+    @property
     def dequantises(self) -> bool:
         return super().dequantises and not self.upconverts
 
@@ -133,7 +148,7 @@ class MlaSm90(MlaConfig):
     @property
     def partial_dtype(self) -> str:
         """P is fp16 here, so a partial result in bf16 errs no more than another kernel's P does."""
-        is_narrow = self.upconverts and self.tile_m == ROWS and self.dtype == "bfloat16"
+        is_narrow = self.upconverts_64_rows and self.dtype == "bfloat16"
         is_plain = not (self.invariant or parse(self.variant).changes_merging)
         return "bfloat16" if is_narrow and is_plain else "float32"
 

@@ -10,19 +10,24 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from cutlass import Boolean, Float32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from cute_core import Record
 from cute_core.attention.lse import Lse
 from cute_core.attention.softmax import Shifted, Softmax
 from cute_core.device.score_tile import ScoreTile
 from cute_core.device.sm90 import transposed
-from cute_core.fast_math import select
+from cute_core.fast_math import exp2, maximum, select
 from cute_core.ptx import Value, asm, load_shared, store_shared
 
 from .worker import group_thread, sync_qk_group
 
 _ROW_BYTES = 16  # of an exchange: four floats
+
+
+def _vote(flag: Value) -> Value:
+    """Whether any in the group raises it. It also waits until no MMA reads the rotary chunk."""
+    return asm("bar.red.or.pred $0, 1, 128, $1;", Boolean(flag), returns=[Boolean])[0]
 
 
 class KeptRow(Softmax):
@@ -38,9 +43,12 @@ class KeptRow(Softmax):
         (shift,) = self._lowered((select(apart, 0.0, self._folded()[0]),))
         return select(apart & (row_max > -math.inf), row_max, 0.0), shift
 
+    @property
+    def exponent_limit(self) -> float:
+        return self.arithmetic.rescale_threshold + self.arithmetic.offset
+
     def outgrows(self, block_max: Value, shift: Value) -> Value:
-        limit = self.arithmetic.rescale_threshold + self.arithmetic.offset
-        return cute.math.fma(block_max, self.scale, -shift) > limit
+        return cute.math.fma(block_max, self.scale, -shift) > self.exponent_limit
 
     def moved_to(self, block_max: Value) -> tuple["KeptRow", Value]:
         softmax, (factor,) = self._moved([block_max])
@@ -91,6 +99,21 @@ class GroupSoftmax(Record):
         summed, p = rows.probabilities(shifted)
         return self.replace(row_sum=summed.row_sum), p
 
+    @cute.jit
+    def update_by_exponents(self, scores: ScoreTile) -> tuple["GroupSoftmax", ScoreTile, Value]:
+        """`update_max` and `probabilities` in fewer instructions, as the vote shares exp2's FMAs.
+
+        The bits are the same. It returns the softmax, P and the factor.
+        """
+        softmax = self
+        factor = Float32(1.0)
+        exponents = self._exponents(scores)
+        if self._any_exceeds_limit(exponents):
+            softmax, scores, factor = self._moved(scores)
+            exponents = softmax._exponents(scores)
+        p = exponents.map(lambda exponent, row, i: exp2(exponent))
+        return softmax._summed(p), p, factor
+
     def finish(self) -> tuple[Value, Lse]:
         """`Softmax.finish` for the `kept_row`."""
         row_sum = self._reduce(self.row_sum, operator.add, exchange=2)
@@ -98,10 +121,22 @@ class GroupSoftmax(Record):
         return inverse, lse
 
     def _any_must_move(self, scores: ScoreTile) -> Value:
-        """A vote of the whole group. It also waits until no warp's MMA reads the rotary chunk."""
         flags = map(self.kept.outgrows, self.block_max(scores), self.shifts)
-        flag = Boolean(reduce(operator.or_, flags, self.kept.is_unsettled()))
-        return asm("bar.red.or.pred $0, 1, 128, $1;", flag, returns=[Boolean])[0]
+        return _vote(reduce(operator.or_, flags, self.kept.is_unsettled()))
+
+    def _any_exceeds_limit(self, exponents: ScoreTile) -> Value:
+        """As integers, which have a maximum of three. The limit is positive, so the order holds."""
+        bits = [Float32(x).bitcast(Int32) for row in exponents.values for x in row]
+        largest = reduce(maximum, (reduce(maximum, bits[i::3]) for i in range(3)))
+        limit = Float32(self.kept.exponent_limit).bitcast(Int32)
+        return _vote(self.kept.is_unsettled() | (largest > limit))
+
+    def _exponents(self, scores: ScoreTile) -> ScoreTile:
+        return scores.map(lambda x, row, _: cute.math.fma(x, self.kept.scale, -self.shifts[row]))
+
+    def _summed(self, p: ScoreTile) -> "GroupSoftmax":
+        rows = zip(self.row_sum, p.values, strict=True)
+        return self.replace(row_sum=tuple(total + b + a for total, (a, b) in rows))
 
     def _moved(self, scores: ScoreTile) -> tuple["GroupSoftmax", ScoreTile, Value]:
         block_max = self._reduce(self.block_max(scores), cute.arch.fmax, exchange=0)

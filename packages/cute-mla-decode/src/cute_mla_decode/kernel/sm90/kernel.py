@@ -35,7 +35,7 @@ from ..invariant import InvariantSchedule
 from ..l2_prefetch import prefetch_keys, prefetch_tables, prefetch_tasks
 from ..schedule import Schedule
 from ..sparse_schedule import SparseSchedule
-from .config import ROWS, MlaSm90
+from .config import MlaSm90
 from .load import Loader
 from .pv import Pv
 from .pv_swap_ab import PvSwapAB
@@ -54,6 +54,8 @@ def run(config: MlaSm90, params: Any) -> None:
             prefetch_tasks(params)
         # As a constant, that drops the code for fixed splits from the way to the first load.
         params = params.replace(scheduler=params.scheduler.replace(fixed_pieces=Int32(0)))
+    elif not config.dequantises:  # there it costs a small call more than it saves
+        prefetch_tasks(params)
     for tiles in () if config.gathers else params.cache_parts:
         prefetch_map(tiles)
     asm("griddepcontrol.launch_dependents;")
@@ -73,7 +75,7 @@ def run(config: MlaSm90, params: Any) -> None:
     )
     qk = (QkSwapAB if config.swaps_qk else Qk)(config, params, **pipelines)
     pv = Pv(config, params, **pipelines)
-    swapping = PvUpconverting if config.upconverts and config.tile_m == ROWS else PvSwapAB
+    swapping = PvUpconverting if config.upconverts_64_rows else PvSwapAB
     pv_swap_ab = swapping(config, params, **pipelines, group=warp >> 2 & 1)
     _run_role(warp_layout, warp, schedule, loader, qk, pv_swap_ab if config.swaps_pv else pv)
 

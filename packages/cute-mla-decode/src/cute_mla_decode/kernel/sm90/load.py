@@ -31,6 +31,9 @@ class Loader(GroupWorker):
                 own = self.reread(tile_idx)
                 now = page
                 page = find_page(self.params, own, self.own_key(block - 1))  # it may be in DRAM
+                if const_expr(self.config.upconverts_64_rows):  # noqa: SIM102
+                    if item == 1:  # or a late CTA's Q would queue behind the others' keys
+                        self.queries.wait(tile_idx)
                 if const_expr(self.config.gathers):
                     self.gather_keys(own, self.own_key(block), now, item)
                 else:

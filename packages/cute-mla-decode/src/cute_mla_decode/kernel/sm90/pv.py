@@ -85,12 +85,17 @@ def store(worker: GroupWorker, tile_idx: Value, out: Sequence[Value], first: int
     out = worker.without_negative_zeros(out)
     upper, lower = [(x.factor == 0.0) & (x.address != 0) for x in row_outputs]
     is_rare = (tile.earlier >= 0) | cute.arch.vote_any_sync(upper | lower)
-    # As a loop, the rare step lies after the stores, which a launch then fetches in advance.
-    for is_ready in cutlass.range(select(is_rare, 0, 1), 2, unroll=1):
-        if is_ready == 1:
-            _store_rows(worker, tile, out, first, row_outputs)
-        else:
+    if const_expr(worker.config.sparse):  # with many short tiles, the loop below costs 1%
+        if is_rare:
             out = _joined(worker, tile, out, first, row_outputs)
+        _store_rows(worker, tile, out, first, row_outputs)
+    else:
+        # As a loop, the rare step lies after the stores, which a launch then fetches in advance.
+        for is_ready in cutlass.range(select(is_rare, 0, 1), 2, unroll=1):
+            if is_ready == 1:
+                _store_rows(worker, tile, out, first, row_outputs)
+            else:
+                out = _joined(worker, tile, out, first, row_outputs)
 
 
 def _joined(

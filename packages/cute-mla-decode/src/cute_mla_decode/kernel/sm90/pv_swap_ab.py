@@ -48,6 +48,7 @@ class PvSwapAB(GroupWorker):
         tile = self.receive(tile_idx)
         while tile.active:
             self.tiles.done(tile_idx)
+            self.prepare_queries(tile_idx)
             out = tuple([(Float32(0.0),) * size for i in range(parts)])
             end = step + tile.last - tile.first + 1
             out = self.add_blocks(out, tile_idx, step, end)
@@ -57,6 +58,9 @@ class PvSwapAB(GroupWorker):
             tile_idx += 1
             step = end
             tile = self.receive(tile_idx)
+
+    def prepare_queries(self, tile_idx: Value) -> None:
+        """Nothing, unless these groups convert Q."""
 
     @cute.jit
     def add_blocks(self, out: Parts, tile_idx: Value, first: Value, end: Value) -> Parts:

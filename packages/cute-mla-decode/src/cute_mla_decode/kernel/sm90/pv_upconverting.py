@@ -21,6 +21,7 @@ from ...sizes import FP8
 from ..rows import RowOutput
 from .config import CHUNK_BYTES, KEYS, ROWS
 from .pv_swap_ab import Parts, PvSwapAB
+from .upconvert import Fp16Queries
 
 Registers = tuple[Value, ...]
 
@@ -40,6 +41,12 @@ class PvUpconverting(PvSwapAB):
         size = self.run_channels
         first = self.warp() * (8 * self.thread_channels) + size * (cute.arch.lane_idx() >> 2)
         return [first + 8 * done for done in range(0, self.thread_channels, size)]
+
+    def prepare_queries(self, tile_idx: Value) -> None:
+        queries = Fp16Queries.of(self)
+        self.queries.wait(tile_idx)
+        queries.convert(self.queries.buffer(tile_idx))
+        queries.meet()
 
     @cute.jit
     def add_blocks(self, out: Parts, tile_idx: Value, step: Value, end: Value) -> Parts:

@@ -37,6 +37,8 @@ class Qk(GroupWorker):
             block = tile.last
             max_scores = self.initial_max_scores(rows=2)
             last_whole = self.last_whole(tile, scale)
+            if const_expr(config.waits_under_own_pv):
+                self.wait_for_keys(tile_idx, step)
             more = Boolean(True)
             while more:
                 qk = self.issue_qk(tile_idx, step, held)
@@ -61,7 +63,7 @@ class Qk(GroupWorker):
                 if const_expr(config.own_channels):
                     if rescale.needed:
                         out = fragments.scale_rows(out, rescale.factors)
-                    out = self.own_pv(out, words, self.item(tile_idx, step))
+                    out = self.own_pv(out, words, tile_idx, step, block > tile.first)
                 more = block > tile.first
                 block -= 1
                 step += 1
@@ -97,12 +99,17 @@ class Qk(GroupWorker):
         config = self.config
         item = self.item(tile_idx, step)
         q, k = self.queries.buffer(0), self.keys.buffer(item)
-        self.keys.wait(item)
-        if config.pv_dequantises:
-            self.dequantised.wait(step)
-        elif config.gathers:
-            fence_for_mma()
+        if not config.waits_under_own_pv:
+            self.wait_for_keys(tile_idx, step)
         return wgmma.mma_nt(q, ROWS, k, KEYS, config.channels, config.dtype, held)
+
+    def wait_for_keys(self, tile_idx: Value, step: Value) -> None:
+        """If it `waits_under_own_pv`, the fence also serves the last P."""
+        self.keys.wait(self.item(tile_idx, step))
+        if self.config.pv_dequantises:
+            self.dequantised.wait(step)
+        elif self.config.gathers or self.config.waits_under_own_pv:
+            fence_for_mma()
 
     def wait_for_scores(
         self, qk: Registers, tile_idx: Value, block: Value, scale: Value
@@ -134,11 +141,17 @@ class Qk(GroupWorker):
         fragments.store_operand(self.p_at(self.item(tile_idx, step)), self.warp(), words)
         for row, factor in zip(fragments.rows_of(self.warp()), rescale.factors, strict=True):
             store_shared(self.p.buffer(step) + 4 * row, [factor], fragments.leads_row())
-        fence_for_mma()
+        if not self.config.waits_under_own_pv:
+            fence_for_mma()
 
-    def own_pv(self, out: Registers, words: Registers, item: Value) -> Registers:
+    def own_pv(
+        self, out: Registers, words: Registers, tile_idx: Value, step: Value, more: Value
+    ) -> Registers:
         """`O += P @ V`, for this group's own channels."""
+        item = self.item(tile_idx, step)
         out = wgmma.mma_rs_nn(pin(out), words, self.keys.buffer(item), self.config.dtype)
+        if self.config.waits_under_own_pv:  # after a tile's last block, for that one again
+            self.wait_for_keys(tile_idx, step + Int32(more))
         out = wgmma.wait(out)
         self.keys.done(item)
         return out

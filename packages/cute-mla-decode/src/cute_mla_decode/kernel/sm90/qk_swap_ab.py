@@ -8,7 +8,6 @@ from typing import Any
 
 from cutlass import Boolean, Int32, const_expr, cute
 
-from cute_core.device.pipeline import shared_start
 from cute_core.device.score_tile import ScoreTile
 from cute_core.device.sm90 import transposed, wgmma
 from cute_core.fast_math import select
@@ -47,8 +46,11 @@ class QkSwapAB(GroupWorker):
                     )
                 elif block > last_whole:
                     scores = self.masked(scores, tile_idx, block, last_whole)
-                softmax, shifted, factor = softmax.update_max(scores)
-                softmax, p = softmax.probabilities(shifted)
+                if const_expr(self.config.upconverts_64_rows and not self.config.replaces_softmax):
+                    softmax, p, factor = softmax.update_by_exponents(scores)
+                else:
+                    softmax, shifted, factor = softmax.update_max(scores)
+                    softmax, p = softmax.probabilities(shifted)
                 self.send_p(p, factor, softmax, step)
                 more = block > tile.first
                 block -= 1
@@ -69,21 +71,20 @@ class QkSwapAB(GroupWorker):
         kept: Any = self.empty_softmax(KeptRow, rows=1, scale=scale, lanes_per_row=1)
         return GroupSoftmax.empty(kept, self.config.tile_m, self.exchange(0))
 
-    def exchange(self, index: int) -> Value:
-        return shared_start() + self.config.warp_layout.spare + index * self.config.exchange_bytes
-
     @property
     def fp16_queries(self) -> Fp16Queries:
-        assert self.params.part_descales
-        return Fp16Queries(self.config, self.params.part_descales, self.exchange(3))
+        return Fp16Queries.of(self)
 
     def take_queries(self, tile_idx: Value) -> Value:
         """Wait for Q. Returns whether its scores will need `scale_back`."""
         self.queries.wait(tile_idx)
-        if self.config.upconverts:
-            return self.fp16_queries.convert(self.queries.buffer(tile_idx))
-        fence_for_mma()
-        return False
+        if not self.config.upconverts:
+            fence_for_mma()
+            return False
+        if not self.config.upconverts_64_rows:
+            self.fp16_queries.convert(self.queries.buffer(tile_idx))
+        self.fp16_queries.meet()
+        return self.fp16_queries.any_scaled()
 
     @cute.jit
     def scaled_back(self, scores: ScoreTile, is_scaled: Value) -> ScoreTile:

@@ -30,12 +30,11 @@ from cute_core.ptx import (
 
 from ...sizes import FP8
 from .config import KEYS, MlaSm90
-from .worker import fence_for_mma
+from .worker import GroupWorker, fence_for_mma
 
 Registers = tuple[Value, ...]
 
 _ROW_LANES = ROW_BYTES // 16  # lanes that convert one row of Q
-_GROUP_ROWS = 128 // _ROW_LANES
 
 
 def _to_fp16(codes: Value) -> list[Value]:
@@ -93,16 +92,33 @@ class Fp16Queries(Record):
     part_descales: tuple[Numbers, Numbers]  # Q takes them, in place of the keys
     inverses: int  # the address of a float for each row
 
+    @classmethod
+    def of(cls, worker: GroupWorker) -> "Fp16Queries":
+        assert worker.params.part_descales
+        return cls(worker.config, worker.params.part_descales, worker.exchange(3))
+
     @cute.jit
-    def convert(self, tile: Value) -> Value:
-        """The QK group calls this together. It returns whether any row was scaled."""
+    def convert(self, tile: Value) -> None:
+        """The QK group calls this together; or with 64 rows the two PV groups, which are faster."""
+        threads = 256 if self.config.upconverts_64_rows else 128
         descales = self._read_descales()
-        first = (cute.arch.thread_idx()[0] & 127) >> 3
-        is_scaled = Boolean(False)
-        for row in cutlass.range(0, self.config.tile_m, _GROUP_ROWS, unroll=1):
-            is_scaled |= self._convert_row(tile, first + row, descales)
+        first = (cute.arch.thread_idx()[0] & (threads - 1)) >> 3
+        for row in cutlass.range(0, self.config.tile_m, threads // _ROW_LANES, unroll=1):
+            self._convert_row(tile, first + row, descales)
         fence_for_mma()
-        return asm("bar.red.or.pred $0, 1, 128, $1;", is_scaled, returns=[Boolean])[0]
+
+    def meet(self) -> None:
+        """A barrier for the QK group and those that `convert`.
+
+        Not a `bar.red` that also tells `any_scaled`: the assembler has been seen to repeat one
+        with a constant input where its result is used, which hangs.
+        """
+        asm("bar.sync 2, 384;" if self.config.upconverts_64_rows else "bar.sync 1, 128;")
+
+    def any_scaled(self) -> Value:
+        row = 2 * cute.arch.lane_idx() & (self.config.tile_m - 1)
+        even, odd = load_shared(self.inverses + 4 * row, [Float32] * 2)
+        return Boolean(cute.arch.vote_any_sync((even != 1.0) | (odd != 1.0)))
 
     def scale_back(self, scores: ScoreTile) -> ScoreTile:
         rows = transposed.rows(self.config.tile_m)
@@ -117,7 +133,7 @@ class Fp16Queries(Record):
         parts = self.part_descales
         return tuple(load_global(x.start, [Float32(1.0)], x.start != 0)[0] for x in parts)
 
-    def _convert_row(self, tile: Value, row: Value, descales: Sequence[Value]) -> Value:
+    def _convert_row(self, tile: Value, row: Value, descales: Sequence[Value]) -> None:
         config = self.config
         vector = cute.arch.lane_idx() & (_ROW_LANES - 1)
         channels = range(0, config.cache_format.key, CHUNK)
@@ -144,4 +160,3 @@ class Fp16Queries(Record):
             for odd in (0, 1):
                 target = address(channel, vector & -2 | odd) + 8 * (vector & 1)
                 store_shared(target, words[odd::2])
-        return inverse != 1.0

@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from cute_core import Static
-from cute_core.device.pipeline import Pipeline
+from cute_core.device.pipeline import Pipeline, shared_start
 from cute_core.device.tma import ROW_BYTES
 from cute_core.ptx import Value, asm, load_shared, store_shared
 
@@ -66,6 +66,9 @@ class GroupWorker(Worker):
 
     def p_at(self, item: Value) -> Value:
         return self.keys.buffer(item) + self.config.latent_bytes
+
+    def exchange(self, index: int) -> Value:
+        return shared_start() + self.config.warp_layout.spare + index * self.config.exchange_bytes
 
     def key_ends(self, tile_idx: Value, block: Value, rows: list[Value]) -> list[Value]:
         """For each row, the first of the block's keys that it does not see."""
