@@ -40,8 +40,12 @@ def can_stage(k: int, capability: int) -> bool:
     return _room(k) == _TILE and _tiles.has_large_shared_memory(capability)
 
 
-def topk_spec(k: int, dtype: torch.dtype = torch.float32, staged: bool = False) -> Spec:
+def _check_k(k: int) -> None:
     expect(k <= MOST_K, "k", f"be at most {MOST_K}", k, NotImplementedError)
+
+
+def topk_spec(k: int, dtype: torch.dtype = torch.float32, staged: bool = False) -> Spec:
+    _check_k(k)
     pointers = (dtype, *(torch.int32,) * 5)
     registers = _tiles.registers(_WARPS, 1 if staged else RESIDENT)
     return Spec(topk, pointers, (_room(k), staged), _WARPS, registers=registers, starts_early=True)
@@ -54,6 +58,7 @@ def _plan(is_aligned: bool, *arguments: Any) -> _Plan:
     logits, lengths, k, starts, table, page_size, out = arguments
     wanted = "be torch.float32 or torch.bfloat16"
     expect(logits.dtype != torch.float64, "logits", wanted, logits.dtype, TypeError)
+    _check_k(k)  # at any width, lest a growing context meet the limit late
     (rows, columns), gpu = logits.shape, gpu_of(logits.device)
     if columns <= k and starts is None and table is None and lengths.shape[1:] in ((), (1,)):
         sizes = columns, k, lengths.stride(0), k if out is None else strides("out", out)[0]
