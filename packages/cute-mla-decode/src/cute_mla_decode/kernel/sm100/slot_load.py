@@ -1,5 +1,7 @@
 """Loading warps that are sent slots. Each gathers some of a stage's rows."""
 
+from collections.abc import Callable
+
 import cutlass
 from cutlass import Int32, Int64, const_expr, cute
 
@@ -39,19 +41,23 @@ class SlotLoader(TensorWorker):
         for step in cutlass.range(first_step, first_step + tile.last - tile.first + 1, unroll=1):
             self._load_latent(tile_idx, step)
 
-    @cute.jit
     def load_rotary(self) -> None:
+        self.for_each_block(self._load_rotary)
+        asm("cp.async.wait_all;")
+
+    @cute.jit
+    def for_each_block(self, action: cutlass.Constexpr[Callable[[Value], None]]) -> None:
+        """The main loop of a warp that needs nothing of a tile but its steps."""
         tile_idx = Int32(0)
         step = Int32(0)
         tile = self.receive(tile_idx)
         while tile.active:
             self.tiles.done(tile_idx)
             for _block in cutlass.range(tile.last - tile.first + 1, unroll=1):
-                self._load_rotary(step)
+                action(step)
                 step += 1
             tile_idx += 1
             tile = self.receive(tile_idx)
-        asm("cp.async.wait_all;")
 
     @cute.jit
     def load_queries_and_values(self) -> None:

@@ -128,22 +128,12 @@ class SwappedLoader(DequantisingLoader):
                 row = chunk + _warp_in_group() * WARP_SIZE + half * HALF
                 fragments.store_rows(self.latent.buffer(0) + row * ROW_BYTES, 0, upper, lower)
 
-    @cute.jit
     def prefetch(self) -> None:
         """Bring keys into L2, as far ahead as their slots are known.
 
         Registers hold only one block, and the L1 cache that loads wait in is smaller still.
         """
-        tile_idx = Int32(0)
-        step = Int32(0)
-        tile = self.receive(tile_idx)
-        while tile.active:
-            self.tiles.done(tile_idx)
-            for _block in cutlass.range(tile.last - tile.first + 1, unroll=1):
-                self._prefetch_block(step)
-                step += 1
-            tile_idx += 1
-            tile = self.receive(tile_idx)
+        self.for_each_block(self._prefetch_block)
 
     def _prefetch_block(self, step: Value) -> None:
         config, cache_format = self.config, self.config.cache_format
