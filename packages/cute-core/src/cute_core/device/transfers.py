@@ -3,7 +3,6 @@
 import cutlass
 from cutlass import cute
 
-from ..fast_math import WARP_SIZE
 from ..ptx import Value, asm
 from .pipeline import Pipeline
 from .tma import CHUNK, ROW_BYTES, TokenTiles, tile_bytes
@@ -98,12 +97,13 @@ def clear_spare_rows(tiles: TokenTiles, rows: int, pipeline: Pipeline, used: Val
     Their results are never stored, but large leftovers would keep the softmax on its slow path.
     """
     chunk_bytes = tile_bytes(rows, CHUNK)
-    lane_bytes = ROW_BYTES // WARP_SIZE
     for chunk in cutlass.range(
         pipeline.place.stages * pipeline.place.stage_bytes // chunk_bytes, unroll=1
     ):
-        start = pipeline.buffer(0) + chunk * chunk_bytes + cute.arch.lane_idx() * lane_bytes
-        for row in cutlass.range(tiles.tokens * tiles.heads, used, unroll=1):
-            asm("st.shared.b32 [$0], 0;", start + row * ROW_BYTES)
+        start = pipeline.buffer(0) + chunk * chunk_bytes
+        first = tiles.tokens * tiles.heads * ROW_BYTES
+        with cute.arch.elect_one():  # the lane that arrives in `load`, as racecheck wants
+            for offset in cutlass.range(first, used * ROW_BYTES, 16, unroll=1):
+                asm("st.shared.v4.b32 [$0], {0, 0, 0, 0};", start + offset)
     cute.arch.fence_proxy("async.shared", space="cta")
     cute.arch.sync_warp()

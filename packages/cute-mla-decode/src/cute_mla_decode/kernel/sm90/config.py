@@ -206,6 +206,7 @@ class MlaSm90(MlaConfig):
         queries = 1, tile_bytes(ROWS, self.channels - self.held_channels)
         if self.swaps_qk:
             queries = 2 if self.tile_m < ROWS else 1, tile_bytes(self.tile_m, self.channels)
+        q_users = ("qk", "pv") if self.upconverts_64_rows else ("qk",)
         # Tiles in flight, as memory allows.
         ahead = 2 if self.pv_dequantises else 3 if self.sends_slots else 4
         tiles = Pipe(
@@ -231,7 +232,7 @@ class MlaSm90(MlaConfig):
                 align=16,
                 **lanes,
             ),
-            Pipe("queries", "load", ("qk",), *queries, **lanes),
+            Pipe("queries", "load", q_users, *queries, **lanes),
             *[
                 Pipe("landed", "load", ("pv",), stages=self.stages, stage_bytes=0, **lanes),
                 Pipe("dequantised", "pv", ("qk",), stages=self.stages, stage_bytes=0, **lanes),

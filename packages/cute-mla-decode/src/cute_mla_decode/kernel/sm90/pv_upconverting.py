@@ -47,6 +47,7 @@ class PvUpconverting(PvSwapAB):
         self.queries.wait(tile_idx)
         queries.convert(self.queries.buffer(tile_idx))
         queries.meet()
+        self.queries.done(tile_idx)  # racecheck does not see that the QK group speaks for these
 
     @cute.jit
     def add_blocks(self, out: Parts, tile_idx: Value, step: Value, end: Value) -> Parts:
