@@ -101,9 +101,9 @@ def clear_spare_rows(tiles: TokenTiles, rows: int, pipeline: Pipeline, used: Val
         pipeline.place.stages * pipeline.place.stage_bytes // chunk_bytes, unroll=1
     ):
         start = pipeline.buffer(0) + chunk * chunk_bytes
-        first = tiles.tokens * tiles.heads * ROW_BYTES
         with cute.arch.elect_one():  # the lane that arrives in `load`, as racecheck wants
-            for offset in cutlass.range(first, used * ROW_BYTES, 16, unroll=1):
-                asm("st.shared.v4.b32 [$0], {0, 0, 0, 0};", start + offset)
+            for row in cutlass.range(tiles.tokens * tiles.heads, used, unroll=1):
+                for offset in cutlass.range_constexpr(0, ROW_BYTES, 16):
+                    asm("st.shared.v4.b32 [$0], {0, 0, 0, 0};", start + row * ROW_BYTES + offset)
     cute.arch.fence_proxy("async.shared", space="cta")
     cute.arch.sync_warp()

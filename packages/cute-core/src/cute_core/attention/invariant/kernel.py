@@ -8,17 +8,18 @@ import math
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from ...fast_math import select
+from ...fast_math import maximum, select
 from ...ptx import Value, asm, load_global, pack_all, store_global
 from ...record import Record, Static
 from ..lse import Lse
+from ..sequences import Sequences
 from ..variants import emit
 from ..variants.arguments import Place
 from .fold import Fold, add_earlier, is_marked, scaled
 from .params import CHANNELS, THREADS, FoldParams
 from .segments import Cut
 
-_IN_FLIGHT = 8  # partial results that a thread loads before it uses the first
+_IN_FLIGHT = 12  # partial results that a thread loads before it uses the first
 
 
 class Total(Record):
@@ -43,7 +44,7 @@ class Folder(Record):
         sink = self.params.sink.read(self.head, self.is_used(), -math.inf)
         total = Total(Lse(sink, Float32(0.0)), Float32(0.0), (Float32(0.0),) * CHANNELS)
         first = Int32(0)
-        while first < self.steps():
+        while first < maximum(self.steps(), 1):
             total = self.add_partials(total, first)
             first += _IN_FLIGHT
         self.store(total)
@@ -61,12 +62,16 @@ class Folder(Record):
         params, cut = self.params, self.cut
         packs, head = params.pack.divide(self.head)
         row = cut.first_row + (packs * cut.tokens + self.token) * params.pack.value + head
+        out, lse = params.partial.out, params.partial.lse
+        at = 0, row + first * cut.rows, 0
+        start, record = out.address(*at) + Int64(4 * CHANNELS * self.group), lse.address(*at)
+        count = select(self.is_used(), cut.partials - first, 0)
         loaded = []
-        for index in (first + i for i in range(_IN_FLIGHT)):
-            at, exists = (0, row + index * cut.rows, 0), (index < cut.partials) & self.is_used()
-            start = params.partial.out.address(*at) + Int64(4 * CHANNELS * self.group)
-            values = load_global(start, [Float32(0.0)] * CHANNELS, exists)
-            loaded.append((index, Fold.load(params.partial.lse.address(*at), exists), values))
+        for i in range(_IN_FLIGHT):
+            values = load_global(start, [Float32(0.0)] * CHANNELS, i < count)
+            loaded.append((first + i, Fold.load(record, i < count), values))
+            start += out.token_stride * cut.rows
+            record += lse.token_stride * cut.rows
         for index, segment, values in loaded:
             is_last = (index == self.steps() - 1) & self.is_used()
             fold = segment.after(total.lse, params.variant)
@@ -86,8 +91,9 @@ class Folder(Record):
         values = emit.output(params.variant, self.place, row, total.values, channels, total.factor)
         where = queries.batch, queries.offset + self.token, self.head
         start = merged.out.address(*where) + Int64(2 * CHANNELS * self.group)
-        store_global(start, pack_all(values, self.dtype), True)
-        has_lse = (self.group == 0) & (merged.lse.start != 0)
+        wanted = self.token < self.cut.tokens
+        store_global(start, pack_all(values, self.dtype), wanted)
+        has_lse = wanted & (self.group == 0) & (merged.lse.start != 0)
         total.lse.store(merged.lse.address(*where), has_lse, merged.lse_words == 2)
 
 
@@ -100,13 +106,23 @@ def _folder(dtype: str, params: FoldParams, request: Value, cut: Cut, vector: Va
 
 @cute.jit
 def run(dtype: str, params: FoldParams) -> None:
-    asm("griddepcontrol.wait;")
-    request, part = params.spread.divide(cute.arch.block_idx()[0])
-    cut = params.splits.cut(request)
-    is_split = cut.partials > 0
-    first_record = params.partial.lse.address(0, cut.first_row, 0)
-    is_done = is_marked(first_record, is_split & params.reads_marks)
-    vectors = select(is_split & ~is_done, cut.rows * params.groups.value, 0)
+    """The kernel's body. Round 0 warms up the instruction cache while the attention kernel runs.
+
+    It folds a request past the last, which has no token, and so reads and writes no result.
+    """
+    cta = cute.arch.block_idx()[0]
+    own, part = params.spread.divide(cta)
     first = part * THREADS + cute.arch.thread_idx()[0]
-    for vector in cutlass.range(first, vectors, params.spread.value * THREADS, unroll=1):
-        _folder(dtype, params, request, cut, vector).run()
+    for round_idx in cutlass.range(select(cta < params.warming_ctas, 0, 1), 2, unroll=1):
+        is_live = round_idx == 1
+        if is_live:
+            asm("griddepcontrol.wait;")
+        request = select(is_live, own, params.splits.queries.batch + Sequences.MARGINS)
+        cut = params.splits.cut(request)
+        is_split = cut.partials > 0
+        first_record = params.partial.lse.address(0, cut.first_row, 0)
+        is_done = is_marked(first_record, is_split & params.reads_marks)
+        vectors = select(is_split & ~is_done, cut.rows * params.groups.value, 0)
+        stop = select(is_live, vectors, first + 1)
+        for vector in cutlass.range(first, stop, params.spread.value * THREADS, unroll=1):
+            _folder(dtype, params, request, cut, vector).run()

@@ -21,6 +21,7 @@ class FoldParams(Record):
     pack: Divisor
     groups: Divisor  # of `CHANNELS` in a row
     spread: Divisor  # CTAs for each request
+    warming_ctas: int  # so many CTAs warm up the instruction cache; later ones would only be late
     variant: Arguments | None
     # Under a window, a row's last segments can be empty, and how many depends on its tile. So a
     # kernel with windows applies the variant's hooks in one more step, which is always empty.

@@ -63,6 +63,7 @@ class FoldWorkspace(NamedTuple):
             pack=pack,
             groups=Divisor.of(groups),
             spread=Divisor.of(max(spread, 1)),
+            warming_ctas=sm_count,
             variant=variant if has_hooks else None,
             closing_steps=int(closes_apart and has_hooks),
         )
