@@ -88,9 +88,12 @@ def choose_tiles(monkeypatch, large):
     split_keys(monkeypatch, False)
 
 
-def shorten_segments(monkeypatch):
-    """With `batch_invariant`: four segments of one key block, two of two, and the rest of four."""
-    segments = Segments(Divisor.of(1), per_octave=2, doublings=2)
+def shorten_segments(monkeypatch, doublings=2):
+    """With `batch_invariant`: four segments of one key block, two of two, and the rest of four.
+
+    Without `doublings`, all have one block.
+    """
+    segments = Segments(Divisor.of(1), per_octave=2, doublings=doublings)
     for module in (prefill_invariant, mla_invariant):
         _patch(monkeypatch, module, "segments_of", lambda *_: segments)
 

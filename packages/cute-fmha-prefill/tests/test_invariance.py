@@ -125,6 +125,24 @@ def test_chunks_that_are_split_and_steps_that_are_not(target, monkeypatch):
 
 
 @FULL
+@pytest.mark.parametrize("segments", [31, 32, 33])
+def test_hooks_come_after_any_number_of_segments(target, monkeypatch, segments):
+    """The fold kernel takes 32 steps at a time, and the hooks take one of their own."""
+    shorten_segments(monkeypatch, doublings=0)
+    model = Model(heads=(2, 1), sink=True, variant="hooks")
+    Sequence(target, model, keys=128 * segments, tokens=1).prefill(check)
+
+
+@FULL
+@pytest.mark.parametrize("dim", [72, 136])
+def test_the_fold_kernel_ends_with_the_row(target, monkeypatch, dim):
+    """Its warps take 128 channels each."""
+    shorten_segments(monkeypatch)
+    sequence = Sequence(target, Model(dims=(dim, dim)), keys=400, tokens=140)
+    sequence.compare(sequence.prefill(check), [(399, 400), (300, 302)], page=16)
+
+
+@FULL
 def test_padded_queries_get_zeros(target):
     sequence = Sequence(target, Model(sink=True), keys=1100, tokens=2)
     q = torch.cat([sequence.q, sequence.q.new_ones(200, 4, 128)])[None]

@@ -82,6 +82,19 @@ def test_a_token_has_the_same_bits_in_any_step(target, monkeypatch, model):
 
 @FULL
 @pytest.mark.arch("sm_90a")
+@pytest.mark.parametrize("model", [MODELS[0], MODELS[6]], ids=str)
+@pytest.mark.parametrize("segments", [32, 33])
+def test_the_fold_kernel_takes_32_segments_at_a_time(target, monkeypatch, model, segments):
+    """On a small GPU, three tokens outgrow the workspace, so their CTA folds them itself."""
+    shorten_segments(monkeypatch, doublings=0)
+    keys = 64 * segments
+    sequence = Sequence(target, model, keys, tokens=3)
+    expected = sequence.run([(keys - 3, keys)], page=64)
+    sequence.compare(expected, [(keys - 1, keys)], page=64)
+
+
+@FULL
+@pytest.mark.arch("sm_90a")
 @pytest.mark.parametrize("model", [MODELS[2], MODELS[3], MODELS[7]], ids=str)
 def test_a_large_batch_folds_some_requests_itself(target, monkeypatch, model):
     """Most lie whole in one CTA's range. Alone, each is split and left to the fold kernel."""

@@ -5,7 +5,7 @@ import math
 from cutlass import Float32, cute
 
 from cute_core import Long, Record
-from cute_core.attention.invariant.fold import Fold
+from cute_core.attention.invariant.fold import Denominator, Segment
 from cute_core.attention.lse import Lse, merge_factors
 from cute_core.attention.numbers import Numbers
 from cute_core.attention.variants import emit
@@ -102,16 +102,18 @@ def _fold_row(
     is_split = ~is_final & (tile.slot < params.first_scratch)
     final, partial = params.final, params.partial
     factor = inverse * params.out_scale * _descale(params.kv_descale, tile)
-    segment = Fold.alone(factor, lse, used, missing)
+    segment = Segment.of(factor, lse, used, missing)
 
-    sink = Lse(params.sink.read(head, used & tile.has_sink, -math.inf))
-    scratch = Fold.load(partial.lse.address(tile.earlier, row, 0), writes & used & has_earlier)
-    fold = segment.after(scratch.lse.where(has_earlier, sink), params.variant)
+    sink = Denominator.of_sink(params.sink.read(head, used & tile.has_sink, -math.inf))
+    scratch = partial.lse.address(tile.earlier, row, 0)
+    earlier = Denominator.load(scratch, sink, writes & used & has_earlier)
+    fold = segment.after(earlier, params.variant)
     fold = fold.closed(params.variant, tile.place, params.place(tile, row), is_final & used)
 
     where, in_workspace = (tile.batch, tile.token + token, head), (tile.slot, row, 0)
-    left = segment.replace(lse=segment.lse.where(is_split, fold.lse))
-    left.store(partial.lse.address(*in_workspace), writes & wanted & ~is_final)
+    record = partial.lse.address(*in_workspace)
+    segment.store(record, writes & wanted & is_split)
+    fold.denominator.store(record, writes & wanted & ~is_final & ~is_split)
     has_lse = writes & wanted & is_final & (final.lse.start != 0)
     fold.lse.store(final.lse.address(*where), has_lse, has_residual=False)
     out = select(is_final, final.out.address(*where), partial.out.address(*in_workspace))

@@ -9,14 +9,105 @@ from typing import Any
 
 from cutlass import Float32, cute
 
-from ...fast_math import select
+from ...fast_math import LOG2_E, exp2, log2, select
 from ...ptx import Value, load_global, store_global
 from ...record import Record
-from ..lse import Lse, merge_factors, rounded_product
+from ..lse import Lse, rounded_product
 from ..variants import emit
 from ..variants.arguments import Arguments
 
 _MARK_OFFSET = 12  # bytes
+
+
+class Denominator(Record):
+    """The softmax's denominator over a row's sink and the segments so far: `sum * exp(max_lse)`.
+
+    Unlike an LSE, it takes a segment in one maximum and one FMA. The rest of a step waits for no
+    other, so the fold kernel does that for many steps at once.
+    """
+
+    max_lse: float
+    sum: float
+
+    @classmethod
+    def of_sink(cls, sink: Value) -> "Denominator":
+        return cls(Float32(sink), select(sink == -math.inf, 0.0, Float32(1.0)))
+
+    @classmethod
+    def load(cls, address: Value, default: "Denominator", when: Value) -> "Denominator":
+        return cls(*load_global(address, [default.max_lse, default.sum], when))
+
+    def store(self, address: Value, when: Value) -> None:
+        store_global(address, [self.max_lse, self.sum], when)
+
+    def lse(self) -> Lse:
+        return Lse.of(self.max_lse, log2(self.sum))
+
+
+class Step(Record):
+    """What a segment makes of the denominator: `sum * decay + weight`, relative to `max_lse`."""
+
+    max_lse: float
+    decay: float
+    weight: float
+
+    def sum_after(self, earlier_sum: Value) -> Value:
+        return cute.math.fma(Float32(earlier_sum), Float32(self.decay), Float32(self.weight))
+
+
+class Segment(Record):
+    """One segment of a row. By itself, its result would be `O * factor`."""
+
+    factor: float
+    lse: Lse
+
+    @classmethod
+    def empty(cls) -> "Segment":
+        """One in which the row sees no key. Folding it changes no bit."""
+        return cls(Float32(0.0), Lse(Float32(-math.inf), Float32(0.0)))
+
+    @classmethod
+    def of(cls, factor: Value, lse: Lse, used: Value, missing: Value) -> "Segment":
+        """If keys are `missing`, it is NaN."""
+        factor, value = (select(missing, math.nan, x) for x in (factor, lse.value))
+        lse = lse.replace(value=value).where(used, Lse(-math.inf))
+        return cls(select(used, factor, 0.0), lse)
+
+    @classmethod
+    def load(cls, address: Value, when: Value) -> "Segment":
+        """What `store` wrote, or unless `when`, an empty segment."""
+        defaults = [Float32(x) for x in (-math.inf, 0.0, 0.0, 0.0)]
+        value, residual, factor, _ = load_global(address, defaults, when)
+        return cls(factor, Lse(value, residual))
+
+    def store(self, address: Value, when: Value) -> None:
+        words = self.lse.value, self.lse.residual, self.factor, 0.0
+        store_global(address, list(map(Float32, words)), when)
+
+    def is_empty(self) -> Value:
+        return self.lse.value == -math.inf
+
+    def step(self, earlier_max: Value) -> Step:
+        max_lse = cute.arch.fmax(earlier_max, self.lse.value)
+        decay = select(earlier_max == max_lse, 1.0, exp2((earlier_max - max_lse) * LOG2_E))
+        return Step(max_lse, decay, select(self.is_empty(), 0.0, self.lse.exp_minus(max_lse)))
+
+    def after(self, earlier: Denominator, variant: Arguments | None) -> "Fold":
+        """This segment, folded into what came before."""
+        step = self.step(earlier.max_lse)
+        joint = Denominator(step.max_lse, step.sum_after(earlier.sum))
+        if variant is not None and variant.program.replaces_softmax:  # segments are just summed
+            own, rest = Float32(1.0), Float32(1.0)
+        else:
+            inverse = cute.arch.rcp_approx(joint.sum)
+            own = rounded_product(step.weight, inverse)
+            rest = rounded_product(rounded_product(earlier.sum, step.decay), inverse)
+        return Fold(
+            factor=select(self.is_empty(), 0.0, rounded_product(self.factor, own)),
+            earlier_factor=select(earlier.sum == 0.0, 0.0, select(self.is_empty(), 1.0, rest)),
+            denominator=joint,
+            lse=joint.lse(),
+        )
 
 
 class Fold(Record):
@@ -24,45 +115,8 @@ class Fold(Record):
 
     factor: float
     earlier_factor: float
+    denominator: Denominator
     lse: Lse
-
-    @classmethod
-    def empty(cls) -> "Fold":
-        """A segment in which the row sees no key."""
-        return cls(Float32(0.0), Float32(0.0), Lse(Float32(-math.inf), Float32(0.0)))
-
-    @classmethod
-    def alone(cls, factor: Value, lse: Lse, used: Value, missing: Value) -> "Fold":
-        """One segment by itself. If keys are `missing`, it is NaN."""
-        factor, value = (select(missing, math.nan, x) for x in (factor, lse.value))
-        lse = lse.replace(value=value).where(used, Lse(-math.inf))
-        return cls(select(used, factor, 0.0), Float32(0.0), lse)
-
-    @classmethod
-    def load(cls, address: Value, when: Value) -> "Fold":
-        """What `store` wrote, or unless `when`, an empty segment."""
-        defaults = [Float32(x) for x in (-math.inf, 0.0, 0.0, 0.0)]
-        value, residual, factor, _ = load_global(address, defaults, when)
-        return cls(factor, Float32(0.0), Lse(value, residual))
-
-    def store(self, address: Value, when: Value) -> None:
-        words = self.lse.value, self.lse.residual, self.factor, 0.0
-        store_global(address, list(map(Float32, words)), when)
-
-    def after(self, earlier: Lse, variant: Arguments | None) -> "Fold":
-        """This lone segment, folded into what came before. An empty one changes no bit."""
-        is_empty = self.lse.value == -math.inf
-        is_first = earlier.value == -math.inf
-        if variant is not None and variant.program.replaces_softmax:  # LSEs are 0, -inf or NaN
-            own, rest = Float32(1.0), Float32(1.0)
-            joint = Lse(select(is_first, self.lse.value, self.lse.value + earlier.value))
-        else:
-            own, rest, joint = merge_factors(self.lse, earlier)
-        return Fold(
-            factor=select(is_empty, 0.0, rounded_product(self.factor, own)),
-            earlier_factor=select(is_first, 0.0, select(is_empty, 1.0, rest)),
-            lse=earlier.where(is_empty, joint),
-        )
 
     def closed(
         self, variant: Arguments | None, place: Any, row: tuple[Value, Value], when: Value
@@ -83,11 +137,11 @@ class Fold(Record):
                 strict=True,
             )
         )
-        return Fold(factor, earlier_factor, self.lse.replace(value=value))
+        return Fold(factor, earlier_factor, self.denominator, self.lse.replace(value=value))
 
 
 def mark_folded(first_record: Value, when: Value) -> None:
-    """Say that a request has left no partial results, in the word that `Fold.store` would clear."""
+    """Say that a request has left no partial results, in a word that `Segment.store` clears."""
     store_global(first_record + _MARK_OFFSET, [Float32(1.0)], when)
 
 

@@ -6,7 +6,7 @@ from cutlass import Float32, Int64
 
 from ...ptx import Value, asm, operands
 from ...record import Long, Record
-from ..lse import Lse
+from .fold import Denominator
 
 
 class Kept(Record):
@@ -31,11 +31,11 @@ class Kept(Record):
             text = f"st.local.v4.f32 [$0 + {4 * i}], {operands(1, 4)};"
             asm(text, self.address, *map(Float32, values[i : i + 4]), when=when)
 
-    def load_lse(self, when: Value, default: Value) -> Lse:
-        return Lse(*self._four(0, [default, 0.0, 0.0, 0.0], when)[:2])
+    def load_denominator(self, default: Denominator, when: Value) -> Denominator:
+        return Denominator(*self._four(0, [default.max_lse, default.sum, 0.0, 0.0], when)[:2])
 
-    def store_lse(self, lse: Lse, when: Value) -> None:
-        self.store([lse.value, lse.residual, 0.0, 0.0], when)
+    def store_denominator(self, denominator: Denominator, when: Value) -> None:
+        self.store([denominator.max_lse, denominator.sum, 0.0, 0.0], when)
 
     def _four(self, index: int, defaults: Sequence[Value], when: Value) -> tuple[Value, ...]:
         text = f"ld.local.v4.f32 {operands(0, 4)}, [$4 + {4 * index}];"

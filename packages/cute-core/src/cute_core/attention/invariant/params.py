@@ -1,14 +1,15 @@
 """What the fold kernel is given."""
 
-from ...fast_math import Divisor
+from ...fast_math import WARP_SIZE, Divisor
 from ...record import Record
 from ..combine.params import Result
 from ..numbers import Numbers
 from ..variants.arguments import Arguments
 from .segments import Splits
 
-THREADS = 128
-CHANNELS = 4  # that a thread folds
+WARPS = 4
+CHANNELS = 4  # that a lane folds
+CHUNK_CHANNELS = CHANNELS * WARP_SIZE  # that a warp folds
 
 
 class FoldParams(Record):
@@ -19,7 +20,8 @@ class FoldParams(Record):
     sink: Numbers
     heads: Divisor
     pack: Divisor
-    groups: Divisor  # of `CHANNELS` in a row
+    channels: int
+    chunks: Divisor  # in a row; the last can be short
     spread: Divisor  # CTAs for each request
     warming_ctas: int  # so many CTAs warm up the instruction cache; later ones would only be late
     variant: Arguments | None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...device.rows import Rows
-from ...fast_math import Divisor
+from ...fast_math import WARP_SIZE, Divisor
 from ...record import Record
 from ...runtime.spec import Block, Pointer
 from ..combine.params import LSE, OUT, Result
@@ -12,7 +12,7 @@ from ..mask import Mask
 from ..numbers import Numbers
 from ..sequences import Sequences
 from ..variants.arguments import Arguments, example
-from .params import CHANNELS, THREADS
+from .params import CHANNELS, WARPS
 from .segments import AnchoredKeys, Segments, Splits
 from .workspace import FoldWorkspace
 
@@ -22,7 +22,7 @@ class FoldPartials(Combine):
 
     @property
     def block(self) -> Block:
-        return Block(THREADS, chained=True)
+        return Block(WARPS * WARP_SIZE, chained=True)
 
     def example(self) -> Record:
         one = Divisor.of(1)

@@ -12,11 +12,11 @@ from ...runtime.tensors import TensorInfo
 from ..combine.params import PARTIAL_LSE, PARTIAL_OUT, Result
 from ..numbers import Numbers
 from ..variants.arguments import Arguments
-from .params import CHANNELS, THREADS, FoldParams
+from .params import CHUNK_CHANNELS, WARPS, FoldParams
 from .segments import Splits
 
 SPARE = Pointer("spare")
-_FOLD_WORDS = 4  # see `Fold.store`
+_FOLD_WORDS = 4  # see `Segment.store`
 _CTAS_PER_SM = 4
 
 
@@ -50,8 +50,8 @@ class FoldWorkspace(NamedTuple):
         closes_apart: bool,
         sm_count: int,
     ) -> FoldParams:
-        heads, groups = max(splits.heads, 1), max(channels // CHANNELS, 1)
-        useful = -(-min(splits.queries.tokens, splits.most_tokens) * heads * groups // THREADS)
+        heads, chunks = max(splits.heads, 1), max(-(-channels // CHUNK_CHANNELS), 1)
+        useful = -(-min(splits.queries.tokens, splits.most_tokens) * heads * chunks // WARPS)
         spread = min(useful, -(-_CTAS_PER_SM * sm_count // max(splits.queries.batch, 1)))
         has_hooks = variant is not None and variant.program.changes_merging
         return FoldParams(
@@ -61,7 +61,8 @@ class FoldWorkspace(NamedTuple):
             sink=sink,
             heads=Divisor.of(heads),
             pack=pack,
-            groups=Divisor.of(groups),
+            channels=channels,
+            chunks=Divisor.of(chunks),
             spread=Divisor.of(max(spread, 1)),
             warming_ctas=sm_count,
             variant=variant if has_hooks else None,

@@ -8,7 +8,7 @@ import math
 
 from cutlass import Float32
 
-from cute_core.attention.invariant.fold import Fold
+from cute_core.attention.invariant.fold import Denominator, Segment
 from cute_core.attention.invariant.kept import Kept
 from cute_core.attention.invariant.segments import Cut
 from cute_core.attention.lse import Lse, rounded_product
@@ -107,15 +107,15 @@ def fold_row(
     is_split, has_earlier = tile.slot >= 0, tile.segment > 1
     if tile.v_descale is not None:
         inverse = rounded_product(inverse, tile.v_descale)
-    segment = Fold.alone(inverse, lse, used, missing)
+    segment = Segment.of(inverse, lse, used, missing)
     segment.store(params.scheduler.partial.lse.address(0, tile.slot + row, 0), wanted & is_split)
 
-    sink = params.sink.read(head, used & (tile.segment == 1), -math.inf)
-    fold = segment.after(kept.load_lse(has_earlier, default=sink), params.variant)
-    kept.store_lse(fold.lse, tile.is_kept)
+    sink = Denominator.of_sink(params.sink.read(head, used & (tile.segment == 1), -math.inf))
+    fold = segment.after(kept.load_denominator(sink, has_earlier), params.variant)
+    kept.store_denominator(fold.denominator, tile.is_kept)
 
     is_final = ~(is_split | tile.is_kept)
-    closing = Fold.empty().after(fold.lse, params.variant)
+    closing = Segment.empty().after(fold.denominator, params.variant)
     closing = closing.closed(params.variant, tile.place, (tile.position + token, head), used)
     address = params.lse.address(tile.batch, tile.token + token, head)
     closing.lse.store(address, wanted & is_final & (params.lse.start != 0), params.lse_words == 2)
