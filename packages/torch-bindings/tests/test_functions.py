@@ -142,7 +142,7 @@ def test_batch_invariant_reaches_the_kernels(target, function):
     elif function is mla_decode:
         inputs, options = latent.make_paged(target, [450], 1), {}
     else:
-        inputs, options = sparse.make_sparse(target, (1,), 16, 330, packed=True), {}
+        inputs, options = sparse.make_sparse(target, (1,), 16, 700, packed=True), {}
     expected = getattr(dlpack, function.__name__)(*inputs, batch_invariant=True, **options)
     assert torch.equal(function(*inputs, batch_invariant=True, **options), expected)
     assert not torch.equal(function(*inputs, **options), expected)
