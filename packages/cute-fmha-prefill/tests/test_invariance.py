@@ -130,7 +130,19 @@ def test_hooks_come_after_any_number_of_segments(target, monkeypatch, segments):
     """The fold kernel takes 32 steps at a time, and the hooks take one of their own."""
     shorten_segments(monkeypatch, doublings=0)
     model = Model(heads=(2, 1), sink=True, variant="hooks")
-    Sequence(target, model, keys=128 * segments, tokens=1).prefill(check)
+    keys = 128 * segments
+    sequence = Sequence(target, model, keys, tokens=260)
+    sequence.compare(sequence.prefill(attention), [(keys - 1, keys)], page=64)
+
+
+@FULL
+def test_an_underflow_has_the_same_sign(target, monkeypatch):
+    """The last keys' values are negative, and each earlier segment outweighs them by e**60."""
+    shorten_segments(monkeypatch)
+    sequence = Sequence(target, Model(heads=(1, 1)), keys=384, tokens=260)
+    q, k, v = (x.zero_() for x in (sequence.q, sequence.k, sequence.v))
+    q[..., 0], k[:128, :, 0], k[128:256, :, 0], v[256:] = 128**0.5, 120, 60, -1
+    sequence.compare(sequence.prefill(attention), [(383, 384)], page=64)
 
 
 @FULL

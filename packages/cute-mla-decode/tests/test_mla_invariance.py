@@ -81,6 +81,18 @@ def test_a_token_has_the_same_bits_in_any_step(target, monkeypatch, model):
 
 
 @FULL
+@pytest.mark.parametrize("model", [MODELS[1], (64, BF16, "", False)], ids=str)
+def test_an_underflow_has_the_same_sign(target, monkeypatch, model):
+    """The last keys' values are negative, and the first keys outweigh them by e**120."""
+    shorten_segments(monkeypatch, doublings=0)
+    tokens = 1 + 1024 // (3 * model[0])
+    sequence = Sequence(target, model, keys=384, tokens=tokens)
+    q, keys = sequence.q.zero_(), sequence.keys.zero_()
+    q[..., -1], keys[:64, -1], keys[64:256, -1], keys[256:, :512] = 24, 120, 60, -1
+    sequence.compare(sequence.run([(384 - tokens, 384)], page=64), [(383, 384)], page=64)
+
+
+@FULL
 @pytest.mark.arch("sm_90a")
 @pytest.mark.parametrize("model", [MODELS[0], MODELS[6]], ids=str)
 @pytest.mark.parametrize("segments", [32, 33])

@@ -7,6 +7,7 @@ from typing import Any
 from cutlass import cute
 
 from cute_core import Record, Static
+from cute_core.attention.invariant.fold import without_negative_zeros
 from cute_core.attention.mask import NEGATED
 from cute_core.attention.masking import apply_sign
 from cute_core.attention.softmax import Arithmetic, Softmax
@@ -99,13 +100,11 @@ class Worker(Record):
             scores = apply_sign(scores, last_whole, keeps_hidden=self.params.variant is not None)
         return scores.keep([(0, end) for end in ends], emit.masked_value(self.params.variant))
 
-    def without_negative_zeros(self, values: Sequence[Value]) -> Any:
-        """A fold turns -0 into 0, so an invariant kernel also does where there is none to do."""
-        return tuple(value + 0.0 for value in values) if self.config.invariant else values
-
     def apply_output_hook(
         self, tile: Tile, row: Value, values: Sequence[Value], channels: Any, factor: Value
     ) -> list[Value]:
         """Apply the variant's output hook to part of a final row."""
+        if self.config.invariant:
+            values = without_negative_zeros(values)
         place = self.params.place(tile, row)
         return emit.output(self.params.variant, tile.place, place, values, channels, factor)

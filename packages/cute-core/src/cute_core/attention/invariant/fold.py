@@ -5,12 +5,13 @@ product that a sum takes is either rounded explicitly or part of an explicit FMA
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from cutlass import Float32, cute
 
 from ...fast_math import LOG2_E, exp2, log2, select
-from ...ptx import Value, load_global, store_global
+from ...ptx import Value, asm, load_global, store_global
 from ...record import Record
 from ..lse import Lse, rounded_product
 from ..variants import emit
@@ -22,8 +23,8 @@ _MARK_OFFSET = 12  # bytes
 class Denominator(Record):
     """The softmax's denominator over a row's sink and the segments so far: `sum * exp(max_lse)`.
 
-    Unlike an LSE, it takes a segment in one maximum and one FMA. The rest of a step waits for no
-    other, so the fold kernel does that for many steps at once.
+    Only a maximum and an FMA chain one step to the next, where an LSE would chain an exponential
+    and a logarithm. So the fold kernel can work on many steps at once.
     """
 
     max_lse: float
@@ -63,7 +64,7 @@ class Segment(Record):
 
     @classmethod
     def empty(cls) -> "Segment":
-        """One in which the row sees no key. Folding it changes no bit."""
+        """One in which the row sees no key. Folding it changes no value."""
         return cls(Float32(0.0), Lse(Float32(-math.inf), Float32(0.0)))
 
     @classmethod
@@ -157,3 +158,9 @@ def scaled(value: Value, factor: Value) -> Value:
 def add_earlier(own: Value, earlier: Value, earlier_factor: Value) -> Value:
     """One channel of the fold; `own` is `scaled` already."""
     return cute.math.fma(Float32(earlier), Float32(earlier_factor), Float32(own))
+
+
+def without_negative_zeros(values: Sequence[Value]) -> list[Value]:
+    """For a final row, before the output hook. Else a zero's sign would depend on empty steps."""
+    text = "add.rn.f32 $0, $1, 0f00000000;"
+    return [asm(text, Float32(value), returns=[Float32], pure=True)[0] for value in values]

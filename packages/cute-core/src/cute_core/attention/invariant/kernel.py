@@ -15,7 +15,16 @@ from ...record import Record, Static
 from ..sequences import Sequences
 from ..variants import emit
 from ..variants.arguments import Place
-from .fold import Denominator, Fold, Segment, Step, add_earlier, is_marked, scaled
+from .fold import (
+    Denominator,
+    Fold,
+    Segment,
+    Step,
+    add_earlier,
+    is_marked,
+    scaled,
+    without_negative_zeros,
+)
 from .params import CHANNELS, CHUNK_CHANNELS, WARPS, FoldParams
 from .segments import Cut
 
@@ -128,7 +137,8 @@ class Folder(Record):
     def store(self, total: Total) -> None:
         params = self.params
         channels, row = (self.channel, range(CHANNELS)), self.position_and_head()
-        values = emit.output(params.variant, self.place, row, total.values, channels, total.factor)
+        values = without_negative_zeros(total.values)
+        values = emit.output(params.variant, self.place, row, values, channels, total.factor)
         address = params.merged.out.address(*self.in_output()) + Int64(2 * self.channel)
         store_global(address, pack_all(values, self.dtype), self.is_wanted())
 

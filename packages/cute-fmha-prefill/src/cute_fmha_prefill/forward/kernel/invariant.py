@@ -100,7 +100,7 @@ def fold_row(
     writes: Value,
     missing: Value,
 ) -> RowFactors:
-    """End a segment of a row. Its LSE goes to the workspace, to `kept` or to the output."""
+    """End a segment of a row. Write its LSE, or in `kept` the denominator for the next one."""
     token, head = params.pack.divide(row)
     head += tile.head
     used, wanted = token < tile.used, writes & (token < tile.capacity)

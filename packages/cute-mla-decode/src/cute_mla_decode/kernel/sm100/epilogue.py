@@ -63,7 +63,7 @@ class Epilogue(TensorWorker):
         channel: Value,
     ) -> None:
         """Store a row's scaled `values`, from `channel` on."""
-        values = list(self.without_negative_zeros(self._cleared(values, row_output)))
+        values = self._cleared(values, row_output)
         if tile.earlier >= 0:
             values = self._with_earlier(values, tile, row, row_output, channel)
         if tile.slot >= 0:

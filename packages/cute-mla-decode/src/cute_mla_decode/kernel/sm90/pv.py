@@ -82,7 +82,6 @@ def store(worker: GroupWorker, tile_idx: Value, out: Sequence[Value], first: int
     worker.tiles.done(tile_idx)
     row_outputs = [worker.read_row_output(tile_idx, row) for row in rows]
     out = fragments.scale_rows(out, [row_output.factor for row_output in row_outputs])
-    out = worker.without_negative_zeros(out)
     upper, lower = [(x.factor == 0.0) & (x.address != 0) for x in row_outputs]
     is_rare = (tile.earlier >= 0) | cute.arch.vote_any_sync(upper | lower)
     if const_expr(worker.config.sparse):  # with many short tiles, the loop below costs 1%

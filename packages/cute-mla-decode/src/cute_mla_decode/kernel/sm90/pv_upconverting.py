@@ -47,7 +47,7 @@ class PvUpconverting(PvSwapAB):
         self.queries.wait(tile_idx)
         queries.convert(self.queries.buffer(tile_idx))
         queries.meet()
-        self.queries.done(tile_idx)  # racecheck does not see that the QK group speaks for these
+        self.queries.done(tile_idx)  # the QK group's release would do, but not for racecheck
 
     @cute.jit
     def add_blocks(self, out: Parts, tile_idx: Value, step: Value, end: Value) -> Parts:
@@ -106,7 +106,7 @@ class PvUpconverting(PvSwapAB):
         for index, row in enumerate(transposed.rows(ROWS)):
             own = self.read_row_output(tile_idx, row)
             values = [x for part in out for x in transposed.channel_pair(part, index, fp8=True)]
-            values = self.without_negative_zeros([x * own.factor for x in values])
+            values = [x * own.factor for x in values]
             for i, first in enumerate(self.runs()):
                 run, channel = values[i * size : (i + 1) * size], self.group * self.channels + first
                 if joins:

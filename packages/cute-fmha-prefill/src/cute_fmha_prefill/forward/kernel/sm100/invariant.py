@@ -1,14 +1,14 @@
 """The softmax and correction warps of a batch-invariant kernel, which end a tile differently.
 
-The softmax thread folds a row's LSE, and the correction thread its O. That takes three factors,
-and shared memory has room for one. The others are *relayed* through the workspace, in the same
-stages and under the same barriers.
+The softmax thread folds a row's denominator, and the correction thread its O. That takes three
+factors, and shared memory has room for one. The others are *relayed* through the workspace, in the
+same stages and under the same barriers.
 """
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from cute_core.attention.invariant.fold import add_earlier, scaled
+from cute_core.attention.invariant.fold import add_earlier, scaled, without_negative_zeros
 from cute_core.attention.invariant.kept import Kept
 from cute_core.attention.softmax import Softmax
 from cute_core.attention.variants.program import parse
@@ -35,7 +35,7 @@ def _relay(worker: TensorWorker, item: Value) -> Value:
 
 class InvariantSoftmax(SoftmaxWarps):
     def reserve_kept(self) -> Kept:
-        return Kept.reserve("kept_lse", 4)
+        return Kept.reserve("kept_denominator", 4)
 
     def finish(
         self, softmax: Softmax, tile_idx: Value, q_tile: Value, item: Value, kept: Kept
@@ -107,6 +107,11 @@ class InvariantCorrection(Correction):
             if ~Boolean(tile.is_kept):
                 tmem.store(address, total)
         tmem.finish_stores()
+
+    def apply_output_hook(
+        self, tile: Tile, values: list[Value], channel: Value, factor: Value
+    ) -> list[Value]:
+        return super().apply_output_hook(tile, without_negative_zeros(values), channel, factor)
 
 
 def _folded(out: tuple, earlier: tuple, factors: RowFactors) -> list[Value]:

@@ -4,8 +4,9 @@ from typing import Any
 
 from cutlass import Boolean, cute
 
-from cute_core.attention.invariant.fold import add_earlier
+from cute_core.attention.invariant.fold import add_earlier, without_negative_zeros
 from cute_core.attention.invariant.kept import Kept
+from cute_core.attention.lse import rounded_product
 from cute_core.attention.softmax import Softmax
 from cute_core.attention.variants.program import parse
 from cute_core.device.sm90 import fragments
@@ -16,13 +17,13 @@ from ..invariant import RowFactors, fold_row
 from .compute import Compute
 from .epilogue import Registers
 
-_LSE_FLOATS = 4  # kept for each of the thread's two rows, after O
+_DENOMINATOR_FLOATS = 4  # kept for each of the thread's two rows, after O
 _AT_ONCE = 32  # kept floats in registers at a time
 
 
 class InvariantCompute(Compute):
     def reserve_segment_sum(self) -> Kept:
-        return Kept.reserve("kept", self.config.own_channels // 2 + 2 * _LSE_FLOATS)
+        return Kept.reserve("kept", self.config.own_channels // 2 + 2 * _DENOMINATOR_FLOATS)
 
     def store(self, tile_idx: Value, softmax: Softmax, out: Registers, segment_sum: Any) -> None:
         tile, missing = self.finished_tile(tile_idx)
@@ -34,7 +35,7 @@ class InvariantCompute(Compute):
                 row,
                 inverse,
                 lse,
-                kept=segment_sum.moved(len(out) + i * _LSE_FLOATS),
+                kept=segment_sum.moved(len(out) + i * _DENOMINATOR_FLOATS),
                 writes=leads,
                 missing=missing,
             )
@@ -74,7 +75,7 @@ class InvariantCompute(Compute):
         return tuple(total)
 
     def closed(self, total: Registers, factors: tuple[RowFactors, ...]) -> Registers:
-        if not parse(self.config.variant).changes_merging:
-            return total
-        closing = [x.closing for x in factors]
-        return tuple(add_earlier(0.0, x, closing[fragments.row_of(i)]) for i, x in enumerate(total))
+        if parse(self.config.variant).changes_merging:
+            closing = [factors[fragments.row_of(i)].closing for i in range(len(total))]
+            total = tuple(map(rounded_product, total, closing))
+        return tuple(without_negative_zeros(total))
