@@ -214,8 +214,9 @@ def test_precompile_covers_the_calls(target, monkeypatch):
 @pytest.mark.one_arch
 def test_through_dlpack(target):
     q, k, v = make_qkv(target, (1, 5), (1, 9), dims=(64, 64))
-    out = torch.empty_like(q)
-    cute_fmha_prefill.attention(q, k, v, out=out, variant=SoftCap(2))
+    out, size = torch.empty_like(q), cute_fmha_prefill.workspace_bytes(batch=1, head_dim=64)
+    workspace = q.new_empty(size, dtype=torch.uint8)  # without one, another kernel would run
+    cute_fmha_prefill.attention(q, k, v, out=out, workspace=workspace, variant=SoftCap(2))
     assert torch.equal(out, attention(q, k, v, variant=SoftCap(2)))
     inputs = make_paged(target, [9], 1, heads=3)
     options = {"variant": Everything(q.new_ones(3, 2).float(), 3), "sink": q[0, 0, 0, :3]}
