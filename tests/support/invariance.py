@@ -74,3 +74,8 @@ def steps_of(rng, first, stop, count):
     """Random (start, stop) runs of tokens: decode steps, verified drafts and chunks."""
     starts = [rng.randrange(first, stop) for _ in range(count)]
     return [(x, min(x + rng.choice([1, 1, 1, 4, 7, 50, 300]), stop)) for x in starts]
+
+
+def too_many_to_split(target):
+    """A batch in which a request has the least workspace, and is split only if it is one tile."""
+    return -(-target.device.sm_count // 4)

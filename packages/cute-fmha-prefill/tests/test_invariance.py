@@ -15,6 +15,7 @@ from support.invariance import (
     paged,
     rows_of,
     steps_of,
+    too_many_to_split,
 )
 from support.overrides import shorten_segments
 
@@ -132,7 +133,9 @@ def test_hooks_come_after_any_number_of_segments(target, monkeypatch, segments):
     model = Model(heads=(2, 1), sink=True, variant="hooks")
     keys = 128 * segments
     sequence = Sequence(target, model, keys, tokens=260)
-    sequence.compare(sequence.prefill(attention), [(keys - 1, keys)], page=64)
+    expected = sequence.prefill(attention)
+    sequence.compare(expected, [(keys - 1, keys)], page=64)
+    sequence.compare(expected, [(keys - 260, keys)] * too_many_to_split(target), page=64)
 
 
 @FULL
@@ -142,7 +145,9 @@ def test_an_underflow_has_the_same_sign(target, monkeypatch):
     sequence = Sequence(target, Model(heads=(1, 1)), keys=384, tokens=260)
     q, k, v = (x.zero_() for x in (sequence.q, sequence.k, sequence.v))
     q[..., 0], k[:128, :, 0], k[128:256, :, 0], v[256:] = 128**0.5, 120, 60, -1
-    sequence.compare(sequence.prefill(attention), [(383, 384)], page=64)
+    expected = sequence.prefill(attention)
+    sequence.compare(expected, [(383, 384)], page=64)
+    sequence.compare(expected, [(124, 384)] * too_many_to_split(target), page=64)
 
 
 @FULL

@@ -14,6 +14,7 @@ from support.invariance import (
     paged,
     rows_of,
     steps_of,
+    too_many_to_split,
 )
 from support.latent import assert_right, make_keys
 from support.overrides import shorten_segments
@@ -89,7 +90,8 @@ def test_an_underflow_has_the_same_sign(target, monkeypatch, model):
     sequence = Sequence(target, model, keys=384, tokens=tokens)
     q, keys = sequence.q.zero_(), sequence.keys.zero_()
     q[..., -1], keys[:64, -1], keys[64:256, -1], keys[256:, :512] = 24, 120, 60, -1
-    sequence.compare(sequence.run([(384 - tokens, 384)], page=64), [(383, 384)], page=64)
+    expected = sequence.run([(384 - tokens, 384)] * too_many_to_split(target), page=64)
+    sequence.compare(expected, [(383, 384)], page=64)
 
 
 @FULL
@@ -97,11 +99,11 @@ def test_an_underflow_has_the_same_sign(target, monkeypatch, model):
 @pytest.mark.parametrize("model", [MODELS[0], MODELS[6]], ids=str)
 @pytest.mark.parametrize("segments", [32, 33])
 def test_the_fold_kernel_takes_32_segments_at_a_time(target, monkeypatch, model, segments):
-    """On a small GPU, three tokens outgrow the workspace, so their CTA folds them itself."""
+    """Three tokens outgrow the workspace, so their CTA folds them itself."""
     shorten_segments(monkeypatch, doublings=0)
     keys = 64 * segments
     sequence = Sequence(target, model, keys, tokens=3)
-    expected = sequence.run([(keys - 3, keys)], page=64)
+    expected = sequence.run([(keys - 3, keys)] * too_many_to_split(target), page=64)
     sequence.compare(expected, [(keys - 1, keys)], page=64)
 
 
