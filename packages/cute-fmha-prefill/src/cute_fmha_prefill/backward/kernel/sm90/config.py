@@ -55,7 +55,7 @@ class BackwardSm90(BackwardConfig):
 
         It slows steps with several slices of dQ, and deterministic calls under a block mask.
         """
-        return len(self.dq_slices(0)) == 1 and not (self.block_sparse or self.has_slopes)
+        return len(self.dq_slices(0)) == 1 and not self.block_sparse
 
     def dq_slices(self, reducer: Any) -> list[DqSlice]:
         """A reducer has every other chunk, and half the queries of one that is left over.
